@@ -1,0 +1,198 @@
+"""ckpteval against a loop over the lm_eval command. docs/performance.md explains the cases.
+
+The exit status is 1 if the two disagree on a score.
+"""
+
+import argparse
+import json
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from measure import Verdicts, ckpteval, describe_machine, measure, read_metrics, write_config
+from workload import COMPARED, WINDOW, Workload, save_checkpoints
+
+HERE = Path(__file__).resolve().parent
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+class Bench:
+    def __init__(self, options, folder):
+        self.options, self.folder = options, folder
+        self.verdicts, self.disagreements = Verdicts(), []
+        self.workload = Workload(options.data, folder / "tasks")
+
+    def ours(self, name, run, tasks, last=None):
+        source = {"path": str(run), "select": {"max": last}, "model": {"dtype": "float32"}}
+        config = write_config(self.folder, name, checkpoints=[source], tasks=tasks)
+        direct = [sys.executable, HERE / "direct.py", config]
+        return measure(direct if self.options.direct else ckpteval("run", config), self.folder)
+
+    def peer(self, name, run, step, workload, tasks):
+        """One lm_eval command, whose scores are then compared with those of our run `name`."""
+        out = self.folder / f"{name}-peer-{step}"
+        measured = measure(
+            [
+                *(sys.executable, "-m", "lm_eval", "--model", "hf", "--model_args"),
+                f"pretrained={run}/checkpoint-{step},dtype=float32,max_length={WINDOW}",
+                *("--tasks", ",".join(f"sweep_{task}" for task in tasks)),
+                *("--include_path", workload.folder, "--batch_size", 8, "--device", DEVICE),
+                *("--output_path", out, "--log_samples"),
+            ],
+            self.folder,
+        )
+        theirs = json.loads(next(out.rglob("results*.json")).read_text())["results"]
+        ours = read_metrics(self.folder / name)
+        for task in tasks:
+            for metric, their_name in COMPARED[task].items():
+                a, b = ours[step, task, metric], theirs[f"sweep_{task}"][f"{their_name},none"]
+                allowed = 0.005 * b if "perplexity" in metric else 1.001 / len(workload.rows[task])
+                if not abs(a - b) <= allowed:
+                    self.disagreements.append(f"{name} step {step} {task}/{metric}: {a} != {b}")
+        if "gsm8k" in tasks:
+            self._compare_text(name, run, step, next(out.rglob("samples_sweep_gsm8k*")))
+        return measured
+
+    def _compare_text(self, name, run, step, their_file):
+        """A small model answers no question, so equal scores alone would show nothing."""
+        our_file = self.folder / name / run.name / f"eval-results-{step}/gsm8k/samples.jsonl"
+        ours = [json.loads(line)["output"] for line in our_file.open()]
+        theirs = [json.loads(line)["resps"][0][0] for line in their_file.open()]
+        if (different := sum(a != b for a, b in zip(ours, theirs, strict=True))) > 1:
+            self.disagreements.append(f"{name} step {step}: {different} generated texts differ")
+
+    def against_command(self, name, model_name, count, target):
+        run = self.folder / f"{name}-run"
+        model = save_checkpoints(model_name, run, count)
+        ours = self.ours(name, run, self.workload.tasks())
+        peers = [self.peer(name, run, step, self.workload, COMPARED) for step in range(1, count + 1)]
+        total, peak = sum(p.seconds for p in peers), max(p.peak_mb for p in peers)
+        what = f"{model_name.split('/')[-1]}, {count} checkpoints"
+        self.verdicts.at_least(what, total / ours.seconds, target, f"{total:.1f} s / {ours.seconds:.1f} s")
+        detail = f"{ours.peak_mb:.0f} MB / {peak:.0f} MB"
+        self.verdicts.at_most("  peak host memory, ours / lm_eval's", ours.peak_mb / peak, 1, detail)
+        return run, model, ours
+
+    def case_sweep(self):
+        count = self.options.checkpoints
+        run, model, ours = self.against_command("sweep", self.options.model, count, 5)
+        views = (self.folder / "sweep" / run.name).glob("*/metrics.json")
+        provenance = [json.loads(view.read_text())["provenance"] for view in views]
+        seconds = {t: statistics.fmean(p[t]["seconds"] for p in provenance) for t in COMPARED}
+        overhead = ours.seconds / count - sum(seconds.values())
+        out = self.folder / "warm.json"
+        warm = [sys.executable, HERE / "warm_peer.py", run / "checkpoint-1", self.workload.folder]
+        measure([*warm, DEVICE, out], self.folder)
+        for task, (theirs, size) in json.loads(out.read_text()).items():
+            own = seconds[task] + overhead / len(COMPARED)
+            detail = f"{theirs:.1f} s at batch {size} / ({seconds[task]:.2f} s + its share of start-up)"
+            self.verdicts.at_least(f"  {task}, against a warm lm_eval", theirs / own, 1.5 if task == "wikitext" else 2, detail)
+        needed, peak = weight_flops(model, run / "checkpoint-1", self.workload), matmul_peak()
+        print(
+            f"  start-up and Snakemake: {overhead * count:.1f} s in all. Of the matmul peak "
+            f"({peak / 1e9:.0f} GFLOP/s): {needed * count / ours.seconds / peak:.0%} in all, "
+            f"{needed / sum(seconds.values()) / peak:.0%} within tasks"
+        )
+
+    def case_second(self):
+        self.against_command("second", self.options.second_model, 2, 4)
+
+    def case_many(self):
+        run, workload = self.folder / "many-run", Workload(self.options.data, self.folder / "few", arc_rows=50)
+        save_checkpoints(self.options.model, run, 32)
+        ours = self.ours("many", run, workload.tasks(["arc"]))
+        total = 16 * sum(self.peer("many", run, step, workload, ["arc"]).seconds for step in (1, 32))
+        detail = f"{total:.0f} s (from two) / {ours.seconds:.1f} s"
+        self.verdicts.at_least("32 checkpoints, 50 ARC rows", total / ours.seconds, 10, detail)
+
+    def case_scale(self):
+        run = self.folder / "scale-run"
+        save_checkpoints(self.options.model, run, 10)
+        base = self.ours("base", run, self.workload.tasks(), last=1)
+        large = Workload(self.options.data, self.folder / "large", scale=10)
+        for what, measured in {
+            "rows": self.ours("rows", run, large.tasks(), last=1),
+            "checkpoints": self.ours("checkpoints", run, self.workload.tasks()),
+        }.items():
+            detail = f"{measured.seconds:.1f} s / {base.seconds:.1f} s"
+            self.verdicts.at_most(f"ten times the {what}: time", measured.seconds / base.seconds, 11, detail)
+            detail = f"{measured.peak_mb:.0f} MB / {base.peak_mb:.0f} MB"
+            self.verdicts.at_most(f"ten times the {what}: memory", measured.peak_mb / base.peak_mb, 1.5, detail)
+
+
+def matmul_peak():
+    left, right = torch.randn(2, *[2048 if DEVICE == "cpu" else 8192] * 2, device=DEVICE)
+    times = []
+    for _ in range(12):
+        started = time.perf_counter()
+        float((left @ right)[0, 0])
+        times.append(time.perf_counter() - started)
+    return 2 * len(left) ** 3 / min(times)
+
+
+def weight_flops(model, checkpoint, workload):
+    """The multiplications by weights that one checkpoint cannot do without. Attention is left out."""
+    import transformers
+
+    from ckpteval.tasks import TASK_TYPES
+    from ckpteval.tasks.requests import Generated, Likelihood
+    from ckpteval.worker.engine.encoding import Encoder
+    from ckpteval.worker.engine.forest import Forest
+
+    encoder = Encoder(transformers.AutoTokenizer.from_pretrained(checkpoint))
+    head = model.get_output_embeddings().weight.numel()
+    body = sum(w.numel() for w in model.parameters() if w.dim() == 2 and w.numel() != head)
+
+    class Counter:
+        flops = 0
+
+        def engine(self, chat):
+            return self
+
+        def score(self, requests, window):
+            forest = encoder.requests(requests, window).forest
+            scored = {int(node) for tail in forest.tails for node in tail}
+            self.flops += 2 * (body * len(forest) + head * len(scored))
+            return [Likelihood(-1.0, 1, 1, False)] * len(requests)
+
+        def generate(self, prompts, decoding, window):
+            nodes = len(Forest(encoder.prompts(prompts), [0] * len(prompts)))
+            self.flops += 2 * (body * nodes + (body + head) * len(prompts) * decoding.max_new_tokens)
+            return [Generated("", False)] * len(prompts)
+
+    counter = Counter()
+    for settings in workload.tasks().values():
+        task = TASK_TYPES[settings["type"]].model_validate(settings)
+        task.evaluate(task.prepare(), counter)
+    return counter.flops
+
+
+def main():
+    cases = [name.removeprefix("case_") for name in vars(Bench) if name.startswith("case_")]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="the folder of evaluation sets")
+    parser.add_argument("--model", default="EleutherAI/pythia-70m")
+    parser.add_argument("--second-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--checkpoints", type=int, default=4)
+    parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
+    parser.add_argument("--direct", action="store_true", help="drive the worker without Snakemake")
+    options = parser.parse_args()
+    if not (options.data / "arc_easy/test.jsonl").exists():
+        parser.error(f"{options.data} has no arc_easy/test.jsonl; see docs/performance.md")
+    print(describe_machine(), f"and {torch.cuda.get_device_name()}" if DEVICE == "cuda" else "")
+    with tempfile.TemporaryDirectory(prefix="ckpteval-bench-") as folder:
+        bench = Bench(options, Path(folder))
+        for case in options.cases:
+            getattr(bench, f"case_{case}")()
+            shutil.rmtree(Path(folder, f"{case}-run"))
+    print("\n".join(bench.disagreements) or "Every score agrees with lm_eval's.")
+    return int(bool(bench.disagreements))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

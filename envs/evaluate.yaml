@@ -1,0 +1,15 @@
+# The jobs' environment under `snakemake --sdm conda`. ckpteval itself need not be installed in it.
+channels:
+  - conda-forge
+dependencies:
+  - python=3.11
+  - accelerate>=1.1
+  - jinja2>=3.1.6
+  - numpy>=1.26
+  - pydantic>=2.10
+  - python-xxhash>=3
+  - pytorch>=2.6
+  - rapidfuzz>=3
+  - sacrebleu>=2.4
+  - safetensors>=0.4.3
+  - transformers>=5

@@ -1,0 +1,3 @@
+from ckpteval.cli import main
+
+main()

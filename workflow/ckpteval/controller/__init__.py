@@ -1,0 +1,1 @@
+"""Finds checkpoints, plans jobs and writes tables. It never imports torch or loads weights."""

@@ -1,0 +1,148 @@
+"""The config's schema."""
+
+import re
+from typing import TYPE_CHECKING, Annotated, Any, Self, Union
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
+from pydantic_core import PydanticCustomError
+
+from ckpteval.core.errors import did_you_mean
+from ckpteval.core.settings import (
+    ModelSettings,
+    Regex,
+    Resources,
+    Seconds,
+    Select,
+    Settings,
+    Strings,
+)
+from ckpteval.tasks import TASK_TYPES
+from ckpteval.tasks.base import Task
+
+_LOWER_IS_BETTER = re.compile(
+    r"(^|[\W_])(loss|perplexity|ppl|nll|bits_per_byte|bpb|wer|cer|error|err|r?mse|mae)($|[\W_])"
+)
+_HIGHER_IS_BETTER = re.compile(
+    r"(^|[\W_])(acc|accuracy|exact_match|f1|rouge\w*|bleu|chrf|recall|precision|auc)($|[\W_])"
+)
+
+
+class Source(Settings):
+    """A set of checkpoints, and how to treat them."""
+
+    path: Annotated[str, Field(min_length=1)]
+    """A glob of checkpoint folders or of their weight files, or a folder to search."""
+    exclude: Strings = Field(default=[])
+    """Globs of paths or run names to leave out."""
+    name: str | None = None
+    """A prefix for the run names."""
+    step: Regex | None = None
+    """Finds the step in the path, where it is not the name's last number."""
+    settle: Seconds = 20
+    """Seconds without change, only where nothing proves a checkpoint complete."""
+    select: Select | None = None
+    tasks: Strings | None = None
+    """Default: all."""
+    resources: Resources | None = None
+    """Overrides the top-level resources for this source."""
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    detect_restarts: bool = True
+    """Switch off where checkpoints are copied in out of order and then deleted."""
+
+
+def _source(value: Any) -> Any:
+    return {"path": value} if isinstance(value, str) else value
+
+
+def _sources(value: Any) -> Any:
+    return [value] if isinstance(value, str | dict) else value
+
+
+def _known_type(value: Any) -> Any:
+    kind = value.get("type") if isinstance(value, dict) else None
+    if not isinstance(value, Task) and not (isinstance(kind, str) and kind in TASK_TYPES):
+        problem = "a task needs a type" if kind is None else f'unknown task type "{kind}"'
+        context = {"key": "type", "hint": f"{problem}; {did_you_mean(kind or '', TASK_TYPES)}"}
+        raise PydanticCustomError("unknown_type", "{hint}", context)
+    return value
+
+
+def _type_tag(value: Any) -> str:
+    return f"<{value['type'] if isinstance(value, dict) else value.type}>"
+
+
+if TYPE_CHECKING:
+    AnyTask = Task
+else:
+    AnyTask = Annotated[
+        Union[tuple(Annotated[kind, Tag(f"<{name}>")] for name, kind in TASK_TYPES.items())],  # noqa: UP007
+        Discriminator(_type_tag),
+        BeforeValidator(_known_type),
+    ]
+AnySource = Annotated[Source, BeforeValidator(_source, json_schema_input_type=Source | str)]
+
+
+class Config(Settings):
+    """A ckpteval config. Relative paths start at the working directory."""
+
+    output: Annotated[str, Field(min_length=1)] = "results"
+    """The folder for results and tables."""
+    checkpoints: Annotated[
+        list[AnySource],
+        Field(min_length=1),
+        BeforeValidator(_sources, json_schema_input_type=list[Source | str] | Source | str),
+    ]
+    tasks: Annotated[dict[str, AnyTask], Field(min_length=1)]
+    primary: str | None = None
+    """The task/metric by which a checkpoint is the best."""
+    resources: Resources = Field(default_factory=Resources)
+
+    @field_validator("output")
+    @classmethod
+    def _no_wildcards(cls, output: str) -> str:
+        if re.search(r"[{}]", output):
+            raise ValueError("Snakemake takes braces for wildcards; choose a path without them")
+        return output
+
+    @model_validator(mode="after")
+    def _check_references(self) -> Self:
+        for name in self.tasks:
+            if "/" in name or not name.strip():
+                raise _at(("tasks", name), 'a task\'s name must not be empty or contain "/"')
+        for index, source in enumerate(self.checkpoints):
+            for name in source.tasks or ():
+                self._require_task(name, ("checkpoints", index, "tasks"))
+        if self.primary is not None:
+            task, _, metric = self.primary.partition("/")
+            self._require_task(task, ("primary",))
+            known = self.tasks[task].metric_names()
+            if not metric or (known is not None and metric not in known):
+                hint = did_you_mean(metric, known) if known else "write it as task/metric"
+                raise _at(("primary",), f'task "{task}" has no metric "{metric}"; {hint}')
+        return self
+
+    def _require_task(self, name: str, place: tuple[str | int, ...]) -> None:
+        if name not in self.tasks:
+            raise _at(place, f'there is no task "{name}"; {did_you_mean(name, self.tasks)}')
+
+    def resources_for(self, source: Source) -> Resources:
+        overrides = source.resources.model_dump(exclude_unset=True) if source.resources else {}
+        return self.resources.model_copy(update=overrides)
+
+    def resource_keys(self) -> set[str]:
+        """The resources that the config sets anywhere."""
+        return set().union(*(self.resources_for(s).model_fields_set for s in self.checkpoints))
+
+    def primary_sign(self) -> int | None:
+        """+1 where a higher `primary` is better, -1 where a lower one is; None if unknown."""
+        if self.primary is None:
+            return None
+        task, _, metric = self.primary.partition("/")
+        if (stated := self.tasks[task].higher_is_better) is not None:
+            return 1 if stated else -1
+        lower, higher = (p.search(metric.lower()) for p in (_LOWER_IS_BETTER, _HIGHER_IS_BETTER))
+        return None if bool(lower) == bool(higher) else 1 if higher else -1
+
+
+def _at(place: tuple[str | int, ...], problem: str) -> PydanticCustomError:
+    return PydanticCustomError("reference", "{problem}", {"place": place, "problem": problem})

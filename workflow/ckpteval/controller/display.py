@@ -1,0 +1,145 @@
+"""What people read in the terminal. Users' text is never taken for markup."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ckpteval.controller.project import Project
+from ckpteval.controller.scan import Scan
+from ckpteval.controller.status import CheckpointStatus, State, outcomes_in, tally
+from ckpteval.controller.tables import values_of
+from ckpteval.core.errors import count, some_of
+from ckpteval.core.store import PROBLEMS
+
+_COLOURS = {State.FAILED: "red", State.LOST: "yellow", State.STALE: "yellow", State.DONE: "green"}
+_COLUMNS = 4
+_MOST_ROWS = 40
+_MOST_REASONS = 8
+
+
+def console(*, stderr: bool = False) -> Console:
+    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    if not made.is_terminal:
+        made.width = 160
+    return made
+
+
+def say(text: str, style: str | None = None) -> None:
+    console(stderr=True).print(text, style=style)
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}", "yellow")
+
+
+def new_table(*headers: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for index, header in enumerate(headers):
+        table.add_column(Text(header), justify="right" if index else "left", overflow="fold")
+    return table
+
+
+def totals(statuses: Iterable[CheckpointStatus]) -> str:
+    counts = tally(statuses)
+    return ", ".join(f"{counts[s]:,} {s}" for s in State if counts[s]) or "nothing is selected"
+
+
+def print_summary(scan: Scan, statuses: list[CheckpointStatus]) -> None:
+    """The end of a run: the newest results, what went wrong, and where the tables are."""
+    out = console(stderr=True)
+    store = scan.project.store
+    if newest := _newest(statuses):
+        out.print()
+        out.print(_results_table(newest))
+    _print_best(out, scan.project, statuses)
+    out.print()
+    print_problems(out, scan, statuses)
+    out.print(f"Results: {totals(statuses)}.")
+    tables = (store.table_file(name) for name in ("summary", "metrics", "status", "stale"))
+    out.print(f"Tables: {', '.join(str(table) for table in tables if table.exists())}")
+
+
+def print_runs(out: Console, statuses: list[CheckpointStatus]) -> None:
+    """One row per run: how many of its results are in each state."""
+    by_run = defaultdict(list)
+    for status in statuses:
+        by_run[status.run.name].append(status)
+    states = [state for state in State if tally(statuses)[state]]
+    table = new_table("run", "checkpoints", "steps", *states)
+    for name, each in by_run.items():
+        counts = tally(each)
+        steps = f"{each[0].step}" + (f" to {each[-1].step}" if len(each) > 1 else "")
+        table.add_row(Text(name), str(len(each)), steps, *(str(counts[s] or "") for s in states))
+    out.print(table)
+
+
+def print_problems(out: Console, scan: Scan, statuses: list[CheckpointStatus]) -> None:
+    store = scan.project.store
+    for text in scan.empty_sources:
+        out.print(f"warning: {text}", style="yellow")
+    for state in (State.INCOMPLETE, State.LOST, State.STALE, State.FAILED):
+        print_grouped(out, statuses, state)
+    cut = defaultdict(list)
+    for status in statuses:
+        for task, result in status.results().items():
+            if result.truncated:
+                cut[task].append(result.truncated)
+    for task, counts in cut.items():
+        most = count(max(counts), "input")
+        where = count(len(counts), "checkpoint")
+        out.print(f"warning: {task}: {most} truncated to fit the window, in {where}", style="yellow")
+    if stale := tally(statuses)[State.STALE]:
+        out.print(f"{count(stale, 'stale result')}: see {store.table_file('stale')}")
+    if first := next(outcomes_in(statuses, State.FAILED), None):
+        log = store.results_dir(first[0].run.name, first[0].step) / PROBLEMS
+        config = scan.project.source.files[-1] if scan.project.source.files else "CONFIG"
+        out.print(f"Details: {log}. To try the failed results again: ckpteval retry {config}")
+
+
+def print_grouped(out: Console, statuses: list[CheckpointStatus], state: State) -> None:
+    """The results in one state, those with the same reason on one line."""
+    groups: dict[str, tuple[dict[str, None], dict[str, None]]] = defaultdict(lambda: ({}, {}))
+    for status, task, outcome in outcomes_in(statuses, state):
+        labels, tasks = groups[outcome.reason]
+        labels[status.label] = tasks[task] = None
+    for reason, (labels, tasks) in list(groups.items())[:_MOST_REASONS]:
+        line = f"{state}: {some_of(labels, 8)} ({some_of(tasks)})"
+        out.print(f"{line}: {reason}" if reason else line, style=_COLOURS.get(state))
+    if len(groups) > _MOST_REASONS:
+        out.print(f"{state}: {len(groups) - _MOST_REASONS} more reasons are in status.csv")
+
+
+def _newest(statuses: list[CheckpointStatus]) -> list[CheckpointStatus]:
+    """The last few checkpoints of the runs that got results most recently."""
+    by_run = defaultdict(list)
+    for status in statuses:
+        if status.results():
+            by_run[status.run.name].append(status)
+
+    def last_finished(run: str) -> str:
+        return max(result.provenance.finished for result in by_run[run][-1].results().values())
+
+    runs = sorted(sorted(by_run, key=last_finished)[-_COLUMNS:])
+    return [status for run in runs for status in by_run[run][-(_COLUMNS // len(runs)) :]]
+
+
+def _results_table(statuses: list[CheckpointStatus]) -> Table:
+    columns = [values_of(status) for status in statuses]
+    table = new_table("newest results", *(status.label for status in statuses))
+    for name in list(dict.fromkeys(name for values in columns for name in values))[:_MOST_ROWS]:
+        table.add_row(Text(name), *(f"{v[name]:.4g}" if name in v else "" for v in columns))
+    return table
+
+
+def _print_best(out: Console, project: Project, statuses: list[CheckpointStatus]) -> None:
+    primary, sign = project.config.primary, project.config.primary_sign()
+    scored = [(v[primary], s) for s in statuses if primary and primary in (v := values_of(s))]
+    if scored and sign:
+        value, best = max(scored, key=lambda pair: sign * pair[0])
+        out.print(f"\nBest {primary}: {value:.4g} at {best.label}")
+    elif scored:
+        out.print(f"\nSet `higher_is_better` on its task to rank checkpoints by {primary}.")

@@ -1,0 +1,139 @@
+"""All that was ever seen of a run's checkpoints: it outlives them, and shows a fresh start."""
+
+from collections.abc import Collection
+from typing import Self
+
+from pydantic import BaseModel
+
+from ckpteval.controller.layouts.base import Candidate, Contents
+from ckpteval.controller.layouts.tensor_files import sketch
+from ckpteval.controller.parts import Parts, parts_among
+from ckpteval.core.digest import digest
+from ckpteval.core.files import Stamp
+from ckpteval.core.records import FORMAT, Result
+
+
+class Version(BaseModel):
+    """One set of weights that a step has had. Touching or copying the files makes no new one."""
+
+    sketch: str
+    digest: str | None = None
+    saved_at: int
+    """The files' time when first seen, by the file system's clock."""
+    seen_in: int
+    """The number of the scan that first saw them. Scans are counted, as clocks may disagree."""
+
+
+class Sighting(BaseModel):
+    """A step, as it was when last seen whole."""
+
+    path: str
+    epoch: float | None
+    files: dict[str, Stamp]
+    contents: Contents
+    own: Parts
+    inputs: dict[str, str] = {}
+    """The digests of the parts that it was last given, its own or not."""
+    versions: list[Version]
+    """The current one is last."""
+    hashed: bool = False
+    """Whether a worker has hashed the very files that are listed here."""
+    changed_in: int = 0
+
+    @property
+    def version(self) -> Version:
+        return self.versions[-1]
+
+    @property
+    def weights(self) -> dict[str, Stamp]:
+        return {name: self.files[name] for name in self.contents.weights}
+
+    @classmethod
+    def from_results(cls, results: list[Result]) -> Self:
+        """What results tell of their checkpoint, for when the history file is missing."""
+        result = results[-1]
+        inputs = {name: value for each in results for name, value in each.inputs.items()}
+        return cls(
+            path=result.checkpoint,
+            epoch=result.epoch,
+            files={},
+            contents=Contents(model_type="", weights=[]),
+            own=Parts(folder=result.checkpoint, files={}, digests={}),
+            inputs={k: v for k, v in inputs.items() if k not in ("weights", "dtype")},
+            versions=[Version(sketch="", digest=result.inputs["weights"], saved_at=0, seen_in=0)],
+        )
+
+    def learn_digest(self, weights_digest: str) -> None:
+        same = next((v for v in self.versions if v.digest == weights_digest), None)
+        if self.version.digest is None:
+            guess = self.versions.pop()
+            if same is not None:
+                same.sketch = guess.sketch
+            self.make_current(same or guess.model_copy(update={"digest": weights_digest}))
+        else:
+            self.make_current(same or self.new_version(self.version.sketch, weights_digest))
+        self.hashed = True
+
+    def new_version(self, sampled: str, weights_digest: str | None = None) -> Version:
+        saved_at = max(time for _, time in self.weights.values())
+        return Version(
+            sketch=sampled, digest=weights_digest, saved_at=saved_at, seen_in=self.changed_in
+        )
+
+    def make_current(self, version: Version) -> None:
+        kept = (v for v in self.versions if v is not version and v.digest is not None)
+        self.versions = [*kept, version]
+
+
+class History(BaseModel):
+    format: int = FORMAT
+    run: str
+    run_dir: str = ""
+    sources: list[str] = []
+    """The `path` of each source that last found the run."""
+    dtype: str | None = None
+    """`model.dtype` at that time."""
+    scans: int = 0
+    """How many scans have seen new weights."""
+    steps: dict[int, Sighting] = {}
+
+    def observe(
+        self, step: int, epoch: float | None, candidate: Candidate, contents: Contents, scan: int
+    ) -> None:
+        """Note a whole checkpoint whose files are new or have changed."""
+        before = self.steps.get(step)
+        sighting = Sighting(
+            path=candidate.path,
+            epoch=epoch,
+            files=candidate.files,
+            contents=contents,
+            own=parts_among(candidate.path, candidate.files),
+            versions=before.versions if before else [],
+        )
+        if before and before.weights == sighting.weights:
+            sighting.hashed, sighting.changed_in = before.hashed, before.changed_in
+        else:
+            sampled = sketch(f"{candidate.path}/{name}" for name in contents.weights)
+            self.scans = sighting.changed_in = scan
+            same = (version for version in reversed(sighting.versions) if version.sketch == sampled)
+            sighting.make_current(next(same, None) or sighting.new_version(sampled))
+        self.steps[step] = sighting
+
+    def weights_stamp(self, step: int) -> str:
+        return digest([self.run, step, self.steps[step].weights])
+
+    def superseded(self, present: Collection[int]) -> dict[int, int]:
+        """The steps of an earlier training, each with the step at which the run started over.
+
+        The sign is new weights at a step, saved later than a higher step that is now gone.
+        """
+        older: dict[int, int] = {}
+        newest: tuple[int, Version] | None = None
+        for step in sorted(self.steps):
+            version = self.steps[step].version
+            if newest is None or version.saved_at >= newest[1].saved_at:
+                newest = step, version
+            elif version.seen_in < newest[1].seen_in and version.saved_at:
+                older[step] = newest[0]
+        first = min((start for step, start in older.items() if step not in present), default=None)
+        return {step: at for step, at in older.items() if first is not None and at >= first}

@@ -1,0 +1,47 @@
+"""Turning a Hub id into a local folder, once, so that jobs need no network."""
+
+import re
+from collections.abc import Collection
+from functools import cache
+from pathlib import Path
+
+from ckpteval.core.errors import UserError
+from ckpteval.core.text import what_is_near
+
+
+def local_folder(reference: str, setting: str, wanted: frozenset[str]) -> str:
+    """The folder that `reference` names; for a Hub id, one that holds its `wanted` files."""
+    path = Path(reference).expanduser()
+    if path.exists():
+        return str(path if path.is_dir() else path.parent)
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?", reference):
+        raise UserError(f'{setting}: "{reference}" does not exist', what_is_near(path))
+    try:
+        return _download(reference, wanted)
+    except Exception as error:  # network errors come from several libraries
+        raise UserError(
+            f'{setting}: "{reference}" is not a folder, and cannot be had from the Hugging Face Hub',
+            f"{type(error).__name__}: {str(error).strip().splitlines()[0]}",
+            what_is_near(path),
+        ) from None
+
+
+@cache
+def _download(reference: str, wanted: Collection[str]) -> str:
+    import huggingface_hub as hub
+
+    repository, _, named = reference.partition("@")
+    revision = named or None
+    try:
+        info = hub.model_info(repository, revision=revision, timeout=15)
+    except Exception:
+        cached = (hub.try_to_load_from_cache(repository, f, revision=revision) for f in wanted)
+        paths = [path for path in cached if isinstance(path, str)]
+        if not paths:
+            raise
+    else:
+        names = [file.rfilename for file in info.siblings or () if file.rfilename in wanted]
+        paths = [hub.hf_hub_download(repository, name, revision=revision) for name in names]
+    if not paths:
+        raise FileNotFoundError("the repository has no config or tokenizer")
+    return str(Path(paths[0]).parent)

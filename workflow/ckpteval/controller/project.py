@@ -1,0 +1,56 @@
+"""A valid config with its tasks prepared: all that can be checked before any job starts."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckpteval.controller.config import Config
+from ckpteval.controller.config_file import ConfigSource
+from ckpteval.core.errors import UserError
+from ckpteval.core.files import write_atomically
+from ckpteval.core.records import PlannedTask
+from ckpteval.core.store import Store
+from ckpteval.tasks.base import Example
+
+
+@dataclass(frozen=True)
+class Project:
+    source: ConfigSource
+    config: Config
+    store: Store
+    tasks: dict[str, PlannedTask]
+    examples: dict[str, list[Example]]
+
+    @classmethod
+    def load(cls, source: ConfigSource) -> "Project":
+        config = source.load()
+        store = store_of(config)
+        tasks, examples, problems = {}, {}, []
+        for name, task in config.tasks.items():
+            try:
+                examples[name] = task.prepare()
+            except UserError as error:
+                problems.append(f"{source.locate(('tasks', name))}: {error}")
+                continue
+            tasks[name] = PlannedTask(
+                name=name,
+                settings=task.model_dump(mode="json", exclude_defaults=True),
+                key=task.key(examples[name]),
+                outputs_key=task.outputs_key(examples[name]),
+            )
+        if problems:
+            raise UserError("\n".join(problems))
+        return cls(source, config, store, tasks, examples)
+
+    def freeze_examples(self) -> None:
+        """Store the rendered examples, so that an edit to the data cannot reach a queued job."""
+        for name, task in self.tasks.items():
+            content = json.dumps(self.examples[name]).encode()
+            write_atomically(self.store.examples_file(task.key), content, durable=False)
+
+
+def store_of(config: Config) -> Store:
+    output = Path(config.output).expanduser()
+    if output.exists() and not output.is_dir():
+        raise UserError(f"output: {output} is a file", "name a folder; it need not exist yet")
+    return Store(output)

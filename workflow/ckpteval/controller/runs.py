@@ -1,0 +1,188 @@
+"""A run as it stands: its checkpoints on disk, those that are gone, and which are wanted."""
+
+import os
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from ckpteval.controller.config import Config, Source
+from ckpteval.controller.discovery import Found
+from ckpteval.controller.history import History
+from ckpteval.controller.layouts import LAYOUTS
+from ckpteval.controller.layouts.base import Candidate, Incomplete
+from ckpteval.controller.parts import ABSENT, PartFinder, Parts
+from ckpteval.controller.selection import select
+from ckpteval.core.errors import UserError
+from ckpteval.core.settings import ModelSettings, Select
+from ckpteval.core.store import Store
+
+_SMALL_INPUTS = ("config", "tokenizer", "chat_template", "run_args")
+
+
+@dataclass(frozen=True, slots=True)
+class Unfinished:
+    path: str
+    epoch: float | None
+    reason: str
+
+
+@dataclass
+class Run:
+    history: History
+    sources: list[Source]
+    """Empty for a run that the config no longer names."""
+    dtype: str | None = None
+    present: dict[int, list[Source]] = field(default_factory=dict)
+    """The whole checkpoints on disk, each with the sources that name it."""
+    unfinished: dict[int, Unfinished] = field(default_factory=dict)
+    gone: set[int] = field(default_factory=set)
+    superseded: dict[int, int] = field(default_factory=dict)
+    wanted: dict[int, set[str]] = field(default_factory=dict)
+    """The tasks that the selection gives to each step."""
+    twins: dict[int, str] = field(default_factory=dict)
+    """For a step that two checkpoints claim, the one that is not used."""
+    skipped: dict[str, str] = field(default_factory=dict)
+    parts: dict[int, dict[str, Parts]] = field(default_factory=dict)
+    newly_hashed: list[int] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.history.run
+
+    @property
+    def model(self) -> ModelSettings:
+        return self.sources[0].model if self.sources else ModelSettings()
+
+    def steps(self) -> list[int]:
+        return sorted(self.history.steps.keys() | self.unfinished.keys())
+
+    def take_in(self, found: list[tuple[Found, list[Source]]]) -> None:
+        """Sort what discovery found into whole and unfinished checkpoints."""
+        scan = self.history.scans + 1
+        known = {sighting.path: step for step, sighting in self.history.steps.items()}
+        earlier = None
+        for item, sources in sorted(found, key=lambda entry: _precedence(entry[0])):
+            path = item.candidate.path
+            step = known.get(path) if item.step is None else item.step
+            before = self.history.steps.get(step) if step is not None else None
+            try:
+                as_before = before and (before.path, before.files) == (path, item.candidate.files)
+                if not as_before or step in self.present:
+                    step = self._inspect(item, earlier, sources[0], scan)
+            except (Incomplete, OSError) as error:
+                self._note_unfinished(item, error)
+            else:
+                if step is not None:
+                    self.present[step] = sources
+                    self.unfinished.pop(step, None)
+            earlier = item.candidate
+
+    def _inspect(
+        self, item: Found, earlier: Candidate | None, source: Source, scan: int
+    ) -> int | None:
+        candidate = item.candidate
+        contents = LAYOUTS[candidate.layout].inspect(candidate, earlier)
+        if not contents.proved and abs(time.time() - _last_change(candidate) / 1e9) < source.settle:
+            raise Incomplete(f"the trainer may still be writing it; waiting {source.settle:g} s")
+        step = contents.step if item.step is None else item.step
+        if step is None:
+            self.skipped[candidate.path] = "no step in its name or its files; see the `step` key"
+        elif step in self.present:
+            self.twins[step] = candidate.path
+        else:
+            epoch = contents.epoch if item.epoch is None else item.epoch
+            self.history.observe(step, epoch, candidate, contents, scan)
+            return step
+        return None
+
+    def _note_unfinished(self, item: Found, error: Exception) -> None:
+        reason = str(error) if isinstance(error, Incomplete) else f"cannot be read: {error}"
+        if item.step is None:
+            self.skipped[item.candidate.path] = reason
+        elif item.step not in self.present:
+            self.unfinished[item.step] = Unfinished(item.candidate.path, item.epoch, reason)
+
+    def settle_accounts(self, config: Config, store: Store) -> None:
+        """Work out what is gone, what each checkpoint would be evaluated with, and what for."""
+        for step, sighting in self.history.steps.items():
+            self.learn_digest(step, store)
+            if step not in self.present:
+                weights = (f"{sighting.path}/{name}" for name in sighting.contents.weights)
+                if not any(map(os.path.exists, weights)):
+                    self.gone.add(step)
+                    self.unfinished.pop(step, None)
+        if all(source.detect_restarts for source in self.sources):
+            self.superseded = self.history.superseded(self.history.steps.keys() - self.gone)
+        if self.sources:
+            self.history.dtype = self.model.dtype
+            self._find_parts()
+        self.read_dtype(store)
+        self._select(config)
+
+    def learn_digest(self, step: int, store: Store) -> None:
+        sighting = self.history.steps[step]
+        if not sighting.hashed and (known := store.weights_digest(self.history.weights_stamp(step))):
+            sighting.learn_digest(known)
+            self.newly_hashed.append(step)
+
+    def read_dtype(self, store: Store) -> None:
+        self.dtype = self.history.dtype or store.fixed_dtype(self.name)
+
+    def inputs(self, step: int) -> dict[str, str]:
+        """What a result for this step must have read to be current."""
+        sighting = self.history.steps[step]
+        # Files that changed are trusted again once hashed. For those now gone, samples must do.
+        trusted = sighting.hashed or step not in self.present
+        more = {"weights": sighting.version.digest if trusted else None, "dtype": self.dtype}
+        return sighting.inputs | {name: value for name, value in more.items() if value}
+
+    def _find_parts(self) -> None:
+        finder = PartFinder(self.model, self.history.run_dir)
+        for step, sighting in self.history.steps.items():
+            self.parts[step] = found = finder.find(sighting.own)
+            # A part that vanished together with the checkpoint has not changed.
+            vanished = {} if step in self.present else sighting.inputs
+            sighting.inputs = {
+                name: found[name].digests[name] if name in found else vanished.get(name, ABSENT)
+                for name in _SMALL_INPUTS
+            }
+
+    def _select(self, config: Config) -> None:
+        wanted = defaultdict(set)
+        for source in self.sources:
+            present = {s for s, sources in self.present.items() if any(x is source for x in sources)}
+            steps = (present | self.gone) - self.superseded.keys()
+            whole = {step: self.history.steps[step].epoch for step in steps}
+            # An unfinished checkpoint may never be finished, so it displaces no whole one.
+            hoped_for = whole | {step: each.epoch for step, each in self.unfinished.items()}
+            for name in config.tasks if source.tasks is None else source.tasks:
+                rules = (source.select, config.tasks[name].select)
+                try:
+                    chosen = _select_by(rules, whole, present)
+                except UserError as error:
+                    raise UserError(f"run {self.name}: {error}") from None
+                if any(rule and rule.by == "epoch" for rule in rules):
+                    chosen |= self.unfinished.keys()  # their epochs are not known yet
+                elif self.unfinished:
+                    available = present | self.unfinished.keys()
+                    chosen |= _select_by(rules, hoped_for, available) & self.unfinished.keys()
+                for step in chosen:
+                    wanted[step].add(name)
+        self.wanted = dict(wanted)
+
+
+def _select_by(
+    rules: tuple[Select | None, ...], epochs: dict[int, float | None], present: set[int]
+) -> set[int]:
+    for rule in rules:
+        epochs = {step: epochs[step] for step in select(rule, epochs, present)}
+    return set(epochs)
+
+
+def _last_change(candidate: Candidate) -> int:
+    return max((modified for _, modified in candidate.files.values()), default=0)
+
+
+def _precedence(item: Found) -> tuple[bool, int, int]:
+    """Ascending by step. Of two with one step, the whole one that was saved last is used."""
+    return item.step is None, item.step or 0, -_last_change(item.candidate)

@@ -1,0 +1,142 @@
+"""Looking at the file system: every run that the config names or that has results."""
+
+import os
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from ckpteval.controller.config import Source
+from ckpteval.controller.discovery import Found, discover, why_nothing
+from ckpteval.controller.history import History, Sighting
+from ckpteval.controller.project import Project
+from ckpteval.controller.runs import Run
+from ckpteval.core.errors import UserError
+from ckpteval.core.files import write_if_changed
+from ckpteval.core.store import Store, read_record
+
+
+class TaskNames(BaseModel):
+    """Every key that each task name has stood for, to tell an outdated result from none."""
+
+    keys: dict[str, list[str]] = {}
+
+
+@dataclass
+class Scan:
+    project: Project
+    task_names: TaskNames
+    runs: dict[str, Run] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    empty_sources: list[str] = field(default_factory=list)
+    """A description of each source that matches no checkpoint."""
+
+    def require_checkpoints(self) -> None:
+        if not any(run.steps() for run in self.runs.values()):
+            raise UserError("\n".join(self.empty_sources))
+
+    def save(self) -> None:
+        """Only the holder of the controller's lock may call this."""
+        store = self.project.store
+        write_if_changed(store.task_names_file(), self.task_names.model_dump_json().encode())
+        for run in self.runs.values():
+            if run.history.steps:
+                content = run.history.model_dump_json().encode()
+                write_if_changed(store.history_file(run.name), content, durable=True)
+            for step in run.newly_hashed:
+                store.hash_file(run.history.weights_stamp(step)).unlink(missing_ok=True)
+
+
+def scan(project: Project, previous: Scan | None = None) -> Scan:
+    """Writes nothing. The histories of a `previous` scan are taken over in place of the files'."""
+    store = project.store
+    result = Scan(project, _task_names(project))
+    found = _discover_all(project, result)
+    stored = store.stored_runs()
+    for name in sorted(found.keys() | stored.keys()):
+        earlier = previous.runs.get(name) if previous else None
+        history = earlier.history if earlier else _history(store, name, stored.get(name, []))
+        entries = list(found.get(name, {}).values())
+        if entries:
+            history.run_dir = entries[0][0].run_dir
+            history.sources = sorted({source.path for _, each in entries for source in each})
+        sources = [s for s in project.config.checkpoints if _names_run(s, history, entries)]
+        if any(source.model != sources[0].model for source in sources):
+            raise UserError(
+                f"run {name} is named by two sources with different `model` settings",
+                "make them equal, or give one source a `name` so that the runs are kept apart",
+            )
+        run = result.runs[name] = Run(history, sources)
+        run.take_in(entries)
+        run.settle_accounts(project.config, store)
+        result.skipped |= run.skipped
+    _describe_empty_sources(result)
+    return result
+
+
+Entries = dict[str, tuple[Found, list[Source]]]
+
+
+def _discover_all(project: Project, result: Scan) -> dict[str, Entries]:
+    runs: dict[str, Entries] = defaultdict(dict)
+    folders: dict[str, str] = {}
+    real = cache(os.path.realpath)
+    resolved = project.store.output.resolve()
+    output = {str(path) for path in (resolved, *resolved.parents)}
+    for source in project.config.checkpoints:
+        discovery = discover(source)
+        result.skipped |= discovery.skipped
+        for item in discovery.found:
+            folder = real(item.run_dir)
+            if folders.setdefault(item.run, folder) != folder:
+                raise UserError(
+                    f'two folders give the run name "{item.run}": {folders[item.run]} and {folder}',
+                    "give one of their sources a `name`",
+                )
+            parent, name = os.path.split(item.candidate.path)
+            path = f"{real(parent)}/{name}"
+            if path in output:
+                raise UserError(
+                    f"output: {project.store.output} lies in the checkpoint {item.candidate.path}",
+                    "the trainer may delete it, or be confused by it; choose a folder elsewhere",
+                )
+            runs[item.run].setdefault(path, (item, []))[1].append(source)
+    return runs
+
+
+def _names_run(source: Source, history: History, entries: list[tuple[Found, list[Source]]]) -> bool:
+    if entries:
+        return any(source is other for _, sources in entries for other in sources)
+    prefixed = source.name is None or history.run.startswith(f"{source.name}/")
+    return source.path in history.sources and prefixed
+
+
+def _history(store: Store, run: str, stored_steps: list[int]) -> History:
+    history = read_record(store.history_file(run), History) or History(run=run)
+    for step in stored_steps:
+        if step not in history.steps and (results := store.results(run, step)):
+            sighting = history.steps[step] = Sighting.from_results(results)
+            history.run_dir = history.run_dir or str(Path(sighting.path).parent)
+            if store.fixed_dtype(run) is None:
+                history.dtype = history.dtype or results[-1].inputs.get("dtype")
+    return history
+
+
+def _task_names(project: Project) -> TaskNames:
+    names = read_record(project.store.task_names_file(), TaskNames) or TaskNames()
+    for name, task in project.tasks.items():
+        if task.key not in names.keys.setdefault(name, []):
+            names.keys[name].append(task.key)
+    return names
+
+
+def _describe_empty_sources(result: Scan) -> None:
+    active = [run for run in result.runs.values() if run.present or run.unfinished]
+    for index, source in enumerate(result.project.config.checkpoints):
+        if not any(source is other for run in active for other in run.sources):
+            place = result.project.source.locate(("checkpoints", index))
+            skipped = [f"skipped {path}: {why}" for path, why in list(result.skipped.items())[:3]]
+            problem = UserError(f'{place}: no checkpoint matches "{source.path}"', why_nothing(source), *skipped)
+            result.empty_sources.append(str(problem))

@@ -1,0 +1,166 @@
+"""The state of every result: the one place that decides what is done, owed or outdated."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+
+from ckpteval.controller.runs import Run
+from ckpteval.controller.scan import Scan
+from ckpteval.core.digest import digest
+from ckpteval.core.errors import count
+from ckpteval.core.records import Failure, PlannedTask, Result
+
+
+class State(StrEnum):
+    DONE = "done"
+    PENDING = "pending"
+    RUNNING = "running"
+    INCOMPLETE = "incomplete"
+    FAILED = "failed"
+    LOST = "lost"
+    STALE = "stale"
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    state: State
+    reason: str = ""
+    result: Result | None = None
+    """The current result where done; the outdated one where stale."""
+    details: str = ""
+    work: str | None = None
+    """What a job must do: "evaluate", "rescore" (stored outputs) or "hash" (only the weights)."""
+
+
+@dataclass(frozen=True, slots=True)
+class CheckpointStatus:
+    run: Run
+    step: int
+    epoch: float | None
+    path: str
+    outcomes: dict[str, Outcome]
+
+    @property
+    def label(self) -> str:
+        return f"{self.run.name}@{self.step}"
+
+    def results(self, state: State = State.DONE) -> dict[str, Result]:
+        return {t: o.result for t, o in self.outcomes.items() if o.state == state and o.result}
+
+    def tasks_in(self, state: State) -> list[str]:
+        return [task for task, outcome in self.outcomes.items() if outcome.state == state]
+
+
+def assess_all(scan: Scan) -> list[CheckpointStatus]:
+    """By run, then by step. A checkpoint that is neither selected nor evaluated has no outcomes."""
+    return [assess(scan, run, step) for run in scan.runs.values() for step in run.steps()]
+
+
+def assess(scan: Scan, run: Run, step: int) -> CheckpointStatus:
+    return _Assessment(scan, run, step).status()
+
+
+def tally(statuses: Iterable[CheckpointStatus]) -> Counter[State]:
+    return Counter(outcome.state for status in statuses for outcome in status.outcomes.values())
+
+
+def outcomes_in(
+    statuses: Iterable[CheckpointStatus], state: State
+) -> Iterator[tuple[CheckpointStatus, str, Outcome]]:
+    return ((s, task, s.outcomes[task]) for s in statuses for task in s.tasks_in(state))
+
+
+def failure_state(run: Run, step: int) -> str:
+    """A failure stands until this changes."""
+    settings = run.model.model_dump(exclude_defaults=True)
+    return digest([run.history.weights_stamp(step), run.history.steps[step].inputs, settings])
+
+
+class _Assessment:
+    def __init__(self, scan: Scan, run: Run, step: int) -> None:
+        self._scan, self._run, self._step = scan, run, step
+        self._store = scan.project.store
+        self._sighting = run.history.steps.get(step)
+        self._results = self._store.results(run.name, step) if self._sighting else []
+        self._inputs = run.inputs(step) if self._sighting else {}
+
+    def status(self) -> CheckpointStatus:
+        outcomes = {}
+        for name, task in self._scan.project.tasks.items():
+            if outcome := self._outcome(task):
+                outcomes[name] = outcome
+        known = self._sighting or self._run.unfinished[self._step]
+        return CheckpointStatus(self._run, self._step, known.epoch, known.path, outcomes)
+
+    def _outcome(self, task: PlannedTask) -> Outcome | None:
+        run, step = self._run, self._step
+        current = task.result_among(self._results, self._inputs)
+        wanted = task.name in run.wanted.get(step, ())
+        if step in run.superseded and not (wanted and step in run.unfinished):
+            old = current or self._outdated(task)
+            reason = f"the run started over at step {run.superseded[step]}"
+            return Outcome(State.STALE, reason, old) if old else None
+        if current:
+            return Outcome(State.DONE, self._remarks(current), current)
+        old = self._outdated(task)
+        if task.outputs_among(self._results, self._inputs) and (wanted or old):
+            return self._owed(task, "rescore", "the stored outputs will be scored again")
+        if step in run.present and wanted:
+            return self._owed(task, "evaluate", self._why_outdated(task, old) if old else "")
+        if step in run.present and old and "weights" not in self._inputs:
+            return self._owed(task, "hash", self._why_outdated(task, old))
+        if step in run.unfinished and wanted:
+            return Outcome(State.INCOMPLETE, run.unfinished[step].reason)
+        if old:
+            obstacle = "is gone" if step in run.gone else "is not selected"
+            reason = f"{self._why_outdated(task, old)}, and the checkpoint {obstacle}"
+            return Outcome(State.STALE, reason, old)
+        return Outcome(State.LOST, self._why_lost(task)) if wanted else None
+
+    def _owed(self, task: PlannedTask, work: str, reason: str) -> Outcome:
+        failure = self._failure(task)
+        if self._activity is not None and not (failure and failure.deaths == 0):
+            return Outcome(State.RUNNING, self._activity, work=work)
+        if failure and failure.final:
+            return Outcome(State.FAILED, failure.reason, details=failure.details)
+        return Outcome(State.PENDING, failure.reason if failure else reason, work=work)
+
+    @cached_property
+    def _activity(self) -> str | None:
+        return self._store.checkpoint_lock(self._run.name, self._step).holder()
+
+    @cached_property
+    def _failures(self) -> dict[str, Failure]:
+        return self._store.failures(self._run.name, self._step)
+
+    def _failure(self, task: PlannedTask) -> Failure | None:
+        failure = self._failures.get(task.key)
+        stands = failure and failure.state == failure_state(self._run, self._step)
+        return failure if stands else None
+
+    def _outdated(self, task: PlannedTask) -> Result | None:
+        """The newest result that this task's name ever had here."""
+        keys = self._scan.task_names.keys[task.name]
+        mine = (r for r in reversed(self._results) if r.task == task.name or r.task_key in keys)
+        return next(mine, None)
+
+    def _why_outdated(self, task: PlannedTask, old: Result) -> str:
+        changed = ["task"] * (old.task_key != task.key) + old.changed_inputs(self._inputs)
+        if changed == ["weights"] and "weights" not in self._inputs and self._step in self._run.present:
+            return "the weight files changed on disk; their content will be compared"
+        return f"the {' and '.join(changed).replace('_', ' ')} changed"
+
+    def _why_lost(self, task: PlannedTask) -> str:
+        failure = self._failures.get(task.key)
+        earlier = f"; before that: {failure.reason}" if failure else ""
+        return f"the checkpoint was deleted before it had this result{earlier}"
+
+    def _remarks(self, result: Result) -> str:
+        remarks = []
+        if result.truncated:
+            remarks.append(f"{count(result.truncated, 'input')} truncated to fit the window")
+        if twin := self._run.twins.get(self._step):
+            remarks.append(f"{twin} has the same step and is not used")
+        return "; ".join(remarks)

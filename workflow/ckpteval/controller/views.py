@@ -1,0 +1,82 @@
+"""An eval-results directory as people see it: metrics.json, and a link to each task's result."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+from pydantic_core import to_json
+
+from ckpteval.controller.status import CheckpointStatus, State
+from ckpteval.core.files import names_in, partial_path, read_if_present, write_if_changed
+from ckpteval.core.names import safe_name
+from ckpteval.core.records import FORMAT
+from ckpteval.core.store import METRICS, PROBLEMS, Store
+
+
+def update_view(store: Store, status: CheckpointStatus, *, even_if_empty: bool = False) -> None:
+    folder = store.results_dir(status.run.name, status.step)
+    results = status.results()
+    if results or even_if_empty:
+        content = _metrics_json(store, status)
+        if read_if_present(folder / METRICS) == content:
+            return
+        write_if_changed(folder / METRICS, content)
+    else:
+        (folder / METRICS).unlink(missing_ok=True)
+    _update_links(store, folder, {safe_name(t): store.result_link(r) for t, r in results.items()})
+    failures = [(task, status.outcomes[task]) for task in status.tasks_in(State.FAILED)]
+    if failures:
+        text = "\n".join(f"{task}: {each.reason}\n{each.details}" for task, each in failures)
+        write_if_changed(folder / PROBLEMS, text.encode())
+    else:
+        (folder / PROBLEMS).unlink(missing_ok=True)
+    if not results:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
+def _metrics_json(store: Store, status: CheckpointStatus) -> bytes:
+    results = status.results()
+    content = {
+        "format": FORMAT,
+        "run": status.run.name,
+        "step": status.step,
+        "epoch": status.epoch,
+        "checkpoint": status.path,
+        "metrics": {
+            f"{task}/{name}": metric.value
+            for task, result in results.items()
+            for name, metric in result.metrics.items()
+        },
+        "provenance": {
+            task: {
+                "folder": store.result_link(result),
+                "inputs": result.inputs,
+                "truncated": result.truncated,
+                **vars(result.provenance),
+            }
+            for task, result in results.items()
+        },
+        "missing": {
+            task: f"failed: {outcome.reason}" if outcome.state == State.FAILED else outcome.state
+            for task, outcome in status.outcomes.items()
+            if task not in results
+        },
+    }
+    text = to_json(content, indent=2, inf_nan_mode="constants") + b"\n"
+    # JSON has no infinity, but its readers take a number that is too large for one.
+    return re.sub(rb"Infinity(?=,?\n)", b"1e999", text) if b"Infinity" in text else text
+
+
+def _update_links(store: Store, folder: Path, links: dict[str, str]) -> None:
+    for name in names_in(folder):
+        if name not in links and store.is_result_link(folder / name):
+            (folder / name).unlink()
+    for name, target in links.items():
+        partial = partial_path(folder / name)
+        try:
+            os.symlink(target, partial)
+            os.replace(partial, folder / name)
+        except OSError:  # no links on this file system; metrics.json names the folder too
+            partial.unlink(missing_ok=True)

@@ -1,0 +1,52 @@
+"""Errors whose message is all that the user needs, so they are shown without a traceback."""
+
+import difflib
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class UserError(Exception):
+    """Bad input. The message says where it is, what was found and what to do."""
+
+    def __init__(self, problem: str, *hints: str) -> None:
+        super().__init__("\n  ".join((problem, *filter(None, hints))))
+
+
+class InputsChanged(Exception):
+    """Files changed after the job was planned. Nothing failed: the work is planned again."""
+
+
+def report_error(error: Exception) -> None:
+    sys.stdout.flush()
+    print(f"error: {error}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def user_errors() -> Iterator[None]:
+    """End the program with the message alone."""
+    try:
+        yield
+    except UserError as error:
+        report_error(error)
+        sys.exit(1)
+    except OSError as error:
+        report_error(UserError(f"{error.filename or 'a file'}: {error.strerror or error}"))
+        sys.exit(1)
+
+
+def did_you_mean(name: object, known: Iterable[str]) -> str:
+    """Name the nearest known word, or all of them where none is near."""
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(str(name).lower(), choices, n=1, cutoff=0.5)
+    return f'did you mean "{nearest[0]}"?' if nearest else f"choose from: {some_of(choices, 30)}"
+
+
+def some_of(items: Iterable[object], limit: int = 6) -> str:
+    names = [str(item) for item in items]
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,74 @@
+"""Writing files whole or not at all, and noticing when files change."""
+
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+Stamp = tuple[int, int]
+"""A file's size and its modification time in nanoseconds."""
+
+
+def stamp(path: str | Path) -> Stamp | None:
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+def changed_files(stamps: Mapping[str, Stamp]) -> dict[str, Stamp | None]:
+    """The files that no longer have these stamps, with their new ones (None: deleted)."""
+    return {path: now for path, before in stamps.items() if (now := stamp(path)) != before}
+
+
+def write_durably(path: Path, content: bytes) -> None:
+    """Write and flush to disk, so that a later rename never exposes an empty file."""
+    with open(path, "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_atomically(path: Path, content: bytes, *, durable: bool = True) -> None:
+    """Replace the file in one step. Files that can be rebuilt need not be `durable`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = partial_path(path)
+    try:
+        if durable:
+            write_durably(partial, content)
+        else:
+            partial.write_bytes(content)
+        os.replace(partial, path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        error.filename = str(path)
+        raise
+
+
+def write_if_changed(path: Path, content: bytes, *, durable: bool = False) -> bool:
+    if read_if_present(path) == content:
+        return False
+    write_atomically(path, content, durable=durable)
+    return True
+
+
+def partial_path(path: Path) -> Path:
+    """A hidden, unique name beside the path, to be renamed onto it."""
+    return path.with_name(f".partial-{uuid.uuid4().hex}")
+
+
+def read_if_present(path: str | Path) -> bytes | None:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def names_in(folder: str | Path) -> list[str]:
+    """The names in a folder that are not hidden; none if there is no such folder."""
+    try:
+        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    except (FileNotFoundError, NotADirectoryError):
+        return []

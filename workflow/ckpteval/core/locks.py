@@ -1,0 +1,77 @@
+"""File locks. The kernel frees them when their process dies, so none needs clearing by hand."""
+
+import errno
+import fcntl
+import os
+import time
+from pathlib import Path
+from typing import Self
+
+_UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+
+
+class Lock:
+    """An exclusive lock whose file says what its holder is doing."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor: int | None = None
+
+    def acquire(self, patience: float = 0.0) -> bool:
+        """Take the lock, waiting up to `patience` seconds for its holder."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        deadline = time.monotonic() + patience
+        while True:
+            descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
+            # A holder deletes the file as it leaves, and a lock on a deleted file keeps no one out.
+            if _try_flock(descriptor, fcntl.LOCK_EX) and self._is_open_as(descriptor):
+                self._descriptor = descriptor
+                return True
+            os.close(descriptor)
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.05)
+
+    def announce(self, text: str) -> None:
+        if self._descriptor is not None:
+            os.ftruncate(self._descriptor, os.pwrite(self._descriptor, text.encode(), 0))
+
+    def release(self) -> None:
+        if self._descriptor is not None:
+            self.path.unlink(missing_ok=True)
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def holder(self) -> str | None:
+        """What the holder last announced; None if nobody holds the lock. Writes nothing."""
+        try:
+            with open(self.path, encoding="utf-8", errors="replace") as file:
+                return None if _try_flock(file.fileno(), fcntl.LOCK_SH) else file.read()
+        except FileNotFoundError:
+            return None
+
+    def _is_open_as(self, descriptor: int) -> bool:
+        try:
+            return os.path.samestat(os.fstat(descriptor), os.stat(self.path))
+        except FileNotFoundError:
+            return False
+
+    def __enter__(self) -> Self:
+        self.acquire(patience=float("inf"))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
+def _try_flock(descriptor: int, mode: int) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        # Some cluster file systems are mounted without locks. Results are renamed into place,
+        # so the worst that follows there is work done twice.
+        if error.errno not in _UNSUPPORTED:
+            raise
+    return True

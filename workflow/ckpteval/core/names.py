@@ -1,0 +1,28 @@
+"""Folder names for runs and tasks. Stored results lie under them, so the rules must not change."""
+
+import re
+from functools import cache
+
+from ckpteval.core.digest import digest
+
+RESULTS_PREFIX = "eval-results-"
+
+# Braces are Snakemake wildcards; the rest trouble shells or other operating systems.
+_UNSAFE = re.compile(r'[{}\\/*?"<>|:$`\x00-\x1f\x7f]|^[-.\s]|\s$')
+_TAKEN = re.compile(rf"{RESULTS_PREFIX}.*|.*\.(csv|html|json|log)")
+_LONGEST = 120
+
+
+def safe_name(name: str) -> str:
+    """The name itself where it is safe as a file name; else a readable one made unique."""
+    fits = 0 < len(name.encode()) <= _LONGEST
+    if fits and not _UNSAFE.search(name) and not _TAKEN.fullmatch(name):
+        return name
+    readable = _UNSAFE.sub("_", name).encode()[:_LONGEST].decode(errors="ignore")
+    return f"{readable.replace(RESULTS_PREFIX, 'eval_results-')}-{digest(name)[:8]}"
+
+
+@cache
+def run_folder(run: str) -> str:
+    """The run's folder below the output: nested runs stay nested."""
+    return "/".join(safe_name(part) for part in run.split("/"))

@@ -1,0 +1,177 @@
+"""What the controller and the workers write for each other, and for later releases."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from ckpteval.core.digest import digest
+from ckpteval.core.files import Stamp
+from ckpteval.core.settings import Resources
+
+FORMAT = 1
+"""The version of the stored format. docs/results.md describes it."""
+
+MAX_DEATHS = 3
+"""A result fails once this many jobs have been killed while computing it."""
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants", defer_build=True)
+
+    def to_json(self) -> bytes:
+        return self.model_dump_json().encode()
+
+
+class Metric(Record):
+    value: float
+    stderr: float | None = None
+    ci_low: float | None = None
+    ci_high: float | None = None
+    n: int | None = None
+    """How many examples the value summarises."""
+
+
+class Provenance(Record):
+    """How a result came about. None of this decides whether it is current."""
+
+    definition: dict[str, Any]
+    """The task's settings."""
+    device: str
+    versions: dict[str, str]
+    seconds: float
+    finished: str
+    host: str
+    job: str
+
+
+class Result(Record):
+    """One task's scores for one checkpoint. Once stored, it never changes."""
+
+    format: int = FORMAT
+    run: str
+    step: int
+    epoch: float | None
+    checkpoint: str
+    task: str
+    """The task's name at the time. The task is recognised by `task_key`."""
+    task_key: str
+    outputs_key: str | None = None
+    """Tasks that share this key differ only in how they score the model's outputs."""
+    inputs: dict[str, str]
+    """What the task read of the checkpoint: the dtype, and a digest for each other part."""
+    metrics: dict[str, Metric]
+    truncated: int = 0
+    """How many examples were cut to fit the model's window."""
+    provenance: Provenance
+
+    @property
+    def key(self) -> str:
+        return digest([self.task_key, self.inputs])[:20]
+
+    def changed_inputs(self, inputs: Mapping[str, str]) -> list[str]:
+        """Which of the things that this result read are different now."""
+        return [name for name, value in self.inputs.items() if inputs.get(name) != value]
+
+
+class Failure(Record):
+    """Why a result could not be computed.
+
+    One is written before each task starts and removed when it succeeds, so a job that is killed
+    outright still leaves word of what it was doing.
+    """
+
+    state: str
+    """The `Member.state` that failed. Any other is tried afresh."""
+    reason: str
+    details: str = ""
+    deaths: int = 0
+    """How many jobs died here; 0 for an ordinary error."""
+
+    @property
+    def final(self) -> bool:
+        return self.deaths == 0 or self.deaths >= MAX_DEATHS
+
+
+class Failures(Record):
+    by_task_key: dict[str, Failure] = {}
+
+
+class PlannedTask(Record):
+    """A task as jobs get it: its examples are rendered and frozen, so they read no data file."""
+
+    name: str
+    settings: dict[str, Any]
+    key: str
+    outputs_key: str | None
+
+    def result_among(self, results: list[Result], inputs: Mapping[str, str]) -> Result | None:
+        """The stored result that answers this task for these inputs."""
+        matches = (r for r in results if r.task_key == self.key and not r.changed_inputs(inputs))
+        return next(matches, None)
+
+    def outputs_among(self, results: list[Result], inputs: Mapping[str, str]) -> Result | None:
+        """A stored result whose outputs this task can score without the model."""
+        alike = (r for r in results if self.outputs_key and r.outputs_key == self.outputs_key)
+        return next((r for r in alike if not r.changed_inputs(inputs)), None)
+
+
+class ModelFiles(Record):
+    """Where a worker finds each part of a model. Every path is local."""
+
+    type: str
+    weights: list[str]
+    config: str | None
+    """The folder that holds config.json."""
+    tokenizer: str | None
+    fast: bool = True
+
+
+class Member(Record):
+    """One checkpoint's share of a pack."""
+
+    run: str
+    step: int
+    epoch: float | None
+    checkpoint: str
+    """The path under which the trainer saved it."""
+    run_dir: str
+    path: str
+    """The path to read."""
+    model: ModelFiles
+    stamps: dict[str, Stamp]
+    """Every file that the job may read, as the controller saw it."""
+    weights_stamp: str
+    """Names this version of the weight files until a worker has hashed them."""
+    inputs: dict[str, str]
+    """As in `Result`. Lacks "weights" until they are hashed, and "dtype" until it is fixed."""
+    state: str
+    """Changes with anything that could turn a failure into a success."""
+    run_args: dict[str, Any] | str
+    """The trainer's arguments, or why they cannot be read."""
+    tasks: list[str]
+    hash_for: list[str] = []
+    """Tasks that are not to run, but whose stored results wait for the weights' hash."""
+
+
+class Pack(Record):
+    """The frozen plan of one job."""
+
+    id: str
+    output: str
+    rank: int
+    """Lower ranks start first."""
+    resources: Resources
+    needs_weights: bool
+    """False where the job only scores stored outputs again, which it does on the controller."""
+    shared_gpus: list[str]
+    """The devices to take turns on, where no scheduler assigns them."""
+    tasks: dict[str, PlannedTask]
+    members: list[Member]
+
+
+class Receipt(Record):
+    """A job's only declared output."""
+
+    files: dict[str, list[str]]
+    """What the job wrote for each checkpoint, for a reader whose file system lags behind."""

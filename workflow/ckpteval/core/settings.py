@@ -1,0 +1,157 @@
+"""The parts of the config that jobs and tasks need too."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
+
+from ckpteval.core.errors import did_you_mean
+
+_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_AMOUNT = r"(\d+(?:\.\d+)?)\s*(min|[smhd])\s*"
+
+
+class Settings(BaseModel):
+    """A section of the config. Unknown keys are errors that name the nearest known one."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        for key in data if isinstance(data, dict) else ():
+            if key not in cls.model_fields:
+                context = {"key": key, "hint": did_you_mean(key, cls.model_fields)}
+                raise PydanticCustomError("unknown_key", "unknown key; {hint}", context)
+        return data
+
+
+def parse_duration(text: str) -> float:
+    """Seconds in "90", "45s", "10m", "1h30m" or "2d"."""
+    if re.fullmatch(r"\d+(\.\d+)?", text):
+        return float(text)
+    if not re.fullmatch(f"({_AMOUNT})+", text):
+        raise ValueError(f'"{text}" is not a duration; write it like 45s, 10m, 1h30m or 2d')
+    return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_AMOUNT, text))
+
+
+def _seconds(value: Any) -> Any:
+    return parse_duration(value) if isinstance(value, str) else value
+
+
+def _minutes(value: Any) -> Any:
+    has_unit = isinstance(value, str) and not value.isdigit()
+    return -(-parse_duration(value) // 60) if has_unit else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | float) else value
+
+
+def _compiles(value: Any) -> Any:
+    try:
+        re.compile(str(value))
+    except re.error as error:
+        raise ValueError(f"not a regular expression: {error}") from None
+    return value
+
+
+Seconds = Annotated[NonNegativeFloat, BeforeValidator(_seconds, json_schema_input_type=float | str)]
+Minutes = Annotated[PositiveInt, BeforeValidator(_minutes, json_schema_input_type=int | str)]
+Strings = Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=list[str] | str)]
+Numbers = Annotated[
+    list[float], BeforeValidator(_listed, json_schema_input_type=list[float] | float)
+]
+Regex = Annotated[str, BeforeValidator(_compiles)]
+
+
+class LogSpaced(Settings):
+    count: Annotated[int, Field(ge=2, le=100_000)]
+    """How many marks."""
+    max: PositiveFloat | None = None
+    """The last mark. Without it the marks end at the run's last checkpoint, and move with it."""
+
+
+class Select(Settings):
+    """Which checkpoints to evaluate: any of `steps`, `every` and `log_spaced`, then narrowed."""
+
+    steps: Numbers | None = None
+    """Exactly these."""
+    every: PositiveFloat | None = None
+    """The first checkpoint at or after each multiple."""
+    log_spaced: LogSpaced | None = None
+    """The first checkpoint at or after each mark of a geometric series."""
+    min: NonNegativeFloat | None = None
+    max: NonNegativeFloat | None = None
+    latest: PositiveInt | None = None
+    """Only the newest few of what the other keys leave."""
+    by: Literal["step", "epoch"] = "step"
+    """What the numbers above count."""
+
+    @model_validator(mode="after")
+    def _check_range(self) -> Self:
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError(f"min ({self.min:g}) is above max ({self.max:g}): nothing is selected")
+        return self
+
+
+class Resources(Settings):
+    """What one job asks for. None of it changes a result."""
+
+    gpu: NonNegativeInt = 1
+    """GPUs per job. A model that does not fit on one is spread over them."""
+    gpu_model: Annotated[str, Field(pattern=r"^\w+$")] | None = None
+    """Slurm's name for the kind of GPU. For a name with other characters, use `gres`."""
+    gres: str | None = None
+    """Slurm's --gres, such as "gpu:a100-80gb:1", in place of `gpu` and `gpu_model`."""
+    threads: PositiveInt = 4
+    mem_mb: PositiveInt = 16_000
+    runtime: Minutes = 60
+    """The time limit on Slurm: minutes, or a duration such as "2h"."""
+    max_mem_mb: PositiveInt | None = None
+    """The most memory that a retry may ask for."""
+    max_runtime: Minutes | None = None
+    """The most time that a retry may ask for."""
+    slurm_partition: str | None = None
+    slurm_account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    slurm_extra: str | None = None
+    """Further sbatch options."""
+    checkpoints_per_job: PositiveInt | Literal["auto"] = "auto"
+    """`auto` keeps every job slot busy and fits the time limit."""
+    batch_tokens: PositiveInt | None = None
+    """Tokens per forward pass. The default suits the device, and is halved if memory runs out."""
+    env: dict[str, str] | str | None = None
+    """Environment variables for the job; or its conda environment, under `--sdm conda`."""
+
+
+class ModelSettings(Settings):
+    """How to turn a checkpoint into a model. What is left out is detected."""
+
+    type: Literal["hf"] | None = None
+    base: str | None = None
+    """A folder or Hub id that supplies the config and tokenizer where a checkpoint has none."""
+    tokenizer: str | None = None
+    """A folder or Hub id, used in place of the checkpoint's own tokenizer."""
+    dtype: Literal["float32", "float16", "bfloat16", "float64"] | None = None
+    """Default: the saved tensors' on a GPU, float32 on a CPU, fixed at the run's first result."""
+    fast: bool = True
+    """False evaluates with plain forward passes only."""

@@ -1,0 +1,100 @@
+"""What the rules of a job need. Cluster jobs parse the Snakefile again, so this stays light."""
+
+import os
+import sys
+from collections.abc import Callable, Collection
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ckpteval.core.records import Pack
+from ckpteval.core.settings import Resources
+from ckpteval.core.store import Store
+
+# Jobs inherit the environment, and so learn of the output without a path in their wildcards.
+OUTPUT_VARIABLE = "CKPTEVAL_OUTPUT"
+CONFIG_VARIABLE = "CKPTEVAL_CONFIG"
+
+_PACKAGE = Path(__file__).parent
+_SITE_KEYS = ("gpu_model", "gres", "slurm_partition", "slurm_account", "qos", "constraint", "slurm_extra")
+
+
+def workflow_root() -> Path:
+    """The folder of the Snakefile and the profiles: inside the wheel, or the checkout."""
+    bundled = _PACKAGE / "bundled"
+    return bundled if bundled.is_dir() else _PACKAGE.parents[1]
+
+
+def connect(workflow: Any, config: dict[str, Any]) -> "Jobs":
+    if not workflow.is_main_process:
+        return Jobs(workflow, Store(os.environ[OUTPUT_VARIABLE]), _SITE_KEYS)
+    from ckpteval.controller.pipeline import Pipeline
+
+    return Pipeline(workflow, config)
+
+
+class Jobs:
+    """All that a job is told comes from its frozen plan."""
+
+    def __init__(self, workflow: Any, store: Store, resource_keys: Collection[str]) -> None:
+        self._workflow, self.store = workflow, store
+        self._site_keys = [key for key in _SITE_KEYS if key in resource_keys]
+        self._read_plan = cache(lambda job: Pack.model_validate_json(store.plan_file(job).read_bytes()))
+        os.environ[OUTPUT_VARIABLE] = str(store.output)
+
+    def pack(self, job: str) -> Pack:
+        return self._read_plan(job)
+
+    def targets(self, wildcards: Any) -> list[str]:
+        return []
+
+    def receipts(self, wildcards: Any) -> list[str]:
+        return []
+
+    def start(self) -> None:
+        pass
+
+    def finish(self, *, jobs_failed: bool) -> None:
+        pass
+
+    def describe(self, wildcards: Any) -> str:
+        members = self.pack(wildcards.job).members
+        first = f"{members[0].run}@{members[0].step}"
+        return first + (f" and {len(members) - 1:,} more" if len(members) > 1 else "")
+
+    def priority(self, wildcards: Any) -> int:
+        return -self.pack(wildcards.job).rank
+
+    def threads(self, wildcards: Any) -> int:
+        return self.pack(wildcards.job).resources.threads
+
+    def resources(self) -> dict[str, Callable[..., int | str | None]]:
+        """Site keys that the config leaves out are left to the profile's default-resources."""
+        keys = ("gpu", "mem_mb", "runtime", *self._site_keys)
+        return {key: self._resource(key) for key in keys}
+
+    def _resource(self, key: str) -> Callable[..., int | str | None]:
+        def value(wildcards: Any, attempt: int) -> int | str | None:
+            return _for_attempt(self.pack(wildcards.job).resources, key, attempt)
+
+        return value
+
+    def conda_environment(self, wildcards: Any) -> str:
+        named = self.pack(wildcards.job).resources.env
+        if not isinstance(named, str):
+            return str(workflow_root() / "envs/evaluate.yaml")
+        return os.path.abspath(named) if os.path.exists(named) else named
+
+    def worker(self, wildcards: Any) -> list[str]:
+        """The command that evaluates a pack. A person can run it too."""
+        methods = {method.name for method in self._workflow.deployment_settings.deployment_method}
+        python = "python" if "CONDA" in methods else sys.executable
+        return [python, "-P", str(_PACKAGE / "worker/launch.py"), str(self.store.plan_file(wildcards.job))]
+
+
+def _for_attempt(resources: Resources, key: str, attempt: int) -> int | str | None:
+    """A job that was killed asks for more memory and time, up to their caps."""
+    value: int | str | None = getattr(resources, key)
+    if key in ("mem_mb", "runtime") and isinstance(value, int):
+        return max(value, min(value * attempt, getattr(resources, f"max_{key}") or sys.maxsize))
+    return None if resources.gres and key in ("gpu", "gpu_model") else value

@@ -1,0 +1,98 @@
+"""The contract of a task type."""
+
+from abc import abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+from ckpteval.core.digest import digest
+from ckpteval.core.records import Member, Metric
+from ckpteval.core.settings import Select, Settings
+from ckpteval.tasks.requests import Engine
+
+Example = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Scores:
+    metrics: dict[str, Metric]
+    samples: list[dict[str, Any]] = field(default_factory=list)
+    """One per example, with all that it takes to compute the metrics again."""
+    truncated: int = 0
+
+
+class Subject(Protocol):
+    """The checkpoint under evaluation. It loads on demand, and notes what each task reads."""
+
+    member: Member
+    output_dir: Path
+
+    def engine(self, *, chat: bool) -> Engine: ...
+
+    def model(self) -> Any:
+        """The model, for code that may change it: later tasks get a fresh one."""
+
+    def tokenizer(self) -> Any: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def device(self) -> str: ...
+
+    def run_args(self) -> dict[str, Any]: ...
+
+    def path(self) -> Path:
+        """The checkpoint's own files, all of which then count as read."""
+
+    def seed(self, *, with_torch: bool) -> None:
+        """Reset the global random generators."""
+
+
+class Task(Settings):
+    """A task's settings, and how to run it.
+
+    A task is known by its examples and its other settings, never by its name or its files' paths.
+    """
+
+    VERSION: ClassVar[int] = 1
+    """Raise it when a correction changes the scores: every stored result is then outdated."""
+    NOT_IN_KEY: ClassVar[frozenset[str]] = frozenset({"type", "select", "higher_is_better"})
+    """Settings that cannot change a score, or whose whole effect is in the examples."""
+    RUNS_USER_CODE: ClassVar[bool] = False
+
+    type: str
+    select: Select | None = None
+    """Narrows the source's selection for this task."""
+    higher_is_better: bool | None = None
+    """The direction of this task's `primary` metric, where its name does not tell."""
+
+    @abstractmethod
+    def prepare(self) -> list[Example]:
+        """Read and check all input, as plain JSON data. Runs on the controller, without torch."""
+
+    @abstractmethod
+    def evaluate(self, examples: list[Example], subject: Subject) -> Scores: ...
+
+    @abstractmethod
+    def preview(self, examples: list[Example]) -> dict[str, str]:
+        """What `ckpteval check` shows of the task."""
+
+    def metric_names(self) -> Collection[str] | None:
+        """None where only running the task tells."""
+        return None
+
+    def key(self, examples: list[Example]) -> str:
+        return self._key(examples, leave_out=self.NOT_IN_KEY)
+
+    def outputs_key(self, examples: list[Example]) -> str | None:
+        """The key of what the model produces, for tasks that can score it again later."""
+        return None
+
+    def rescore(self, examples: list[Example], samples: list[dict[str, Any]]) -> Scores:
+        """Score the samples of a result that has the same `outputs_key`."""
+        raise NotImplementedError
+
+    def _key(self, content: object, leave_out: frozenset[str]) -> str:
+        # Leaving defaults out lets a later release add settings without outdating any result.
+        settings = self.model_dump(mode="json", exclude=set(leave_out), exclude_defaults=True)
+        return digest([self.type, self.VERSION, settings, content])

@@ -1,0 +1,119 @@
+"""Fields that hold lists and answers, in the forms that data sets write them."""
+
+import ast
+import json
+import re
+from collections.abc import Callable
+from typing import Any, Literal
+
+from ckpteval.core.errors import UserError
+from ckpteval.tasks.data import Row
+
+AnswerFormat = Literal["index", "one_based", "letter", "text"]
+
+
+def list_field(row: Row, name: str, setting: str) -> list[Any]:
+    """A field that holds a list, or a table cell that spells one in JSON or Python."""
+    value = row.get(name, setting)
+    if isinstance(value, str):
+        value = _spelled_list(value)
+    if not isinstance(value, list) or not value:
+        raise UserError(
+            f'{row.place}: {setting} names "{name}", which must hold a list that is not empty',
+            f"it holds: {row.fields[name]!r:.100}",
+        )
+    return value
+
+
+def _spelled_list(text: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        pass
+    # NumPy prints ['a' 'b'], which Python would read as the one text "ab".
+    if re.search(r"""['"]\s+['"]""", text):
+        return None
+    try:
+        return ast.literal_eval(text.strip())
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return None
+
+
+def texts_of(values: list[Any], setting: str, row: Row) -> list[str]:
+    for value in values:
+        if not isinstance(value, str | int | float) or not str(value).strip():
+            raise UserError(f"{row.place}: {setting} holds {value!r:.100}, where text is needed")
+    return [str(value) for value in values]
+
+
+def _number(value: object) -> int | None:
+    if isinstance(value, int):
+        return int(value)
+    spelled = re.fullmatch(r"(\d{1,9})(\.0*)?", str(value).strip())
+    return int(spelled[1]) if spelled else None
+
+
+def _by_index(value: object, choices: list[str], first: int = 0) -> int | None:
+    number = _number(value)
+    return number - first if number is not None and 0 <= number - first < len(choices) else None
+
+
+def _by_letter(value: object, choices: list[str]) -> int | None:
+    letter = re.fullmatch(r"\(?([A-Z])[).]?", str(value).strip().upper())
+    return _by_index(ord(letter[1]) - ord("A"), choices) if letter else None
+
+
+def _by_text(value: object, choices: list[str]) -> int | None:
+    stripped, text = [choice.strip() for choice in choices], str(value).strip()
+    return stripped.index(text) if text in stripped else None
+
+
+_READINGS: dict[AnswerFormat, Callable[[object, list[str]], int | None]] = {
+    "index": _by_index,
+    "letter": _by_letter,
+    "text": _by_text,
+    "one_based": lambda value, choices: _by_index(value, choices, first=1),
+}
+
+
+def answer_indices(
+    rows: list[Row], field: str, choices: list[list[str]], stated: AnswerFormat | None
+) -> list[int]:
+    """Each row's right choice. The whole column decides how its answers are written."""
+    values = [row.get(field, "answer") for row in rows]
+    readings = {
+        name: [read(value, options) for value, options in zip(values, choices, strict=True)]
+        for name, read in _READINGS.items()
+    }
+    candidates: list[AnswerFormat] = [stated] if stated else ["index", "letter", "text"]
+    fitting = [name for name in candidates if None not in readings[name]]
+    if "index" in fitting and all(isinstance(value, int) for value in values):
+        fitting = ["index"]
+    if not fitting and not stated and None not in readings["one_based"]:
+        raise UserError(
+            f'{rows[readings["index"].index(None)].place}: the answers in "{field}" seem to count '
+            "from 1, and an index counts from 0",
+            "if they do, set `answer_format: one_based`",
+        )
+    indices = []
+    for i, row in enumerate(rows):
+        # In a column of mixed forms, digits in quotes could count from 0 or from 1.
+        mixed = [n for n in candidates if stated or n != "index" or isinstance(values[i], int)]
+        meanings = {name: readings[name][i] for name in fitting or mixed}
+        found = {index for index in meanings.values() if index is not None}
+        if len(found) > 1:
+            names = " or ".join(name for name, index in meanings.items() if index is not None)
+            raise UserError(
+                f"{row.place}: the answer {values[i]!r} could be meant as {names}",
+                "say which with `answer_format`",
+            )
+        if not found:
+            likeliest = min(candidates, key=lambda name: readings[name].count(None))
+            bad = readings[likeliest].index(None)
+            raise UserError(
+                f"{rows[bad].place}: the answer {values[bad]!r} is none of its choices: "
+                f"{choices[bad]!r:.200}",
+                "write every answer as an index from 0, as a letter, or as the choice's text",
+            )
+        indices.append(found.pop())
+    return indices

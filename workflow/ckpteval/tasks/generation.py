@@ -1,0 +1,132 @@
+"""Whether the model writes the right answer."""
+
+import re
+from collections.abc import Collection
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+
+from ckpteval.core.errors import UserError
+from ckpteval.core.settings import Regex, Strings
+from ckpteval.tasks.base import Example, Scores, Subject
+from ckpteval.tasks.data import Row
+from ckpteval.tasks.fields import list_field, texts_of
+from ckpteval.tasks.prompted import PromptedTask, require_text
+from ckpteval.tasks.requests import Decoding
+from ckpteval.tasks.templates import render, render_varying
+from ckpteval.tasks.text_metrics import SCORERS, SQUAD, MetricName, Normalization, normalize
+
+
+class Generation(PromptedTask):
+    """Generates text after the prompt and compares it with the target."""
+
+    NOT_IN_KEY: ClassVar = PromptedTask.NOT_IN_KEY | {"target", "targets"}
+    SCORING_ONLY: ClassVar = frozenset({"extract", "normalize", "metrics"})
+
+    type: Literal["generation"]
+    prompt: str
+    target: str | None = None
+    targets: str | None = None
+    """The field that holds several right answers."""
+    max_new_tokens: PositiveInt = 256
+    stop: Strings = Field(default=["\n\n"])
+    """Texts that end a generation, as the model's end token does."""
+    temperature: NonNegativeFloat = 0.0
+    """0 is greedy. Above it tokens are sampled, with a seed for each row."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: PositiveInt | None = None
+    seed: NonNegativeInt = 0
+    extract: Regex | None = None
+    """Compare only this pattern's first match (its group, if it has one), in output and target."""
+    normalize: bool | list[Normalization] = False
+    """Steps applied to both sides. True is SQuAD's: all but `number`."""
+    metrics: list[MetricName] = Field(default=["exact_match"])
+    """Metrics to compute besides `exact_match`."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.target is None) == (self.targets is None):
+            raise ValueError("give either `target` (a template) or `targets` (a field with a list)")
+        if self.temperature == 0 and (self.top_p < 1 or self.top_k):
+            raise ValueError("`top_p` and `top_k` need a `temperature` above 0")
+        return self
+
+    def render(self, rows: list[Row]) -> list[Example]:
+        return [
+            {"prompt": render(self.prompt, row, "prompt"), "targets": self._targets(row)}
+            for row in rows
+        ]
+
+    def _targets(self, row: Row) -> list[str]:
+        if self.targets is not None:
+            return texts_of(list_field(row, self.targets, "targets"), "targets", row)
+        assert self.target is not None
+        return [require_text(render_varying(self.target, row, "target"), "target", row)]
+
+    def prepare(self) -> list[Example]:
+        examples = super().prepare()
+        for number, example in enumerate(examples, 1):
+            if not any(map(self._comparable_target, example["targets"])):
+                raise UserError(
+                    f"row {number}: `extract` and `normalize` leave nothing of the target "
+                    f"{example['targets'][0]!r:.100}",
+                    "no output could match it; use fewer `normalize` steps or another pattern",
+                )
+        return examples
+
+    def solution(self, example: Example) -> str:
+        return str(example["targets"][0])
+
+    def preview(self, examples: list[Example]) -> dict[str, str]:
+        compared = " | ".join(map(self._comparable_target, examples[0]["targets"]))
+        return super().preview(examples) | {"answer": compared}
+
+    def metric_names(self) -> Collection[MetricName]:
+        return [name for name in SCORERS if name == "exact_match" or name in self.metrics]
+
+    def outputs_key(self, examples: list[Example]) -> str:
+        prompts = [self.full_prompt(example) for example in examples]
+        return self._key(prompts, leave_out=self.NOT_IN_KEY | self.SCORING_ONLY)
+
+    def evaluate(self, examples: list[Example], subject: Subject) -> Scores:
+        decoding = Decoding(
+            max_new_tokens=self.max_new_tokens,
+            stop=tuple(filter(None, self.stop)),
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            seed=self.seed,
+        )
+        prompts = [self.full_prompt(example) for example in examples]
+        generated = subject.engine(chat=self.chat).generate(prompts, decoding, self.max_length)
+        samples = [{"output": text, "truncated": truncated} for text, truncated in generated]
+        return self.rescore(examples, samples)
+
+    def rescore(self, examples: list[Example], samples: list[dict[str, Any]]) -> Scores:
+        outputs = [self._comparable(sample["output"], unmatched="") for sample in samples]
+        targets = [list(map(self._comparable_target, each["targets"])) for each in examples]
+        rows = [
+            {
+                "prompt": example["prompt"],
+                "output": sample["output"],
+                "prediction": outputs[i],
+                "targets": targets[i],
+                "truncated": sample["truncated"],
+            }
+            for i, (example, sample) in enumerate(zip(examples, samples, strict=True))
+        ]
+        metrics = {}
+        for name in self.metric_names():
+            metrics[str(name)], parts = SCORERS[name](outputs, targets)
+            for row, part in zip(rows, parts, strict=True):
+                row[name] = part
+        return Scores(metrics, rows, sum(sample["truncated"] for sample in samples))
+
+    def _comparable_target(self, target: str) -> str:
+        return self._comparable(target, unmatched=target)  # it may be the bare answer already
+
+    def _comparable(self, text: str, unmatched: str) -> str:
+        if self.extract is not None:
+            match = re.search(self.extract, text)
+            text = next(filter(None, match.groups() or [match[0]]), "") if match else unmatched
+        return normalize(text, SQUAD if self.normalize is True else self.normalize or ())

@@ -1,0 +1,1 @@
+"""What runs in a job: one warm process that evaluates a pack of checkpoints."""

@@ -1,0 +1,169 @@
+"""The engine as tasks see it. It picks the fastest path that has matched the plain one."""
+
+import logging
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from ckpteval.core.errors import UserError
+from ckpteval.tasks.requests import Decoding, Generated, Likelihood, Prompt, Request
+from ckpteval.worker.engine import decoding as tree_decoding
+from ckpteval.worker.engine import plain, tree
+from ckpteval.worker.engine.attention import Unsupported, require_pure_attention
+from ckpteval.worker.engine.budget import Budget
+from ckpteval.worker.engine.encoding import Encoded, Encoder
+from ckpteval.worker.engine.model import LanguageModel
+from ckpteval.worker.engine.spans import Span, Tokens, TokenScores
+from ckpteval.worker.engine.writing import Writer, require_finite
+
+T = TypeVar("T")
+Evidence = list[tuple[Span, Sequence[float]]]
+"""Spans, each with the log-probabilities that a fast path gave its scored tokens."""
+
+log = logging.getLogger(__name__)
+
+# The mean difference per token, in nats, that rounding can explain.
+_TOLERANCE = {torch.float64: 1e-4, torch.float32: 5e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
+_TOKENS_COMPARED = 48
+
+
+@dataclass
+class Trust:
+    """What a job has found out about the fast paths of one architecture."""
+
+    matched: set[Hashable] = field(default_factory=set)
+    refused: set[Hashable] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class LanguageEngine:
+    model: LanguageModel
+    encoder: Encoder
+    budget: Budget
+    trust: Trust | None
+    """None rules out the fast paths."""
+    progress: plain.Progress = lambda share: None
+
+    @torch.inference_mode()
+    def score(self, requests: Sequence[Request], max_length: int | None) -> list[Likelihood]:
+        encoded = self.encoder.requests(requests, self._window(max_length))
+        self._require_known(encoded.highest_token)
+        fast = partial(self._score_tree, encoded)
+        scores = self._if_trusted("prefix trees", id(encoded), fast) or plain.score(
+            self.model, encoded.spans, self.budget, self.progress
+        )
+        require_finite(scores.logprobs)
+        likelihoods = []
+        for index, truncated in enumerate(encoded.truncated):
+            own = scores.of(encoded.bounds[index], encoded.bounds[index + 1])
+            logprob, greedy = float(scores.logprobs[own].sum()), int(scores.greedy[own].sum())
+            likelihoods.append(Likelihood(logprob, int(own.stop - own.start), greedy, truncated))
+        return likelihoods
+
+    @torch.inference_mode()
+    def generate(
+        self, prompts: Sequence[Prompt], decoding: Decoding, max_length: int | None
+    ) -> list[Generated]:
+        window = self._window(max_length)
+        room = window - decoding.max_new_tokens
+        if room < 1:
+            raise UserError(
+                f"max_new_tokens is {decoding.max_new_tokens}, which leaves no room for a prompt in "
+                f"the window of {window} tokens",
+                "lower max_new_tokens",
+            )
+        whole = self.encoder.prompts(prompts)
+        fitted = [tokens[-room:] for tokens in whole]
+        self._require_known(max(int(tokens.max()) for tokens in fitted))
+        inputs = id(whole), decoding, room
+        writer = (
+            self._if_trusted("cached decoding", inputs, partial(self._generate_tree, fitted, decoding))
+            or self._if_trusted("padded decoding", inputs, partial(self._generate_padded, fitted, decoding))
+            or self._write(plain.generate, fitted, decoding)
+        )
+        return [Generated(writer.text(row), len(tokens) > room) for row, tokens in enumerate(whole)]
+
+    def _window(self, max_length: int | None) -> int:
+        own = self.model.window(self.encoder.tokenizer)
+        return min(own, max_length or own)
+
+    def _require_known(self, token: int) -> None:
+        if token >= self.model.vocabulary:
+            raise UserError(
+                f"the tokenizer gives the id {token}, but the model knows only "
+                f"{self.model.vocabulary} tokens",
+                "set model.tokenizer to the one that it was trained with",
+            )
+
+    def _if_trusted(
+        self, path: str, inputs: Hashable, run: Callable[[], tuple[T, Evidence]]
+    ) -> T | None:
+        """A fast path's answer, provided that on these very inputs it has matched the plain path."""
+        if self.trust is None or (path, inputs) in self.trust.refused:
+            return None
+        try:
+            answer, evidence = run()
+            if (path, inputs) not in self.trust.matched:
+                difference = self._compare(evidence)
+                log.info("%s matched a plain forward pass within %.1e nats", path, difference)
+                self.trust.matched.add((path, inputs))
+        except UserError:
+            raise
+        except Exception as error:  # an unforeseen architecture can fail in any way
+            reason = error if isinstance(error, Unsupported) else repr(error)
+            log.warning("not using %s for this model: %s; taking a plainer path", path, reason)
+            self.trust.refused.add((path, inputs))
+            return None
+        return answer
+
+    def _compare(self, evidence: Evidence) -> float:
+        worst = 0.0
+        for span, claimed in evidence:
+            last = Span(span.tokens, min(span.scored, _TOKENS_COMPARED))
+            expected = plain.score(self.model, [last], self.budget, lambda share: None).logprobs
+            require_finite(expected)
+            difference = float(np.abs(expected - claimed[-last.scored :]).mean())
+            if not difference <= _TOLERANCE[self.model.dtype]:
+                raise Unsupported(f"it differs from a plain forward pass by {difference:.2g} nats")
+            worst = max(worst, difference)
+        return worst
+
+    def _score_tree(self, encoded: Encoded) -> tuple[TokenScores, Evidence]:
+        spans, forest = encoded.spans, encoded.forest
+        # The longest shows a window's effect, and the last has the most strangers before it.
+        longest = max(reversed(forest.order), key=lambda index: len(spans[index].tokens))
+        require_pure_attention(self.model, len(spans[longest].inputs))
+        scores = tree.score(self.model, spans, forest, self.budget, self.progress)
+        checked = {longest, forest.order[-1]}
+        return scores, [(spans[i], scores.logprobs[scores.of(i)].tolist()) for i in checked]
+
+    def _generate_tree(self, prompts: list[Tokens], decoding: Decoding) -> tuple[Writer, Evidence]:
+        require_pure_attention(self.model, max(map(len, prompts)) + decoding.max_new_tokens)
+        writer = self._write(tree_decoding.generate, prompts, decoding)
+        return writer, _written_evidence(prompts, writer)
+
+    def _generate_padded(self, prompts: list[Tokens], decoding: Decoding) -> tuple[Writer, Evidence]:
+        longest = max(map(len, prompts)) + decoding.max_new_tokens
+        if getattr(self.model.module, "_is_stateful", False) or self.model.depends_on_neighbours(longest):
+            raise Unsupported("padding would reach its state")
+        writer = self._write(partial(plain.generate, padded=True), prompts, decoding)
+        return writer, _written_evidence(prompts, writer)
+
+    def _write(self, generate: Callable[..., None], prompts: list[Tokens], decoding: Decoding) -> Writer:
+        writer = Writer(self.encoder.tokenizer, decoding, self.model.end_tokens)
+        generate(self.model, prompts, writer, self.budget, self.progress)
+        return writer
+
+
+def _written_evidence(prompts: list[Tokens], writer: Writer) -> Evidence:
+    """The longest text, and the one with the shortest prompt, which had the most padding."""
+    rows, written = range(len(prompts)), writer.finished
+    longest = max(rows, key=lambda row: len(prompts[row]) + len(written[row].tokens))
+    return [
+        (Span(np.append(prompts[r], written[r].tokens), len(written[r].tokens)), written[r].logprobs)
+        for r in {longest, min(rows, key=lambda row: len(prompts[row]))}
+    ]

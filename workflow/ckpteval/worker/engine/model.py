@@ -1,0 +1,68 @@
+"""What the engine needs to know about a model, whatever loaded it."""
+
+import inspect
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+_WINDOW_KEYS = ("n_positions", "max_position_embeddings", "n_ctx", "max_seq_len")
+_UNSET_LENGTH = 10**9  # tokenizers say 1e30 where they do not know
+_DEFAULT_WINDOW = 2048
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    module: Any
+    """Maps `input_ids` to an output with `logits`, as a transformers causal model does."""
+
+    @cached_property
+    def config(self) -> Any:
+        return self.module.config.get_text_config()
+
+    @cached_property
+    def device(self) -> torch.device:
+        return torch.device(self.module.get_input_embeddings().weight.device)
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = self.module.get_input_embeddings().weight.dtype
+        return dtype
+
+    @cached_property
+    def vocabulary(self) -> int:
+        return int(self.module.get_input_embeddings().weight.shape[0])
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        ends = getattr(getattr(self.module, "generation_config", None), "eos_token_id", None)
+        return frozenset([ends] if isinstance(ends, int) else ends or ())
+
+    @cached_property
+    def _parameters(self) -> frozenset[str]:
+        return frozenset(inspect.signature(self.module.forward).parameters)
+
+    def accepts(self, argument: str) -> bool:
+        return argument in self._parameters
+
+    def window(self, tokenizer: Any) -> int:
+        """The most tokens in one forward pass, found as lm-evaluation-harness finds it."""
+        stated = (getattr(self.config, key, None) for key in _WINDOW_KEYS)
+        lengths = (*stated, tokenizer.model_max_length)
+        return next((int(n) for n in lengths if n and 0 < n < _UNSET_LENGTH), _DEFAULT_WINDOW)
+
+    def depends_on_neighbours(self, length: int) -> bool:
+        """Some rotary embeddings change for a whole batch once one sequence in it is this long."""
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") != "longrope":
+            return False
+        return bool(length > rope.get("original_max_position_embeddings", 0))
+
+    def tensor(self, values: Any) -> torch.Tensor:
+        return torch.as_tensor(values, dtype=torch.long).to(self.device, non_blocking=True)
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """Softmax is never taken in less than float32."""
+    return tensor if tensor.dtype == torch.float64 else tensor.float()

@@ -1,0 +1,108 @@
+"""Ordinary forward passes: what every faster path must equal, and what runs where none does."""
+
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import GenerationConfig
+
+from ckpteval.worker.engine.budget import Budget
+from ckpteval.worker.engine.model import LanguageModel, widened
+from ckpteval.worker.engine.spans import Span, Tokens, TokenScores
+from ckpteval.worker.engine.writing import Writer
+
+Progress = Callable[[float], None]
+
+
+def score(
+    model: LanguageModel, spans: Sequence[Span], budget: Budget, progress: Progress
+) -> TokenScores:
+    """Batches of like length, padded on the right, where a causal model cannot see it."""
+    scores = TokenScores(spans)
+    order = sorted(range(len(spans)), key=lambda i: -len(spans[i].tokens))
+
+    def next_batch(start: int) -> int:
+        width = len(spans[order[start]].inputs)
+        batch = order[start : start + max(1, budget.tokens // width)]
+        if model.depends_on_neighbours(width):
+            batch = [i for i in batch if len(spans[i].inputs) == width]
+        logprobs, greedy = _score_batch(model, [spans[i] for i in batch], width)
+        places = np.r_[tuple(scores.of(i) for i in batch)]
+        scores.logprobs[places], scores.greedy[places] = logprobs, greedy
+        return start + len(batch)
+
+    done = 0
+    while done < len(spans):
+        done = budget.attempt(next_batch, done)
+        progress(done / len(spans))
+    return scores
+
+
+def _score_batch(model: LanguageModel, spans: list[Span], width: int) -> tuple[Any, Any]:
+    ids = np.zeros((len(spans), width), np.int64)
+    for row, span in enumerate(spans):
+        ids[row, : len(span.inputs)] = span.inputs
+    rows = np.repeat(np.arange(len(spans)), [span.scored for span in spans])
+    # Counted from the end, since the model may be asked for only its last logits.
+    columns = np.concatenate([np.arange(-s.scored, 0) + len(s.inputs) - width for s in spans])
+    options = {"logits_to_keep": -int(columns.min()), "use_cache": False}
+    accepted = {name: value for name, value in options.items() if model.accepts(name)}
+    logits = model.module(input_ids=model.tensor(ids), **accepted).logits
+    logits = widened(logits[torch.as_tensor(rows), torch.as_tensor(columns)])
+    targets = model.tensor(np.concatenate([span.targets for span in spans])).to(logits.device)
+    logprobs = logits.log_softmax(1).gather(1, targets[:, None])[:, 0]
+    return logprobs.cpu().numpy(), (logits.argmax(1) == targets).cpu().numpy()
+
+
+def generate(
+    model: LanguageModel,
+    prompts: Sequence[Tokens],
+    writer: Writer,
+    budget: Budget,
+    progress: Progress,
+    *,
+    padded: bool = False,
+) -> None:
+    """Batches of prompts of one length. `padded` mixes lengths, which some models get wrong."""
+
+    def next_batch() -> None:
+        waiting = sorted(set(range(len(prompts))) - writer.finished.keys(), key=lambda i: (-len(prompts[i]), i))
+        width = len(prompts[waiting[0]])
+        most = min(budget.rows(model, width + writer.decoding.max_new_tokens), 8 * budget.tokens // width)
+        rows = list(takewhile(lambda i: padded or len(prompts[i]) == width, waiting[: max(1, most)]))
+        _generate_batch(model, [prompts[row] for row in rows], rows, writer)
+
+    while len(writer.finished) < len(prompts):
+        budget.attempt(next_batch)
+        progress(len(writer.finished) / len(prompts))
+
+
+def _generate_batch(model: LanguageModel, prompts: list[Tokens], rows: list[int], writer: Writer) -> None:
+    ids, seen = np.zeros((2, len(prompts), len(prompts[0])), np.int64)
+    for row, prompt in enumerate(prompts):
+        ids[row, -len(prompt) :], seen[row, -len(prompt) :] = prompt, 1
+
+    def choose(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        chosen = writer.extend(rows, logits)
+        return torch.full_like(logits, -torch.inf).scatter_(1, chosen[:, None], 0.0)
+
+    def finished(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        return torch.full((len(rows),), all(r in writer.finished for r in rows), device=ids.device)
+
+    writer.begin(rows)
+    # The saved one is replaced, not overridden: its repetition penalty would still apply.
+    saved = model.module.generation_config
+    model.module.generation_config = GenerationConfig(pad_token_id=0, use_cache=True)
+    try:
+        model.module.generate(
+            input_ids=model.tensor(ids),
+            attention_mask=model.tensor(seen),
+            max_new_tokens=writer.decoding.max_new_tokens,
+            do_sample=False,
+            logits_processor=[choose],
+            stopping_criteria=[finished],
+        )
+    finally:
+        model.module.generation_config = saved

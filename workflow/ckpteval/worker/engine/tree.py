@@ -1,0 +1,140 @@
+"""Running a forest through the model as one stream of tokens, with no padding and no repeats."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from ckpteval.worker.engine.attention import Layer, additive, attend, attending
+from ckpteval.worker.engine.budget import Budget
+from ckpteval.worker.engine.forest import Forest, Nodes
+from ckpteval.worker.engine.head import Head
+from ckpteval.worker.engine.model import LanguageModel
+from ckpteval.worker.engine.plain import Progress
+from ckpteval.worker.engine.spans import Span, TokenScores
+
+# Queries per attention call. Each call sees only these and their ancestors, so that the cost of
+# attention follows the sequences' length, however many tokens share a forward pass.
+_CPU_BLOCK = 128
+_GPU_BLOCK = 2048
+_CHUNKS_PER_TRANSFER = 16
+
+
+@dataclass(frozen=True)
+class Walk:
+    """How far a forest has been computed, and the keys and values that are still needed."""
+
+    done: int = 0
+    kept: Nodes = field(default_factory=lambda: np.empty(0, np.int64))
+    cache: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()
+    """For each layer, (heads, kept nodes, head size)."""
+
+
+def advance(
+    model: LanguageModel, head: Head, forest: Forest, walk: Walk, stop: int, keep_for: int
+) -> tuple[Walk, torch.Tensor]:
+    """Compute the nodes before `stop`, keeping whatever node `keep_for` or a later one can see."""
+    attention = _TreeAttention(model, forest, walk, stop, keep_for)
+    new = slice(walk.done, stop)
+    with attending(model, attention):
+        hidden = head.body(model.tensor(forest.tokens[new]), model.tensor(forest.positions[new]))
+    return Walk(stop, attention.kept, attention.cache), hidden
+
+
+def score(
+    model: LanguageModel, spans: Sequence[Span], forest: Forest, budget: Budget, progress: Progress
+) -> TokenScores:
+    head, scores = Head(model), TokenScores(spans)
+    nodes = np.concatenate(forest.tails)
+    by_node = np.argsort(nodes, kind="stable")
+    nodes = nodes[by_node]
+    targets = np.concatenate([span.targets for span in spans]).astype(np.int64)[by_node]
+
+    def next_chunk(walk: Walk) -> tuple[Walk, list[torch.Tensor]]:
+        stop = min(len(forest), walk.done + budget.tokens)
+        after, hidden = advance(model, head, forest, walk, stop, keep_for=stop)
+        here = slice(*np.searchsorted(nodes, [walk.done, stop]))
+        distinct, rows = np.unique(nodes[here] - walk.done, return_inverse=True)
+        if not len(distinct):
+            return after, []
+        return after, [head.score(hidden[torch.as_tensor(distinct)], rows, targets[here])]
+
+    walk, filled, waiting = Walk(), 0, []
+    while walk.done < len(forest):
+        walk, scored = budget.attempt(next_chunk, walk)
+        waiting += scored
+        if waiting and (len(waiting) == _CHUNKS_PER_TRANSFER or walk.done == len(forest)):
+            logprobs, greedy = torch.cat(waiting, 1).cpu().numpy()
+            places = by_node[filled : filled + len(logprobs)]
+            scores.logprobs[places], scores.greedy[places] = logprobs, greedy > 0
+            filled, waiting = filled + len(logprobs), []
+        progress(walk.done / len(forest))
+    return scores
+
+
+class _TreeAttention:
+    def __init__(
+        self, model: LanguageModel, forest: Forest, walk: Walk, stop: int, keep_for: int
+    ) -> None:
+        self._walk = walk
+        nodes = np.concatenate([walk.kept, np.arange(walk.done, stop)])
+        ends = forest.ends[nodes]
+        self._facts = model.tensor(np.stack([nodes, ends, forest.positions[nodes]]))
+        size = _CPU_BLOCK if model.device.type == "cpu" else _GPU_BLOCK
+        self._blocks = []
+        for first in range(len(walk.kept), len(nodes), size):
+            queries = slice(first, min(first + size, len(nodes)))
+            keys = np.flatnonzero(ends[: queries.stop] > nodes[first])
+            self._blocks.append((queries, _selector(model, keys)))
+        needed = np.flatnonzero(ends > keep_for)
+        self._needed = model.tensor(needed)
+        self._masks: dict[object, list[torch.Tensor]] = {}
+        self.kept = nodes[needed]
+        self.cache: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def __call__(self, layer: Layer) -> torch.Tensor:
+        key, value = layer.key[0], layer.value[0]
+        if len(self._walk.kept):
+            old_key, old_value = self._walk.cache[layer.index_]
+            key, value = torch.cat([old_key, key], 1), torch.cat([old_value, value], 1)
+        needed = self._needed.to(key.device)
+        self.cache.append((key.index_select(1, needed), value.index_select(1, needed)))
+        _, heads, length, size = layer.query.shape
+        # Heads that share a key become more queries of one head, so no key is copied for them.
+        groups = heads // len(key)
+        output = value.new_empty(1, length, heads, value.shape[-1])
+        for (queries, keys), mask in zip(self._blocks, self._masks_for(layer, groups), strict=True):
+            own = slice(queries.start - len(self._walk.kept), queries.stop - len(self._walk.kept))
+            query = layer.query[:, :, own].reshape(1, len(key), -1, size)
+            attended = attend(layer, query, _pick(key, keys), _pick(value, keys), mask)
+            output[0, own] = attended.reshape(heads, -1, value.shape[-1]).transpose(0, 1)
+        return output
+
+    def _masks_for(self, layer: Layer, groups: int) -> list[torch.Tensor]:
+        kind = layer.window, groups, layer.query.device, layer.query.dtype
+        if kind not in self._masks:
+            self._masks[kind] = [
+                additive(self._visible(queries, keys, layer.window), layer.query).repeat(groups, 1)
+                for queries, keys in self._blocks
+            ]
+        return self._masks[kind]
+
+    def _visible(self, queries: slice, keys: slice | torch.Tensor, window: int | None) -> torch.Tensor:
+        node, _, position = self._facts[:, queries, None]
+        key_node, key_end, key_position = self._facts[:, keys]
+        visible = (key_node <= node) & (node < key_end)
+        return visible if window is None else visible & (position - key_position < window)
+
+
+def _selector(model: LanguageModel, places: Nodes) -> slice | torch.Tensor:
+    """A slice where the places are adjacent, as along one document: it copies nothing."""
+    if places[-1] - places[0] + 1 == len(places):
+        return slice(places[0], places[-1] + 1)
+    return model.tensor(places)
+
+
+def _pick(tensor: torch.Tensor, places: slice | torch.Tensor) -> torch.Tensor:
+    if isinstance(places, slice):
+        return tensor[None, :, places]
+    return tensor.index_select(1, places.to(tensor.device))[None]

@@ -1,0 +1,93 @@
+"""Choosing the next token and noticing that a text is finished: the same on every path."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ckpteval.core.errors import UserError
+from ckpteval.tasks.requests import Decoding
+from ckpteval.worker.engine.model import widened
+
+
+class Written(NamedTuple):
+    tokens: list[int]
+    logprobs: list[float]
+
+
+class Writer:
+    """Holds the texts for a list of prompts. A row's text never depends on its batch."""
+
+    def __init__(self, tokenizer: Any, decoding: Decoding, end_tokens: Collection[int]) -> None:
+        self.decoding = decoding
+        self.finished: dict[int, Written] = {}
+        self._tokenizer = tokenizer
+        self._end_tokens = {*end_tokens, tokenizer.eos_token_id}
+        self._drafts: dict[int, Written] = {}
+        self._generators: dict[int, np.random.Generator] = {}
+        self._lookback = 2 + max((len(stop.encode()) for stop in decoding.stop), default=0)
+
+    def begin(self, rows: Sequence[int]) -> None:
+        self._drafts = {row: Written([], []) for row in rows}
+        if self.decoding.temperature:
+            self._generators = {r: np.random.default_rng([self.decoding.seed, r]) for r in rows}
+
+    def extend(self, rows: Sequence[int], logits: torch.Tensor) -> torch.Tensor:
+        """Add a token to each of these rows that is unfinished, and return the tokens."""
+        logits = widened(logits)
+        chosen = self._sample(rows, logits) if self.decoding.temperature else _likeliest(logits)
+        logprobs = logits.gather(1, chosen[:, None])[:, 0] - logits.logsumexp(1)
+        # One transfer for the whole batch: the only wait for the device in a step.
+        tokens, values = torch.stack([chosen.double(), logprobs.double()]).tolist()
+        for row, token, logprob in zip(rows, tokens, values, strict=True):
+            if row not in self.finished:
+                require_finite(logprob)
+                draft = self._drafts[row]
+                draft.tokens.append(int(token))
+                draft.logprobs.append(logprob)
+                if self._is_finished(draft.tokens):
+                    self.finished[row] = draft
+        return chosen
+
+    def text(self, row: int) -> str:
+        text = str(self._tokenizer.decode(self.finished[row].tokens, skip_special_tokens=True))
+        for stop in filter(None, (*self.decoding.stop, self._tokenizer.eos_token)):
+            text = text.partition(stop)[0]
+        return text
+
+    def _is_finished(self, tokens: list[int]) -> bool:
+        if tokens[-1] in self._end_tokens or len(tokens) == self.decoding.max_new_tokens:
+            return True
+        # The end alone is cheap to decode, but can differ from the whole at its first character.
+        return self._has_stop(tokens[-self._lookback :]) and self._has_stop(tokens)
+
+    def _has_stop(self, tokens: list[int]) -> bool:
+        text = self._tokenizer.decode(tokens) if self.decoding.stop else ""
+        return any(stop in text for stop in self.decoding.stop)
+
+    def _sample(self, rows: Sequence[int], logits: torch.Tensor) -> torch.Tensor:
+        """Inverts the distribution at a draw from the row's own generator."""
+        decoding = self.decoding
+        ranked, tokens = logits.sort(dim=1, descending=True, stable=True)
+        shares = (ranked[:, : decoding.top_k] / decoding.temperature).softmax(1)
+        if decoding.top_p < 1:
+            shares = shares * (shares.cumsum(1) - shares < decoding.top_p)
+        reached = shares.cumsum(1)
+        draws = logits.new_tensor([self._generators[row].random() for row in rows])
+        places = (reached < draws[:, None] * reached[:, -1:]).sum(1, keepdim=True)
+        return tokens.gather(1, places)[:, 0]
+
+
+def _likeliest(logits: torch.Tensor) -> torch.Tensor:
+    if logits.device.type == "cpu":  # NumPy's is vectorised, and ten times as fast
+        return torch.from_numpy(logits.numpy().argmax(1))
+    return logits.argmax(1)
+
+
+def require_finite(logprobs: Any) -> None:
+    if not np.isfinite(logprobs).all():
+        raise UserError(
+            f"the model's scores are {'NaN' if np.isnan(logprobs).any() else 'infinite'}",
+            "training may have diverged; or, in half precision, try `model.dtype: float32`",
+        )

@@ -1,0 +1,23 @@
+"""Usage: python launch.py PLAN_FILE [TIME_LIMIT_IN_MINUTES]
+
+Runs this very copy of ckpteval, also in a conda environment that does not have it installed.
+"""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+
+def main() -> int:
+    spec = importlib.util.spec_from_file_location("ckpteval", Path(__file__).parents[1] / "__init__.py")
+    assert spec and spec.loader
+    sys.modules["ckpteval"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["ckpteval"])
+
+    from ckpteval.worker.supervisor import supervise
+
+    return supervise(Path(sys.argv[1]), *map(float, sys.argv[2:]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,14 @@
+"""Model types: each turns a checkpoint's files into something that an engine can run."""
+
+from collections.abc import Callable
+
+from ckpteval.core.records import Member
+from ckpteval.worker.models.base import Loader
+from ckpteval.worker.models.huggingface import HuggingFaceLoader
+from ckpteval.worker.runtime import Runtime
+
+MODEL_TYPES: dict[str, Callable[[Member, Runtime], Loader]] = {"hf": HuggingFaceLoader}
+
+
+def loader_for(member: Member, runtime: Runtime) -> Loader:
+    return MODEL_TYPES[member.model.type](member, runtime)

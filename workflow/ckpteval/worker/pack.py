@@ -1,0 +1,223 @@
+"""Going through a pack: each result is computed, stored or failed on its own."""
+
+import json
+import logging
+import multiprocessing.sharedctypes
+import os
+import socket
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from ckpteval.core.errors import InputsChanged, UserError
+from ckpteval.core.locks import Lock
+from ckpteval.core.records import Failure, Member, Pack, PlannedTask, Provenance, Receipt, Result
+from ckpteval.core.store import Store, checkpoint_id
+from ckpteval.tasks import TASK_TYPES
+from ckpteval.tasks.base import Example, Scores, Task
+from ckpteval.worker.runtime import JobError, Runtime, is_job_error, library_versions
+from ckpteval.worker.subject import Checkpoint, Hasher
+
+log = logging.getLogger(__name__)
+
+
+class Work(NamedTuple):
+    member: int
+    task: str
+
+
+class Cursor:
+    """What the worker is at, in memory that its supervisor can still read after a crash."""
+
+    def __init__(self) -> None:
+        self._text = multiprocessing.sharedctypes.RawArray("c", 1 << 14)
+        self._finished = multiprocessing.sharedctypes.RawValue("b", 0)
+
+    @contextmanager
+    def at(self, work: Work | None) -> Iterator[None]:
+        before = self._text.value
+        self._text.value = json.dumps(work).encode() if work else b""
+        yield
+        self._text.value = before
+
+    def take(self) -> Work | None:
+        text, self._text.value = self._text.value, b""
+        return Work(*json.loads(text)) if text else None
+
+    @property
+    def finished(self) -> bool:
+        return bool(self._finished.value)
+
+    @finished.setter
+    def finished(self, value: bool) -> None:
+        self._finished.value = value
+
+
+class PackRunner:
+    def __init__(self, pack: Pack, store: Store, cursor: Cursor, passed_over: set[Work]) -> None:
+        self._pack, self._store, self._cursor = pack, store, cursor
+        self._passed_over = passed_over
+        self._runtime = Runtime(pack.resources, setting_up=lambda: cursor.at(None))
+        self._hasher = Hasher(store)
+        self._task = cache(self._load_task)
+
+    def run(self) -> None:
+        members = self._pack.members
+        # A checkpoint at which an earlier attempt died goes last, in case it does that again.
+        order = sorted(range(len(members)), key=lambda index: self._deaths(members[index]))
+        for place, index in enumerate(order):
+            member = members[index]
+            for upcoming in order[place : place + 2]:
+                self._hasher.start(members[upcoming])
+            log.info("[%d/%d] %s@%s", place + 1, len(members), member.run, member.step)
+            with self._store.checkpoint_lock(member.run, member.step) as lock:
+                checkpoint = Checkpoint(member, self._runtime, self._hasher, self._store)
+                for name in sorted([*member.tasks, *member.hash_for], key=self._turn):
+                    if (work := Work(index, name)) not in self._passed_over:
+                        self._attempt(work, checkpoint, lock)
+                checkpoint.close()
+
+    def _turn(self, name: str) -> tuple[bool, int]:
+        """Users' code goes last: the model has to be loaded again after it."""
+        return self._task(name)[0].RUNS_USER_CODE, list(self._pack.tasks).index(name)
+
+    def _load_task(self, name: str) -> tuple[Task, list[Example]]:
+        planned = self._pack.tasks[name]
+        task = TASK_TYPES[planned.settings["type"]].model_validate(planned.settings)
+        return task, json.loads(self._store.examples_file(planned.key).read_bytes())
+
+    def _failures(self, member: Member) -> dict[str, Failure]:
+        failures = self._store.failures(member.run, member.step)
+        return {key: each for key, each in failures.items() if each.state == member.state}
+
+    def _deaths(self, member: Member) -> int:
+        return max((failure.deaths for failure in self._failures(member).values()), default=0)
+
+    def _attempt(self, work: Work, checkpoint: Checkpoint, lock: Lock) -> None:
+        member, planned = checkpoint.member, self._pack.tasks[work.task]
+        failure = self._failures(member).get(planned.key)
+        if failure and failure.final:
+            return
+        killed = Failure(
+            state=member.state,
+            reason="the job was killed while it computed this; it may need more memory or time",
+            deaths=1 + (failure.deaths if failure else 0),
+        )
+        self._store.set_failure(member.run, member.step, planned.key, killed)
+        checkpoint.progress = _Announcer(lock, planned.name)
+        try:
+            with self._cursor.at(work):
+                self._compute(planned, checkpoint)
+            failure = None
+        except BaseException as error:  # SystemExit from user code too
+            self._cursor.take()
+            if is_job_error(error):
+                raise JobError(str(error)) from error
+            if isinstance(error, InputsChanged) or checkpoint.changed():
+                log.warning("%s: left for the next run: %s", planned.name, checkpoint.changed() or error)
+            else:
+                failure = _failure_from(error, member)
+                log.error("%s failed: %s", planned.name, failure.details or failure.reason)
+        finally:
+            self._store.set_failure(member.run, member.step, planned.key, failure)
+        if failure and self._runtime.cuda_is_broken():
+            with self._cursor.at(work):
+                os._exit(1)  # the supervisor goes on in a new process
+        checkpoint.end_task()
+
+    def _compute(self, planned: PlannedTask, checkpoint: Checkpoint) -> None:
+        member, started = checkpoint.member, time.monotonic() - self._runtime.setup_seconds
+        stored = self._store.results(member.run, member.step)
+        inputs = checkpoint.inputs()
+        if planned.name in member.hash_for or planned.result_among(stored, inputs):
+            log.info("%s: nothing to compute", planned.name)
+            return
+        task, examples = self._task(planned.name)
+        with self._store.draft(self._pack.id) as draft:
+            checkpoint.output_dir = draft / "files"
+            if earlier := planned.outputs_among(stored, inputs):
+                scores = task.rescore(examples, self._store.samples(earlier))
+                read, device = earlier.inputs, earlier.provenance.device
+            else:
+                scores = task.evaluate(examples, checkpoint)
+                read, device = checkpoint.inputs_read(), checkpoint.device_name()
+            seconds = time.monotonic() - self._runtime.setup_seconds - started
+            result = self._result(planned, member, scores, read, device, seconds)
+            self._commit(draft, result, scores)
+        log.info("%s: %s (%.1f s)", planned.name, _brief(result), seconds)
+
+    def _commit(self, draft: Path, result: Result, scores: Scores) -> None:
+        try:
+            if "dtype" in result.inputs:
+                self._store.fix_dtype(result.run, result.inputs["dtype"])
+            self._store.commit(draft, result, scores.samples)
+        except OSError as error:
+            raise JobError(f"cannot store a result under {self._store.output}: {error}") from None
+
+    def _result(
+        self,
+        planned: PlannedTask,
+        member: Member,
+        scores: Scores,
+        inputs: dict[str, str],
+        device: str,
+        seconds: float,
+    ) -> Result:
+        return Result(
+            run=member.run,
+            step=member.step,
+            epoch=member.epoch,
+            checkpoint=member.checkpoint,
+            task=planned.name,
+            task_key=planned.key,
+            outputs_key=planned.outputs_key,
+            inputs=inputs,
+            metrics=scores.metrics,
+            truncated=scores.truncated,
+            provenance=Provenance(
+                definition=planned.settings,
+                device=device,
+                versions=library_versions(),
+                seconds=round(seconds, 3),
+                finished=datetime.now(UTC).isoformat(timespec="milliseconds"),
+                host=socket.gethostname(),
+                job=self._pack.id,
+            ),
+        )
+
+
+class _Announcer:
+    """Tells `ckpteval status` how far a task is, through the checkpoint's lock."""
+
+    def __init__(self, lock: Lock, task: str) -> None:
+        self._lock, self._task, self._last = lock, task, time.monotonic()
+        lock.announce(task)
+
+    def __call__(self, share: float) -> None:
+        if time.monotonic() - self._last > 1:
+            self._last = time.monotonic()
+            self._lock.announce(f"{self._task} {share:.0%}")
+
+
+def receipt_for(pack: Pack, store: Store) -> Receipt:
+    files = {}
+    for member in pack.members:
+        results = store.results(member.run, member.step)
+        files[checkpoint_id(member.run, member.step)] = [str(store.result_file(r)) for r in results]
+    return Receipt(files=files)
+
+
+def _failure_from(error: BaseException, member: Member) -> Failure:
+    if isinstance(error, UserError):
+        return Failure(state=member.state, reason=str(error))
+    reason = f"{type(error).__name__}: {error}"[:1000]
+    return Failure(state=member.state, reason=reason, details="".join(traceback.format_exception(error)))
+
+
+def _brief(result: Result) -> str:
+    return ", ".join(f"{name} {metric.value:.4g}" for name, metric in result.metrics.items())

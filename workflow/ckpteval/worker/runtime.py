@@ -1,0 +1,127 @@
+"""What a job sets up once and keeps from one checkpoint to the next. Torch loads on first need."""
+
+import errno
+import gc
+import logging
+import platform
+import random
+import sys
+import time
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+import ckpteval
+from ckpteval.core.settings import Resources
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+_LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "numpy", "sacrebleu")
+_KEPT_OF_EACH_KIND = 4
+
+
+class JobError(BaseException):
+    """The node or the installation is at fault, so no checkpoint must be blamed."""
+
+
+def is_job_error(error: BaseException) -> bool:
+    disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return disk_full or isinstance(error, JobError)
+
+
+def library_versions() -> dict[str, str]:
+    loaded = {name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules}
+    return {"ckpteval": ckpteval.__version__, "python": platform.python_version(), **loaded}
+
+
+class Runtime:
+    def __init__(
+        self, resources: Resources, setting_up: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        self.resources = resources
+        self.setup_seconds = 0.0
+        self._setting_up = setting_up
+        self._kept: dict[str, dict[Hashable, Any]] = {}
+
+    def keep(self, kind: str, key: Hashable, make: Callable[[], T]) -> T:
+        """Something that checkpoints can share. Only the few most recent of a kind are kept."""
+        kept = self._kept.setdefault(kind, {})
+        value: T = kept.pop(key) if key in kept else make()
+        kept[key] = value
+        if len(kept) > _KEPT_OF_EACH_KIND:
+            del kept[next(iter(kept))]
+        return value
+
+    @cached_property
+    def device(self) -> str:
+        with self._setup():
+            import torch
+
+            torch.manual_seed(0)
+            if not torch.cuda.is_available():
+                log.info("no CUDA device found; using the CPU with %d threads", torch.get_num_threads())
+                return "cpu"
+            torch.backends.cudnn.benchmark = False
+            torch.backends.cudnn.deterministic = True
+            torch.backends.cudnn.allow_tf32 = False  # it would lower the precision unasked
+            torch.use_deterministic_algorithms(True, warn_only=True)
+            torch.utils.deterministic.fill_uninitialized_memory = False
+            torch.zeros(1, device="cuda:0")  # a faulty GPU shows here, before any checkpoint
+            log.info("using %d x %s", torch.cuda.device_count(), torch.cuda.get_device_name(0))
+            return "cuda:0"
+
+    @cached_property
+    def transformers(self) -> Any:
+        with self._setup():
+            import transformers
+            import transformers.modeling_utils
+
+            transformers.logging.set_verbosity_error()
+            transformers.logging.disable_progress_bar()
+            return transformers
+
+    def device_name(self) -> str:
+        if vars(self).get("device", "cpu") == "cpu":
+            return "cpu"
+        return f"cuda ({sys.modules['torch'].cuda.get_device_name(0)})"
+
+    def seed(self, *, with_torch: bool) -> None:
+        random.seed(0)
+        np.random.seed(0)
+        if (with_torch or "torch" in sys.modules) and self.device:
+            sys.modules["torch"].manual_seed(0)
+
+    def free_memory(self) -> None:
+        gc.collect()
+        if vars(self).get("device", "cpu") != "cpu":
+            sys.modules["torch"].cuda.empty_cache()
+
+    def cuda_is_broken(self) -> bool:
+        """After a failed assertion in a kernel, every later CUDA call in the process fails too."""
+        try:
+            if vars(self).get("device", "cpu") != "cpu":
+                sys.modules["torch"].cuda.synchronize()
+        except RuntimeError:
+            return True
+        return False
+
+    @contextmanager
+    def _setup(self) -> Iterator[None]:
+        started = time.monotonic()
+        # These imports make a million lasting objects, which the collector need never look at.
+        gc.collect()
+        gc.disable()
+        try:
+            with self._setting_up():
+                yield
+        except Exception as error:
+            raise JobError(f"torch and transformers cannot be set up here: {error!r}") from error
+        finally:
+            gc.freeze()
+            gc.enable()
+            self.setup_seconds += time.monotonic() - started

@@ -1,0 +1,78 @@
+from ckpteval.jobs import connect
+
+pipeline = connect(workflow, config)
+store = pipeline.store
+
+
+wildcard_constraints:
+    job=r"[0-9a-f-]+",
+    step=r"\d+",
+
+
+rule evaluate:
+    """Evaluate a pack of checkpoints in one warm process.
+
+    The results are not declared, so that Snakemake cannot delete them when a job fails.
+    """
+    output:
+        store.receipt_file("{job}"),
+    log:
+        store.log_file("{job}"),
+    priority: pipeline.priority
+    conda:
+        pipeline.conda_environment
+    threads: pipeline.threads
+    resources:
+        **pipeline.resources(),
+    params:
+        worker=pipeline.worker,
+        checkpoints=pipeline.describe,
+    message:
+        "Evaluating {params.checkpoints}"
+    shell:
+        "{params.worker:q} {resources.runtime} &>> {log:q}"
+
+
+rule rescore:
+    """Score stored generations in another way. It needs no weights, so it takes no GPU."""
+    output:
+        store.receipt_file("{job}", needs_weights=False),
+    log:
+        store.log_file("{job}"),
+    localrule: True
+    conda:
+        pipeline.conda_environment
+    params:
+        worker=pipeline.worker,
+        checkpoints=pipeline.describe,
+    message:
+        "Scoring the stored outputs of {params.checkpoints}"
+    shell:
+        "{params.worker:q} &>> {log:q}"
+
+
+rule complete:
+    """Complete one checkpoint's eval-results directory from the results that jobs left in it."""
+    input:
+        pipeline.receipts,
+    output:
+        "{folder}/eval-results-{step}/metrics.json",
+    log:
+        "{folder}/eval-results-{step}/problems.log",
+    localrule: True
+    message:
+        "Completing {output}"
+    run:
+        pipeline.complete(wildcards)
+
+
+onstart:
+    pipeline.start()
+
+
+onsuccess:
+    pipeline.finish(jobs_failed=False)
+
+
+onerror:
+    pipeline.finish(jobs_failed=True)
