@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+# The folder of public evaluation sets that the benchmarks read: see docs/performance.md.
+DATA ?= ../shared/data
+
+.PHONY: demo test test-slow check format venv schema bench bench-scale published
+
+demo: venv
+	python -m ckpteval.demo
+	snakemake --cores 2
+
+test: venv
+	pytest -m "not slow" -n 2 --dist loadgroup $(ARGS)
+
+test-slow: venv
+	pytest -m slow $(ARGS)
+
+check: venv
+	ruff check .
+	ruff format --check .
+	mypy
+	snakefmt --check Snakefile workflow/rules
+	snakemake --lint
+
+format: venv
+	ruff check --fix --quiet --exit-zero .
+	ruff format .
+	snakefmt Snakefile workflow/rules
+
+schema: venv
+	ckpteval schema > configs/config.schema.json
+
+bench: venv
+	python benchmarks/sweep.py --data $(abspath $(DATA)) $(ARGS)
+
+published: venv
+	python benchmarks/published.py --data $(abspath $(DATA))
+
+venv: .venv/installed
+
+.venv/installed: pyproject.toml envs/requirements.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --requirement envs/requirements.txt --editable ".[datasets,dev]"
+	touch $@

@@ -1,0 +1,74 @@
+import os
+import shutil
+from pathlib import Path
+
+# Before any library reads them. Models are fetched by `hub_model`, in a process of its own.
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+os.environ["WANDB_MODE"] = "disabled"
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import hypothesis
+import pytest
+
+from support.project import ROOT, Project
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("no CUDA device")
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """An empty working directory."""
+    monkeypatch.chdir(tmp_path)
+    made = Project(tmp_path)
+    yield made
+    made.end_processes()
+
+
+@pytest.fixture
+def shared_data():
+    folder = ROOT.parent / "shared/data"
+    if not folder.is_dir():
+        pytest.skip("the public evaluation sets are not in ../shared/data")
+    return folder
+
+
+@pytest.fixture
+def cluster(project):
+    """Puts the test cluster's commands in reach of this project, and of nothing else."""
+    folder = os.environ.get("CKPTEVAL_TEST_CLUSTER")
+    if not folder:
+        pytest.skip("no test cluster has been started: see tests/cluster.sh")
+    project.environment["PATH"] = f"{folder}/bin:{project.environment['PATH']}"
+    project.environment["SLURM_CONF"] = f"{folder}/slurm.conf"
+    project.environment.pop("CUDA_VISIBLE_DEVICES", None)
+    project.make_checkout()
+    yield project
+    project.end_processes()
+    if queued := project.command("squeue", "--noheader", "--format=%i").stdout.split():
+        project.command("scancel", *queued)
+
+
+@pytest.fixture(scope="session")
+def trainer_run(tmp_path_factory):
+    """A run of the real Hugging Face Trainer, with checkpoints at steps 2, 4 and 6."""
+    from support.models import train
+
+    folder = tmp_path_factory.mktemp("trained") / "run"
+    train(folder, steps=6, save_steps=2, hub_token="hf_secret_token")
+    return folder
+
+
+@pytest.fixture
+def trained(project, trainer_run):
+    return Path(shutil.copytree(trainer_run, project.root / "runs/a"))

@@ -1,0 +1,242 @@
+"""The fast paths against one unbatched forward pass per token sequence."""
+
+import functools
+import logging
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.models import SENTENCES, tiny_model, tiny_tokenizer
+
+from ckpteval.core.errors import UserError
+from ckpteval.tasks.requests import Continuation, Decoding, Document
+from ckpteval.worker.engine import attention
+from ckpteval.worker.engine.budget import Budget
+from ckpteval.worker.engine.encoding import Encoder
+from ckpteval.worker.engine.forest import Forest
+from ckpteval.worker.engine.language import LanguageEngine, Trust
+from ckpteval.worker.engine.model import LanguageModel
+
+WINDOW = 96
+GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "short_factor": [1.0] * 4,
+    "long_factor": [4.0] * 4,
+    "original_max_position_embeddings": 16,
+}
+FAST = {
+    "llama": {},
+    "gpt2": {},
+    "gpt_neox": {"intermediate_size": 48},
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16, "pad_token_id": 2},
+    "qwen3": GROUPED,
+    "mixtral": GROUPED | {"num_local_experts": 4},
+    "mistral": GROUPED | {"sliding_window": 6},
+    "gemma2": GROUPED | {"sliding_window": 6, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": GROUPED | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
+    "cohere": GROUPED | {"logit_scale": 0.5},
+    "granite": GROUPED | {"logits_scaling": 3.0},
+}
+FALLING_BACK = {
+    "bloom": {},
+    "mpt": {"max_seq_len": WINDOW},
+    "falcon": {"alibi": True},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 6, "num_layers": 2},
+    "mamba": {"state_size": 4},
+    "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"]},
+    "phi3": GROUPED | {"max_position_embeddings": WINDOW, "original_max_position_embeddings": 16, "rope_parameters": LONGROPE},
+}
+TOKENIZER = tiny_tokenizer()
+
+pieces = st.lists(st.sampled_from([" the", " cat", " a", "x", " and", " zq", "\n"]), min_size=1, max_size=9).map("".join)
+stems = st.sampled_from(["", "The", SENTENCES[0], SENTENCES[0] + SENTENCES[2]])
+prompts = st.builds(lambda stem, piece: f"{stem}{piece}.", stems, pieces)
+requests = st.one_of(st.builds(Continuation, prompts, pieces.map(" w{}".format)), st.builds(Document, prompts))
+budgets = st.sampled_from([5, 40, 1024])
+
+
+@functools.cache
+def model_of(kind):
+    return tiny_model(kind, **(FAST | FALLING_BACK)[kind])
+
+
+def engine_for(model, tokens=1024, trust=True):
+    language = LanguageModel(model)
+    return LanguageEngine(language, Encoder(TOKENIZER), Budget(tokens, language.device), Trust() if trust else None)
+
+
+@torch.no_grad()
+def logprobs_alone(model, ids):
+    return model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits[0].float().log_softmax(-1)
+
+
+def score_alone(model, request):
+    if isinstance(request, Document):
+        ids, first = [0, *TOKENIZER.encode(request.text)], 1
+    else:
+        ids, first = TOKENIZER.encode(request.prompt + request.text), len(TOKENIZER.encode(request.prompt))
+    rows = logprobs_alone(model, ids[:-1])[first - 1 :]
+    targets = torch.tensor(ids[first:], device=rows.device)
+    return rows.gather(1, targets[:, None]).sum().item(), int((rows.argmax(1) == targets).sum())
+
+
+def generate_alone(model, prompt, decoding):
+    ids, new = TOKENIZER.encode(prompt), []
+    while len(new) < decoding.max_new_tokens and 1 not in new:
+        new.append(int(logprobs_alone(model, ids + new)[-1].argmax()))
+    text = TOKENIZER.decode(new, skip_special_tokens=True)
+    return functools.reduce(lambda text, stop: text.split(stop)[0], decoding.stop, text)
+
+
+def assert_scores_right(engine, batch, tolerance=2e-4):
+    for request, got in zip(batch, engine.score(batch, WINDOW), strict=True):
+        logprob, greedy = score_alone(engine.model.module, request)
+        assert got.logprob == pytest.approx(logprob, abs=tolerance, rel=tolerance / 10)
+        assert got.greedy_tokens == greedy
+
+
+@pytest.mark.parametrize("kind", FAST | FALLING_BACK)
+@settings(max_examples=12)
+@given(batch=st.lists(requests, min_size=1, max_size=8), tokens=budgets)
+def test_scores_equal_plain_passes(kind, batch, tokens):
+    engine = engine_for(model_of(kind), tokens)
+    assert_scores_right(engine, batch)
+    if kind != "phi3":  # which may take the fast path while its sequences are short
+        assert bool(engine.trust.refused) == (kind in FALLING_BACK)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in FAST | FALLING_BACK if kind != "phi3"])
+@settings(max_examples=6)
+@given(stem=stems, endings=st.lists(pieces, min_size=1, max_size=6), tokens=budgets)
+def test_generations_equal_plain_passes(kind, stem, endings, tokens):
+    engine, decoding = engine_for(model_of(kind), tokens), Decoding(7, stop=("e", "a"))
+    texts = [stem + ending for ending in endings]
+    expected = [generate_alone(model_of(kind), text, decoding) for text in texts]
+    assert [each.text for each in engine.generate(texts, decoding, WINDOW)] == expected
+    assert bool(engine.trust.refused) == (kind in FALLING_BACK)
+
+
+@given(st.lists(st.lists(st.sampled_from([0, 1, 256]), max_size=6), min_size=1, max_size=8))
+def test_forest_holds_each_prefix_once(sequences):
+    forest = Forest([np.array(s, np.int32) for s in sequences], list(map(len, sequences)))
+    assert len(forest) == len({tuple(s[: n + 1]) for s in sequences for n in range(len(s))})
+    for sequence, nodes in zip(sequences, forest.tails, strict=True):
+        assert forest.tokens[nodes].tolist() == sequence
+        if sequence:
+            seen = [j for j in range(len(forest)) if j <= nodes[-1] < forest.ends[j]]
+            assert seen == nodes.tolist()
+
+
+BATCH = [Continuation(SENTENCES[0] * 2 + a[:9], f" {b[:12]}") for a in SENTENCES for b in SENTENCES[:2]]
+PROMPTS = [SENTENCES[0] * 2 + sentence[:index + 3] for index, sentence in enumerate(SENTENCES)]
+
+
+def test_a_fast_path_that_is_wrong_is_caught(monkeypatch, caplog):
+    """As if the model had a window that nothing declared."""
+    original = attention.Layer
+    monkeypatch.setattr(attention, "Layer", lambda *fields: original(*fields)._replace(window=None))
+    engine, decoding = engine_for(model_of("mistral")), Decoding(5)
+    with caplog.at_level(logging.WARNING):
+        assert_scores_right(engine, BATCH)
+        texts = [each.text for each in engine.generate(PROMPTS, decoding, WINDOW)]
+    assert texts == [generate_alone(model_of("mistral"), prompt, decoding) for prompt in PROMPTS]
+    assert caplog.text.count("differs from a plain forward pass") == 2
+
+
+@pytest.mark.parametrize("trust", [True, False])
+@pytest.mark.parametrize("failing_call", [1, 2, 4])
+def test_running_out_of_memory_loses_nothing(trust, failing_call):
+    model, sizes = tiny_model(), []
+
+    def sometimes_fail(module, inputs):
+        sizes.append(inputs[0].shape[0] * inputs[0].shape[1])
+        if len(sizes) == failing_call:
+            raise torch.OutOfMemoryError("injected")
+
+    def run(tokens, hook):
+        sizes.clear()
+        engine = engine_for(model, tokens, trust)
+        with model.model.layers[1].register_forward_pre_hook(hook):
+            scores = [each.logprob for each in engine.score(BATCH * 2, WINDOW)]
+            work = sum(sizes)
+            sizes.clear()
+            texts = engine.generate(PROMPTS, Decoding(6, temperature=1.0), WINDOW)
+        return scores, texts, work, engine
+
+    scores, texts, work, _ = run(32, lambda _, inputs: sizes.append(inputs[0].shape[:2].numel()))
+    again, texts_again, more_work, engine = run(32, sometimes_fail)
+    assert again == pytest.approx(scores, abs=1e-4)
+    assert texts_again == texts
+    assert engine.budget.tokens == 8
+    assert more_work <= work + WINDOW, "only the batch that failed is done again"
+    assert not (trust and engine.trust.refused)
+
+
+def test_memory_that_never_suffices_is_reported():
+    model = tiny_model()
+
+    def always_fail(*_):
+        raise torch.OutOfMemoryError("injected")
+
+    model.model.layers[0].register_forward_pre_hook(always_fail)
+    with pytest.raises(UserError, match="out of memory, even with the smallest batch"):
+        engine_for(model).score(BATCH, WINDOW)
+
+
+def test_logits_never_exceed_a_tile(monkeypatch):
+    from ckpteval.worker.engine import head
+
+    monkeypatch.setattr(head, "_CPU_TILE", 1)
+    assert_scores_right(engine_for(model_of("llama")), BATCH)
+
+
+def test_ties_go_to_the_first_token():
+    model = tiny_model()
+    model.lm_head.weight.data.zero_()
+    assert [each.greedy_tokens for each in engine_for(model).score(BATCH, WINDOW)] == [0] * len(BATCH)
+
+
+@pytest.mark.parametrize("trust", [True, False])
+def test_saved_generation_settings_are_ignored(trust):
+    model, decoding = tiny_model(), Decoding(12)
+    model.generation_config.update(do_sample=True, repetition_penalty=50.0, no_repeat_ngram_size=1)
+    texts = [each.text for each in engine_for(model, trust=trust).generate(PROMPTS, decoding, WINDOW)]
+    assert texts == [generate_alone(model, prompt, decoding) for prompt in PROMPTS]
+
+
+def test_sampling_is_seeded_by_row_and_follows_the_distribution():
+    model, decoding = model_of("llama"), Decoding(1, temperature=0.7, top_k=3, seed=5)
+    texts = [each.text for each in engine_for(model).generate(["The cat"] * 600, decoding, WINDOW)]
+    few = engine_for(model, tokens=16, trust=False).generate(["The cat"] * 9, decoding, WINDOW)
+    assert [each.text for each in few] == texts[:9]
+    top = logprobs_alone(model, TOKENIZER.encode("The cat"))[-1].topk(3)
+    expected = {}
+    for token, share in zip(top.indices, (top.values / 0.7).softmax(0).tolist(), strict=True):
+        expected[TOKENIZER.decode(token)] = expected.get(TOKENIZER.decode(token), 0) + share
+    assert {text: texts.count(text) / 600 for text in set(texts)} == pytest.approx(expected, abs=0.06)
+    narrow = engine_for(model).generate(["The cat"] * 9, decoding._replace(top_p=0.01), WINDOW)
+    assert {each.text for each in narrow} == {TOKENIZER.decode(top.indices[0])}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", FAST)
+def test_on_a_gpu(kind):
+    model, decoding = tiny_model(kind, **FAST[kind]).cuda(), Decoding(7, stop=("e",))
+    engine = engine_for(model, tokens=None)
+    assert_scores_right(engine, BATCH, tolerance=2e-3)
+    texts = [each.text for each in engine.generate(PROMPTS, decoding, WINDOW)]
+    assert texts == [generate_alone(model, prompt, decoding) for prompt in PROMPTS]
+    assert not engine.trust.refused
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_other_precisions_take_the_fast_path(dtype):
+    engine = engine_for(tiny_model().to(dtype))
+    exact = [each.logprob for each in engine_for(tiny_model()).score(BATCH, WINDOW)]
+    assert [each.logprob for each in engine.score(BATCH, WINDOW)] == pytest.approx(exact, rel=0.02)
+    engine.generate(PROMPTS, Decoding(4), WINDOW)
+    assert not engine.trust.refused

@@ -1,0 +1,31 @@
+"""The controller and the worker in the test's own process, which saves importing torch each time."""
+
+import contextlib
+from pathlib import Path
+
+from ckpteval.controller.config_file import ConfigSource
+from ckpteval.controller.machine import Machine
+from ckpteval.controller.project import Project
+from ckpteval.controller.session import Session
+from ckpteval.worker.pack import Cursor, PackRunner
+
+CONFIG = ConfigSource([Path("configs/config.yaml")])
+
+
+def open_session(machine=None, *, read_only=False):
+    return Session(Project.load(CONFIG), machine or Machine(cores=1), read_only=read_only)
+
+
+def run_packs(session, packs):
+    for pack in packs:
+        PackRunner(pack, session.store, Cursor(), set()).run()
+
+
+def evaluate(before_jobs=lambda: None):
+    """Do what a run of the workflow does, and return its packs."""
+    with contextlib.closing(open_session()) as session:
+        packs = session.plan(session.statuses)
+        before_jobs()
+        run_packs(session, packs)
+        session.refresh()
+    return packs
