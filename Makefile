@@ -35,6 +35,9 @@ schema: venv
 bench: venv
 	python benchmarks/sweep.py --data $(abspath $(DATA)) $(ARGS)
 
+bench-scale: venv
+	python benchmarks/scale.py $(ARGS)
+
 published: venv
 	python benchmarks/published.py --data $(abspath $(DATA))
 

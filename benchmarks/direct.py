@@ -22,7 +22,8 @@ def main(config):
     plans = [project.store.plan_file(pack.id) for pack in session.plan(session.statuses)]
     workers = [subprocess.Popen([sys.executable, "-P", launch, plan]) for plan in plans]
     failed = [worker.wait() for worker in workers]
-    session.refresh()
+    session.look()
+    session.publish()
     session.close()
     return int(any(failed))
 

@@ -72,10 +72,7 @@ def describe_machine():
 
 
 class Verdicts:
-    """Prints each figure beside its target, and remembers whether any was missed."""
-
-    def __init__(self):
-        self.missed = []
+    """Prints each figure beside its target."""
 
     def at_least(self, what, value, target, detail=""):
         self._print(what, value, f">= {target}", value >= target, detail)
@@ -84,5 +81,7 @@ class Verdicts:
         self._print(what, value, f"<= {target}", value <= target, detail)
 
     def _print(self, what, value, target, met, detail):
-        print(f"{what:<46} {value:7.2f}  {target:<8} {'ok' if met else 'MISSED':<7} {detail}", flush=True)
-        self.missed += [] if met else [what]
+        print(
+            f"{what:<46} {value:7.2f}  {target:<8} {'ok' if met else 'MISSED':<7} {detail}",
+            flush=True,
+        )

@@ -40,7 +40,9 @@ def main():
         folder = Path(name)
         save_checkpoints("EleutherAI/pythia-70m", folder / "pythia", 1)
         source = {"path": str(folder / "pythia"), "model": {"dtype": "float32"}}
-        measure(ckpteval("run", write_config(folder, "out", checkpoints=[source], tasks=tasks)), folder)
+        measure(
+            ckpteval("run", write_config(folder, "out", checkpoints=[source], tasks=tasks)), folder
+        )
         ours = read_metrics(folder / "out")
     wrong = False
     for (task, metric), (figure, allowed) in PUBLISHED.items():

@@ -70,12 +70,18 @@ class Bench:
         run = self.folder / f"{name}-run"
         model = save_checkpoints(model_name, run, count)
         ours = self.ours(name, run, self.workload.tasks())
-        peers = [self.peer(name, run, step, self.workload, COMPARED) for step in range(1, count + 1)]
+        peers = [
+            self.peer(name, run, step, self.workload, COMPARED) for step in range(1, count + 1)
+        ]
         total, peak = sum(p.seconds for p in peers), max(p.peak_mb for p in peers)
         what = f"{model_name.split('/')[-1]}, {count} checkpoints"
-        self.verdicts.at_least(what, total / ours.seconds, target, f"{total:.1f} s / {ours.seconds:.1f} s")
+        self.verdicts.at_least(
+            what, total / ours.seconds, target, f"{total:.1f} s / {ours.seconds:.1f} s"
+        )
         detail = f"{ours.peak_mb:.0f} MB / {peak:.0f} MB"
-        self.verdicts.at_most("  peak host memory, ours / lm_eval's", ours.peak_mb / peak, 1, detail)
+        self.verdicts.at_most(
+            "  peak host memory, ours / lm_eval's", ours.peak_mb / peak, 1, detail
+        )
         return run, model, ours
 
     def case_sweep(self):
@@ -83,15 +89,26 @@ class Bench:
         run, model, ours = self.against_command("sweep", self.options.model, count, 5)
         views = (self.folder / "sweep" / run.name).glob("*/metrics.json")
         provenance = [json.loads(view.read_text())["provenance"] for view in views]
-        seconds = {t: statistics.fmean(p[t]["seconds"] for p in provenance) for t in COMPARED}
+        # The jobs run side by side, so a second of one job is a share of a second of the machine.
+        jobs = len({each["arc"]["job"] for each in provenance})
+        seconds = {
+            t: statistics.fmean(p[t]["seconds"] for p in provenance) / jobs for t in COMPARED
+        }
         overhead = ours.seconds / count - sum(seconds.values())
         out = self.folder / "warm.json"
         warm = [sys.executable, HERE / "warm_peer.py", run / "checkpoint-1", self.workload.folder]
         measure([*warm, DEVICE, out], self.folder)
         for task, (theirs, size) in json.loads(out.read_text()).items():
             own = seconds[task] + overhead / len(COMPARED)
-            detail = f"{theirs:.1f} s at batch {size} / ({seconds[task]:.2f} s + its share of start-up)"
-            self.verdicts.at_least(f"  {task}, against a warm lm_eval", theirs / own, 1.5 if task == "wikitext" else 2, detail)
+            detail = (
+                f"{theirs:.1f} s at batch {size} / ({seconds[task]:.2f} s + its share of start-up)"
+            )
+            self.verdicts.at_least(
+                f"  {task}, against a warm lm_eval",
+                theirs / own,
+                1.5 if task == "wikitext" else 2,
+                detail,
+            )
         needed, peak = weight_flops(model, run / "checkpoint-1", self.workload), matmul_peak()
         print(
             f"  start-up and Snakemake: {overhead * count:.1f} s in all. Of the matmul peak "
@@ -103,26 +120,36 @@ class Bench:
         self.against_command("second", self.options.second_model, 2, 4)
 
     def case_many(self):
-        run, workload = self.folder / "many-run", Workload(self.options.data, self.folder / "few", arc_rows=50)
+        run, workload = (
+            self.folder / "many-run",
+            Workload(self.options.data, self.folder / "few", arc_rows=50),
+        )
         save_checkpoints(self.options.model, run, 32)
         ours = self.ours("many", run, workload.tasks(["arc"]))
-        total = 16 * sum(self.peer("many", run, step, workload, ["arc"]).seconds for step in (1, 32))
+        total = 16 * sum(
+            self.peer("many", run, step, workload, ["arc"]).seconds for step in (1, 32)
+        )
         detail = f"{total:.0f} s (from two) / {ours.seconds:.1f} s"
         self.verdicts.at_least("32 checkpoints, 50 ARC rows", total / ours.seconds, 10, detail)
 
     def case_scale(self):
+        """From two checkpoints, so that on two cores the base runs as many jobs as the others."""
         run = self.folder / "scale-run"
-        save_checkpoints(self.options.model, run, 10)
-        base = self.ours("base", run, self.workload.tasks(), last=1)
+        save_checkpoints(self.options.model, run, 20)
         large = Workload(self.options.data, self.folder / "large", scale=10)
+        base = self.ours("base", run, self.workload.tasks(), last=2)
         for what, measured in {
-            "rows": self.ours("rows", run, large.tasks(), last=1),
+            "rows": self.ours("rows", run, large.tasks(), last=2),
             "checkpoints": self.ours("checkpoints", run, self.workload.tasks()),
         }.items():
             detail = f"{measured.seconds:.1f} s / {base.seconds:.1f} s"
-            self.verdicts.at_most(f"ten times the {what}: time", measured.seconds / base.seconds, 11, detail)
+            self.verdicts.at_most(
+                f"ten times the {what}: time", measured.seconds / base.seconds, 11, detail
+            )
             detail = f"{measured.peak_mb:.0f} MB / {base.peak_mb:.0f} MB"
-            self.verdicts.at_most(f"ten times the {what}: memory", measured.peak_mb / base.peak_mb, 1.5, detail)
+            self.verdicts.at_most(
+                f"ten times the {what}: memory", measured.peak_mb / base.peak_mb, 1.5, detail
+            )
 
 
 def matmul_peak():
@@ -136,7 +163,7 @@ def matmul_peak():
 
 
 def weight_flops(model, checkpoint, workload):
-    """The multiplications by weights that one checkpoint cannot do without. Attention is left out."""
+    """Multiplications by weights for one checkpoint, each distinct token once. No attention."""
     import transformers
 
     from ckpteval.tasks import TASK_TYPES
@@ -162,7 +189,9 @@ def weight_flops(model, checkpoint, workload):
 
         def generate(self, prompts, decoding, window):
             nodes = len(Forest(encoder.prompts(prompts), [0] * len(prompts)))
-            self.flops += 2 * (body * nodes + (body + head) * len(prompts) * decoding.max_new_tokens)
+            self.flops += 2 * (
+                body * nodes + (body + head) * len(prompts) * decoding.max_new_tokens
+            )
             return [Generated("", False)] * len(prompts)
 
     counter = Counter()

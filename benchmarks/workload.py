@@ -46,7 +46,9 @@ class Workload:
         self.folder.mkdir(parents=True, exist_ok=True)
         arc = _lines(data / "arc_easy/test.jsonl")
         text = (data / "wikitext2/wiki.test.raw").read_text()
-        documents = [json.dumps({"text": text[i * 8000 : (i + 1) * 8000]}) for i in range(4 * scale)]
+        documents = [
+            json.dumps({"text": text[i * 8000 : (i + 1) * 8000]}) for i in range(4 * scale)
+        ]
         self.rows = {
             "arc": arc[: arc_rows * scale],
             "arc_5shot": arc[: 40 * scale],
@@ -65,7 +67,12 @@ class Workload:
         return str(self.folder / f"{name}.jsonl")
 
     def tasks(self, names=COMPARED):
-        arc = {"type": "multiple_choice", "prompt": ARC_PROMPT, "choices": "choices", "answer": "gold"}
+        arc = {
+            "type": "multiple_choice",
+            "prompt": ARC_PROMPT,
+            "choices": "choices",
+            "answer": "gold",
+        }
         tasks = {
             "arc": arc,
             "arc_5shot": arc | {"fewshot": {"count": 5, "data": self.file("arc_shots")}},

@@ -1,14 +1,16 @@
-"""Every built-in task type, through the controller and the worker, against lm-evaluation-harness."""
+"""Every built-in task type, through controller and worker, against lm-evaluation-harness."""
 
 import functools
 import json
 import os
+from pathlib import Path
 
 import lm_eval
 import pytest
 import yaml
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
+
 from support.inprocess import evaluate
 from support.models import SENTENCES, hub_model, save_model
 from support.project import ROOT
@@ -25,14 +27,25 @@ ROWS = [
     for index, words in enumerate(sentence.split() for sentence in SENTENCES)
 ]
 
-CHOICE = {"type": "multiple_choice", "prompt": "Q: {{q}}\nA:", "choices": "options", "answer": "gold"}
+CHOICE = {
+    "type": "multiple_choice",
+    "prompt": "Q: {{q}}\nA:",
+    "choices": "options",
+    "answer": "gold",
+}
 THEIR_CHOICE = {
     "output_type": "multiple_choice",
     "doc_to_text": "Q: {{q}}\nA:",
     "doc_to_choice": "options",
     "doc_to_target": "gold",
 }
-WRITE = {"type": "generation", "prompt": "{{q}}", "target": "{{a}}", "max_new_tokens": 12, "stop": ["e ", "."]}
+WRITE = {
+    "type": "generation",
+    "prompt": "{{q}}",
+    "target": "{{a}}",
+    "max_new_tokens": 12,
+    "stop": ["e ", "."],
+}
 THEIR_WRITE = {
     "output_type": "generate_until",
     "doc_to_text": "{{q}}",
@@ -74,15 +87,29 @@ THEIR_METRICS = {
 def run_harness(project, checkpoint, names, batch_size, **options):
     for name in names:
         ours, theirs = TASKS[name]
-        files = {"data_files": {"test": str(project.root / "rows.jsonl")}, "cache_dir": str(project.root / "cache")}
-        common = {"task": name, "dataset_path": "json", "dataset_kwargs": files, "test_split": "test"}
+        files = {
+            "data_files": {"test": str(project.root / "rows.jsonl")},
+            "cache_dir": str(project.root / "cache"),
+        }
+        common = {
+            "task": name,
+            "dataset_path": "json",
+            "dataset_kwargs": files,
+            "test_split": "test",
+        }
         metrics = [{"metric": metric} for metric in THEIR_METRICS[ours["type"]].values()]
-        project.write(f"harness/{name}.yaml", yaml.safe_dump(common | theirs | {"metric_list": metrics}))
+        project.write(
+            f"harness/{name}.yaml", yaml.safe_dump(common | theirs | {"metric_list": metrics})
+        )
     return lm_eval.simple_evaluate(
-        HFLM(str(checkpoint), dtype="float32", device="cpu", max_length=WINDOW, batch_size=batch_size),
+        HFLM(
+            str(checkpoint), dtype="float32", device="cpu", max_length=WINDOW, batch_size=batch_size
+        ),
         tasks=list(names),
-        task_manager=TaskManager(include_path=str(project.root / "harness"), include_defaults=False),
-        bootstrap_iters=1,
+        task_manager=TaskManager(
+            include_path=str(project.root / "harness"), include_defaults=False
+        ),
+        bootstrap_iters=2,
         **options,
     )
 
@@ -109,7 +136,10 @@ def run_ours(project, names, batch_tokens, fast=True, **more):
     project.configure(
         output=project.output.name,
         checkpoints=[{"path": "runs", "model": {"fast": fast}}],
-        tasks={name: TASKS[name][0] | {"data": "rows.jsonl", "max_length": WINDOW, **more} for name in names},
+        tasks={
+            name: TASKS[name][0] | {"data": "rows.jsonl", "max_length": WINDOW, **more}
+            for name in names
+        },
         resources={"batch_tokens": batch_tokens},
     )
     evaluate()
@@ -133,7 +163,11 @@ def test_all_task_types(project, model, caplog):
                 assert_same(project, name, harness)
     assert "not using" not in caplog.text, "the fast paths were to be compared, not a fallback"
     assert "truncated" in project.states("first_shots", "reason")[1]
-    stderr = next(r["stderr"] for r in project.table("metrics") if (r["task"], r["metric"]) == ("choice", "acc"))
+    stderr = next(
+        r["stderr"]
+        for r in project.table("metrics")
+        if (r["task"], r["metric"]) == ("choice", "acc")
+    )
     assert float(stderr) == pytest.approx(harnesses[0]["results"]["choice"]["acc_stderr,none"])
 
 
@@ -142,7 +176,9 @@ def test_chat_prompts(project):
     save_model(checkpoint)
     names = ["choice", "random_shots", "generation"]
     run_ours(project, names, 1024, chat=True, system="Hi.")
-    harness = run_harness(project, checkpoint, names, 2, apply_chat_template=True, system_instruction="Hi.")
+    harness = run_harness(
+        project, checkpoint, names, 2, apply_chat_template=True, system_instruction="Hi."
+    )
     for name in names:
         assert_same(project, name, harness)
 
@@ -158,14 +194,29 @@ def test_gsm8k_example_scores_as_the_harness_does(project, shared_data):
     settings["fewshot"]["data"] = str(shared_data / "gsm8k/train_head.jsonl")
     task = Generation.model_validate(settings)
     examples = task.prepare()
-    answers = [json.loads(line)["answer"] for line in open(settings["data"])]
-    spoilers = [str, lambda a: a.replace(",", ""), lambda a: a + "0", lambda a: a + ".", lambda a: a.replace("#", "")]
+    answers = [
+        json.loads(line)["answer"] for line in Path(settings["data"]).read_bytes().splitlines()
+    ]
+    spoilers = [
+        str,
+        lambda a: a.replace(",", ""),
+        lambda a: a + "0",
+        lambda a: a + ".",
+        lambda a: a.replace("#", ""),
+    ]
     outputs = [spoilers[i % 5](answer) for i, answer in enumerate(answers)]
 
     ours = task.rescore(examples, [{"output": text, "truncated": False} for text in outputs])
 
-    strict = RegexFilter(regex_pattern=r"#### (\-?[0-9\.\,]+)").apply([[text] for text in outputs], answers)
-    compare = functools.partial(exact_match_hf_evaluate, regexes_to_ignore=[",", r"\$", "(?s).*#### ", r"\.$"])
-    theirs = [compare([found[0]], [answer])["exact_match"] for found, answer in zip(strict, answers, strict=True)]
+    strict = RegexFilter(regex_pattern=r"#### (\-?[0-9\.\,]+)").apply(
+        [[text] for text in outputs], answers
+    )
+    compare = functools.partial(
+        exact_match_hf_evaluate, regexes_to_ignore=[",", r"\$", "(?s).*#### ", r"\.$"]
+    )
+    theirs = [
+        compare([found[0]], [answer])["exact_match"]
+        for found, answer in zip(strict, answers, strict=True)
+    ]
     assert [sample["exact_match"] for sample in ours.samples] == theirs
     assert ours.metrics["exact_match"].value == pytest.approx(0.6, abs=0.01)

@@ -8,7 +8,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.models import SENTENCES, tiny_model, tiny_tokenizer
 
 from ckpteval.core.errors import UserError
 from ckpteval.tasks.requests import Continuation, Decoding, Document
@@ -18,6 +17,7 @@ from ckpteval.worker.engine.encoding import Encoder
 from ckpteval.worker.engine.forest import Forest
 from ckpteval.worker.engine.language import LanguageEngine, Trust
 from ckpteval.worker.engine.model import LanguageModel
+from support.models import SENTENCES, tiny_model, tiny_tokenizer
 
 WINDOW = 96
 GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
@@ -36,8 +36,10 @@ FAST = {
     "qwen3": GROUPED,
     "mixtral": GROUPED | {"num_local_experts": 4},
     "mistral": GROUPED | {"sliding_window": 6},
-    "gemma2": GROUPED | {"sliding_window": 6, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
-    "gemma3_text": GROUPED | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
+    "gemma2": GROUPED
+    | {"sliding_window": 6, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": GROUPED
+    | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
     "cohere": GROUPED | {"logit_scale": 0.5},
     "granite": GROUPED | {"logits_scaling": 3.0},
 }
@@ -48,14 +50,23 @@ FALLING_BACK = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 6, "num_layers": 2},
     "mamba": {"state_size": 4},
     "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"]},
-    "phi3": GROUPED | {"max_position_embeddings": WINDOW, "original_max_position_embeddings": 16, "rope_parameters": LONGROPE},
+    "phi3": GROUPED
+    | {
+        "max_position_embeddings": WINDOW,
+        "original_max_position_embeddings": 16,
+        "rope_parameters": LONGROPE,
+    },
 }
 TOKENIZER = tiny_tokenizer()
 
-pieces = st.lists(st.sampled_from([" the", " cat", " a", "x", " and", " zq", "\n"]), min_size=1, max_size=9).map("".join)
+pieces = st.lists(
+    st.sampled_from([" the", " cat", " a", "x", " and", " zq", "\n"]), min_size=1, max_size=9
+).map("".join)
 stems = st.sampled_from(["", "The", SENTENCES[0], SENTENCES[0] + SENTENCES[2]])
 prompts = st.builds(lambda stem, piece: f"{stem}{piece}.", stems, pieces)
-requests = st.one_of(st.builds(Continuation, prompts, pieces.map(" w{}".format)), st.builds(Document, prompts))
+requests = st.one_of(
+    st.builds(Continuation, prompts, pieces.map(" w{}".format)), st.builds(Document, prompts)
+)
 budgets = st.sampled_from([5, 40, 1024])
 
 
@@ -66,19 +77,29 @@ def model_of(kind):
 
 def engine_for(model, tokens=1024, trust=True):
     language = LanguageModel(model)
-    return LanguageEngine(language, Encoder(TOKENIZER), Budget(tokens, language.device), Trust() if trust else None)
+    return LanguageEngine(
+        language, Encoder(TOKENIZER), Budget(tokens, language.device), Trust() if trust else None
+    )
 
 
 @torch.no_grad()
 def logprobs_alone(model, ids):
-    return model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits[0].float().log_softmax(-1)
+    return (
+        model(input_ids=torch.tensor([ids], device=model.device), use_cache=False)
+        .logits[0]
+        .float()
+        .log_softmax(-1)
+    )
 
 
 def score_alone(model, request):
     if isinstance(request, Document):
         ids, first = [0, *TOKENIZER.encode(request.text)], 1
     else:
-        ids, first = TOKENIZER.encode(request.prompt + request.text), len(TOKENIZER.encode(request.prompt))
+        ids, first = (
+            TOKENIZER.encode(request.prompt + request.text),
+            len(TOKENIZER.encode(request.prompt)),
+        )
     rows = logprobs_alone(model, ids[:-1])[first - 1 :]
     targets = torch.tensor(ids[first:], device=rows.device)
     return rows.gather(1, targets[:, None]).sum().item(), int((rows.argmax(1) == targets).sum())
@@ -131,8 +152,12 @@ def test_forest_holds_each_prefix_once(sequences):
             assert seen == nodes.tolist()
 
 
-BATCH = [Continuation(SENTENCES[0] * 2 + a[:9], f" {b[:12]}") for a in SENTENCES for b in SENTENCES[:2]]
-PROMPTS = [SENTENCES[0] * 2 + sentence[:index + 3] for index, sentence in enumerate(SENTENCES)]
+BATCH = [
+    Continuation(SENTENCES[0] * 2 + a[:9].strip(), f" {b[:12]}")
+    for a in SENTENCES
+    for b in SENTENCES[:2]
+]
+PROMPTS = [SENTENCES[0] * 2 + sentence[: index + 3] for index, sentence in enumerate(SENTENCES)]
 
 
 def test_a_fast_path_that_is_wrong_is_caught(monkeypatch, caplog):
@@ -197,14 +222,18 @@ def test_logits_never_exceed_a_tile(monkeypatch):
 def test_ties_go_to_the_first_token():
     model = tiny_model()
     model.lm_head.weight.data.zero_()
-    assert [each.greedy_tokens for each in engine_for(model).score(BATCH, WINDOW)] == [0] * len(BATCH)
+    assert [each.greedy_tokens for each in engine_for(model).score(BATCH, WINDOW)] == [0] * len(
+        BATCH
+    )
 
 
 @pytest.mark.parametrize("trust", [True, False])
 def test_saved_generation_settings_are_ignored(trust):
     model, decoding = tiny_model(), Decoding(12)
     model.generation_config.update(do_sample=True, repetition_penalty=50.0, no_repeat_ngram_size=1)
-    texts = [each.text for each in engine_for(model, trust=trust).generate(PROMPTS, decoding, WINDOW)]
+    texts = [
+        each.text for each in engine_for(model, trust=trust).generate(PROMPTS, decoding, WINDOW)
+    ]
     assert texts == [generate_alone(model, prompt, decoding) for prompt in PROMPTS]
 
 
@@ -217,7 +246,9 @@ def test_sampling_is_seeded_by_row_and_follows_the_distribution():
     expected = {}
     for token, share in zip(top.indices, (top.values / 0.7).softmax(0).tolist(), strict=True):
         expected[TOKENIZER.decode(token)] = expected.get(TOKENIZER.decode(token), 0) + share
-    assert {text: texts.count(text) / 600 for text in set(texts)} == pytest.approx(expected, abs=0.06)
+    assert {text: texts.count(text) / 600 for text in set(texts)} == pytest.approx(
+        expected, abs=0.06
+    )
     narrow = engine_for(model).generate(["The cat"] * 9, decoding._replace(top_p=0.01), WINDOW)
     assert {each.text for each in narrow} == {TOKENIZER.decode(top.indices[0])}
 

@@ -1,4 +1,4 @@
-"""The controller and the worker in the test's own process, which saves importing torch each time."""
+"""The controller and the worker in the test's own process, so that torch is imported once."""
 
 import contextlib
 from pathlib import Path
@@ -27,5 +27,6 @@ def evaluate(before_jobs=lambda: None):
         packs = session.plan(session.statuses)
         before_jobs()
         run_packs(session, packs)
-        session.refresh()
+        session.look()
+        session.publish()
     return packs

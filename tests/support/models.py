@@ -21,7 +21,8 @@ SENTENCES = [
     "The baker sold bread before the sun came up.",
 ]
 CHAT_TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]\n{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{{ bos_token }}"
+    "{% for m in messages %}[{{ m.role }}]\n{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}[assistant]\n{% endif %}"
 )
 VOCABULARY = 320
@@ -39,7 +40,9 @@ def tiny_tokenizer(template="<s> $A", texts=tuple(SENTENCES)):
         show_progress=False,
     )
     core.train_from_iterator(texts, trainer)
-    core.post_processor = processors.TemplateProcessing(template, special_tokens=[("<s>", 0), ("</s>", 1)])
+    core.post_processor = processors.TemplateProcessing(
+        template, special_tokens=[("<s>", 0), ("</s>", 1)]
+    )
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
     )
@@ -116,9 +119,20 @@ def hub_model(name):
         "for file in sys.argv[2:]: path = hub.hf_hub_download(sys.argv[1], file)\n"
         "print(os.path.dirname(path))"
     )
-    files = ("config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
+    files = (
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+        "tokenizer.json",
+        "tokenizer_config.json",
+    )
     environment = {key: value for key, value in os.environ.items() if key != "HF_HUB_OFFLINE"}
-    done = subprocess.run([sys.executable, "-c", script, name, *files], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script, name, *files],
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
     if done.returncode and not os.environ.get("CI"):
         pytest.skip(f"{name} cannot be downloaded: {done.stderr.strip().splitlines()[-1]}")
     assert done.returncode == 0, done.stderr

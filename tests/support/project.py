@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import yaml
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -33,7 +34,8 @@ def evaluate(ctx):
     return {"value": struct.unpack("<f", content[-4:])[0] * ctx.options.get("factor", 1)}
 
 def wait_for(name):
-    while not Path(name).exists():
+    deadline = time.monotonic() + 300
+    while not Path(name).exists() and time.monotonic() < deadline:
         time.sleep(0.05)
 """
 
@@ -132,10 +134,20 @@ class Project:
         return process
 
     def end_processes(self):
+        """Those that this project started, with all their descendants."""
         for process in self._processes:
+            with contextlib.suppress(psutil.Error):
+                children = (
+                    psutil.Process(process.pid).children(recursive=True)
+                    if process.poll() is None
+                    else []
+                )
+                for child in children:
+                    child.kill()
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+        self._processes.clear()
 
     def table(self, name):
         path = self.output / f"{name}.csv"
@@ -167,6 +179,22 @@ class Project:
     def stored(self):
         """Every result that was ever computed."""
         return {str(path.relative_to(self.output)) for path in self.output.rglob(".results/*")}
+
+    def slurm_jobs(self):
+        """Slurm's description of each job that was submitted from here, oldest first."""
+        listing = self.command("scontrol", "--oneliner", "show", "jobs").stdout.splitlines()
+        own = (line for line in listing if f"WorkDir={self.root} " in line)
+        return sorted(own, key=lambda line: int(line.split()[0].removeprefix("JobId=")))
+
+    def held(self):
+        hold = self.output / ".ckpteval/hold"
+        return sorted(str(path.relative_to(hold)) for path in hold.rglob("*"))
+
+    def watch(self, *options):
+        process = self.start("nohup", "ckpteval", "watch", "configs/config.yaml", *options)
+        wait_until(lambda: "Results:" in process.text() or process.poll() is not None)
+        assert process.poll() is None, process.text()
+        return process
 
     def logs(self):
         logs = sorted(self.output.glob(".ckpteval/logs/*.log"))

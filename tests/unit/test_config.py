@@ -5,12 +5,12 @@ from pathlib import Path
 import jsonschema
 import pytest
 import yaml
-from support.inprocess import CONFIG
-from support.project import ROOT
 
 from ckpteval.controller.config import Config
 from ckpteval.controller.config_file import ConfigSource
 from ckpteval.core.errors import UserError
+from support.inprocess import CONFIG
+from support.project import ROOT
 
 START = "checkpoints: [runs]\ntasks:\n  t:\n    type: perplexity\n    data: a.txt\n"
 
@@ -22,21 +22,48 @@ START = "checkpoints: [runs]\ntasks:\n  t:\n    type: perplexity\n    data: a.tx
         (START + "    limit: 0", "line 6: tasks.t.limit: it should be greater than 0, not 0"),
         (START + "    limit: 1\n    limit: 2", 'line 7: the key "limit" appears twice'),
         (START + "    text: {{ a }}", "put a template in quotes"),
-        (START + "    select: {evry: 3}", 'tasks.t.select.evry: unknown key; did you mean "every"?'),
+        (
+            START + "    select: {evry: 3}",
+            'tasks.t.select.evry: unknown key; did you mean "every"?',
+        ),
         (START + "    select: {min: 3, max: 2}", "min (3) is above max (2)"),
-        (START.replace("perplexity", "perplexty"), 'line 4: tasks.t.type: unknown task type "perplexty"; did you'),
+        (
+            START.replace("perplexity", "perplexty"),
+            'line 4: tasks.t.type: unknown task type "perplexty"; did you',
+        ),
         (START.replace("    data: a.txt\n", ""), "line 3: tasks.t.data: this key is required"),
-        (START.replace("a.txt", "{hub: x, splt: y}"), 'tasks.t.data.splt: unknown key; did you mean "split"'),
-        (START.replace("  t:", "  a/b:"), 'line 3: tasks.a/b: a task\'s name must not be empty or contain "/"'),
-        (START.replace("[runs]", "[{path: r, tasks: [u]}]"), 'checkpoints[0].tasks: there is no task "u"'),
-        (START.replace("[runs]", "[{path: r, step: '('}]"), "checkpoints[0].step: not a regular expression"),
+        (
+            START.replace("a.txt", "{hub: x, splt: y}"),
+            'tasks.t.data.splt: unknown key; did you mean "split"',
+        ),
+        (
+            START.replace("  t:", "  a/b:"),
+            'line 3: tasks.a/b: a task\'s name must not be empty or contain "/"',
+        ),
+        (
+            START.replace("[runs]", "[{path: r, tasks: [u]}]"),
+            'checkpoints[0].tasks: there is no task "u"',
+        ),
+        (
+            START.replace("[runs]", "[{path: r, step: '('}]"),
+            "checkpoints[0].step: not a regular expression",
+        ),
         (START + "primary: t/los", 'task "t" has no metric "los"; did you mean "loss"?'),
         (START + "resources: {gpus: 2}", 'resources.gpus: unknown key; did you mean "gpu"?'),
         (START + "resources: {runtime: 1:30:00}", "is not a duration"),
-        (START + "resources: {checkpoints_per_job: many}", "line 6: resources.checkpoints_per_job: it should be"),
+        (
+            START + "resources: {checkpoints_per_job: many}",
+            "line 6: resources.checkpoints_per_job: it should be",
+        ),
         (START + "output: a{b}", "braces"),
-        (START + "output: !!python/object/apply:os.getcwd []", "line 6: could not determine a constructor"),
-        (START.replace("perplexity", "completion"), "give either `prompt` and `target`, or `messages`"),
+        (
+            START + "output: !!python/object/apply:os.getcwd []",
+            "line 6: could not determine a constructor",
+        ),
+        (
+            START.replace("perplexity", "completion"),
+            "give either `prompt` and `target`, or `messages`",
+        ),
         ("", "must hold a mapping"),
         ("tasks: [", "line 1"),
     ],

@@ -48,7 +48,10 @@ def test_data_set_through_the_datasets_library(project, monkeypatch):
 
 def test_stray_quotes_and_tables_with_no_header(project):
     project.write("a.tsv", '"open\t1\nshut"\t0\n')
-    assert [row.fields["text"] for row in read_rows("a.tsv", ["text", "label"])] == ['"open', 'shut"']
+    assert [row.fields["text"] for row in read_rows("a.tsv", ["text", "label"])] == [
+        '"open',
+        'shut"',
+    ]
 
 
 @pytest.mark.parametrize(
@@ -80,11 +83,15 @@ def prepare(project, rows, **settings):
 
 def answers(project, values, choices=("x", "y", "z"), **settings):
     rows = [{"q": "?", "c": choices, "a": value} for value in values]
-    examples = prepare(project, rows, type="multiple_choice", prompt="q", choices="c", answer="a", **settings)
+    examples = prepare(
+        project, rows, type="multiple_choice", prompt="q", choices="c", answer="a", **settings
+    )
     return [example["answer"] for example in examples]
 
 
-@pytest.mark.parametrize("values", [[0, 2], ["0", "2"], [0.0, 2.0], ["A", "c"], ["x", " z"], [0, "C"], ["(A)", "z"]])
+@pytest.mark.parametrize(
+    "values", [[0, 2], ["0", "2"], [0.0, 2.0], ["A", "c"], ["x", " z"], [0, "C"], ["(A)", "z"]]
+)
 def test_answer_forms(project, values):
     assert answers(project, values) == [0, 2]
     assert answers(project, values, choices="['x', 'y', 'z']") == [0, 2]
@@ -108,7 +115,10 @@ def test_answers_that_could_be_misread(project):
 @pytest.mark.parametrize(
     ("template", "message"),
     [
-        ("{{ question }}", 'text uses "question", which rows.jsonl, line 1 does not have\n  it has: q, empty'),
+        (
+            "{{ question }}",
+            'text uses "question", which rows.jsonl, line 1 does not have\n  it has: q, empty',
+        ),
         ("{{ row['no such'] }}", 'text uses "no such"'),
         ("{{ empty }}", "a value is null"),
         ("{{ q", "not a valid template"),
@@ -123,9 +133,18 @@ def test_bad_templates(project, template, message):
 
 def test_data_is_never_a_template(project):
     rows = [{"a b": "{{ 7 * 7 }}"}]
-    assert prepare(project, rows, type="perplexity", text='{{ row["a b"] }}\n') == [{"text": "{{ 7 * 7 }}\n"}]
+    assert prepare(project, rows, type="perplexity", text='{{ row["a b"] }}\n') == [
+        {"text": "{{ 7 * 7 }}\n"}
+    ]
 
 
 def test_too_few_rows_for_the_shots(project):
     with pytest.raises(UserError, match=r"fewshot\.count is 2, but there are only 1"):
-        prepare(project, [{"q": "a"}, {"q": "b"}], type="completion", prompt="q", target="q", fewshot={"count": 2})
+        prepare(
+            project,
+            [{"q": "a"}, {"q": "b"}],
+            type="completion",
+            prompt="q",
+            target="q",
+            fewshot={"count": 2},
+        )

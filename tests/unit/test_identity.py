@@ -5,11 +5,11 @@ import os
 import shutil
 
 import pytest
+
+from ckpteval.core.errors import UserError
 from support.inprocess import evaluate
 from support.models import SENTENCES, save_model, text_task, tiny_tokenizer
 from support.project import probe_task
-
-from ckpteval.core.errors import UserError
 
 
 @pytest.fixture
@@ -32,7 +32,14 @@ def test_task_keys_follow_content(project, computed):
     for name in ("rows.jsonl", "shots.jsonl"):
         project.write_rows(name, rows)
     shots = {"count": 1, "data": "shots.jsonl"}
-    task = {"type": "completion", "data": "rows.jsonl", "prompt": "q", "target": "a", "limit": 2, "fewshot": shots}
+    task = {
+        "type": "completion",
+        "data": "rows.jsonl",
+        "prompt": "q",
+        "target": "a",
+        "limit": 2,
+        "fewshot": shots,
+    }
     assert computed(tasks={"t": task}) == ["t"]
 
     project.write("moved.csv", "a,q\n" + "".join(f"{row['a']},{row['q']}\n" for row in rows[:2]))
@@ -60,16 +67,32 @@ def test_released_keys_never_change(project):
             {"type": "python", "function": "own.py:f"},
         )
     ]
-    assert [task.key(task.prepare())[:8] for task in tasks] == ["?"]
+    assert [task.key(task.prepare())[:8] for task in tasks] == [
+        "328ac211",
+        "bde77351",
+        "518cc3da",
+        "fd423609",
+        "33999c6c",
+    ]
 
 
 def test_each_part_of_a_model_outdates_only_what_reads_it(project, computed):
     folder = project.root / "runs/a/checkpoint-1"
     save_model(folder)
-    chat = {"type": "completion", "data": "text.jsonl", "prompt": "Hi", "target": "text", "chat": True}
+    chat = {
+        "type": "completion",
+        "data": "text.jsonl",
+        "prompt": "Hi",
+        "target": "text",
+        "chat": True,
+    }
     project.write("args.py", "def f(ctx): return {'lr': ctx.run_args['lr']}")
     project.write("runs/a/args.yaml", "lr: 1e-4")
-    tasks = {"text": text_task(project), "chat": chat, "args": {"type": "python", "function": "args.py:f"}}
+    tasks = {
+        "text": text_task(project),
+        "chat": chat,
+        "args": {"type": "python", "function": "args.py:f"},
+    }
     assert computed(tasks=tasks) == ["args", "chat", "text"]
 
     (folder / "chat_template.jinja").write_text(tiny_tokenizer().chat_template.replace("[", "(["))
@@ -80,8 +103,12 @@ def test_each_part_of_a_model_outdates_only_what_reads_it(project, computed):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"transformers_version": "9"}))
     assert computed(tasks=tasks) == []
-    assert computed(tasks=tasks, checkpoints=[{"path": "runs", "model": {"dtype": "float32"}}]) == []
-    assert computed(tasks=tasks, checkpoints=[{"path": "runs", "model": {"dtype": "bfloat16"}}]) == ["chat", "text"]
+    assert (
+        computed(tasks=tasks, checkpoints=[{"path": "runs", "model": {"dtype": "float32"}}]) == []
+    )
+    assert computed(
+        tasks=tasks, checkpoints=[{"path": "runs", "model": {"dtype": "bfloat16"}}]
+    ) == ["chat", "text"]
     assert computed(tasks=tasks) == []
     assert {row["dtype"] for row in project.table("metrics")} == {"float32", ""}
     (folder / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.1}))
@@ -170,11 +197,13 @@ def test_a_damaged_result_is_computed_again_and_a_newer_format_is_refused(projec
 @pytest.mark.parametrize("change", ["weights", "code", "during"])
 def test_what_changes_after_planning_is_not_stored_under_the_old_key(project, change):
     project.save(1)
-    project.configure()
+    project.configure(hold={"mode": "none"})
     changes = {
         "weights": lambda: project.save(1, value=5),
         "code": lambda: project.write("probe.py", "def evaluate(ctx): return {'value': 5}"),
-        "during": lambda: project.write("hook-1.py", "os.utime(ctx.checkpoint / 'model.safetensors', (5, 5))"),
+        "during": lambda: project.write(
+            "hook-1.py", "os.utime(ctx.checkpoint / 'model.safetensors', (5, 5))"
+        ),
     }
     evaluate(before_jobs=changes[change])
     assert (project.states(), project.stored()) == ({1: "pending"}, set())

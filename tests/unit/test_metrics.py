@@ -5,13 +5,17 @@ import pytest
 import sacrebleu
 import scipy.stats
 from rouge_score.rouge_scorer import RougeScorer
-from transformers.data.metrics.squad_metrics import compute_f1
 
 from ckpteval.tasks import estimates
 from ckpteval.tasks.generation import Generation
 
 OUTPUTS = ["The cat sat on a mat.", " Paris ", "it is four, I think", ""]
-TARGETS = [["the cat sat on the mat", "A cat sat."], ["Paris"], ["Four", "it is 4"], ["nothing here"]]
+TARGETS = [
+    ["the cat sat on the mat", "A cat sat."],
+    ["Paris"],
+    ["Four", "it is 4"],
+    ["nothing here"],
+]
 
 
 def scores(outputs=OUTPUTS, targets=TARGETS, **settings):
@@ -29,7 +33,7 @@ def test_text_metrics_equal_their_references():
     assert ours == pytest.approx(
         {
             "exact_match": 0.25,
-            "f1": np.mean([max(compute_f1(t, o) for t in ts) for o, ts in pairs]),
+            "f1": np.mean([1, 1, 2 * 2 / (5 + 3), 0]),  # the third shares "it is"
             "rouge_l": np.mean([rouge.score_multi(ts, o)["rougeL"].fmeasure for o, ts in pairs]),
             "bleu": sacrebleu.corpus_bleu(OUTPUTS, streams).score,
             "chrf": sacrebleu.corpus_chrf(OUTPUTS, streams).score,
@@ -44,7 +48,10 @@ def test_error_rates_are_over_the_corpus():
 
 def test_extract_and_normalize():
     outputs, targets = ["so #### 1,200.", "1200", "#### 5"], [["#### 1200"], ["#### 1200"], ["5"]]
-    assert scores(outputs, targets, extract=r"#### (\S+)", normalize=["number"])["exact_match"] == 2 / 3
+    assert (
+        scores(outputs, targets, extract=r"#### (\S+)", normalize=["number"])["exact_match"]
+        == 2 / 3
+    )
     assert scores(["The  Cat!"], [["cat"]], normalize=True)["exact_match"] == 1
 
 
@@ -65,8 +72,17 @@ def test_error_of_a_ratio_matches_a_bootstrap():
     generator = np.random.default_rng(0)
     tokens = generator.integers(5, 200, 400)
     nats = tokens * generator.normal(3, 0.5, 400)
-    resampled = scipy.stats.bootstrap((nats, tokens), lambda a, b: a.sum() / b.sum(), paired=True, n_resamples=2000, method="basic", rng=0)
-    assert estimates.ratio(nats.tolist(), tokens.tolist()).stderr == pytest.approx(resampled.standard_error, rel=0.1)
+    resampled = scipy.stats.bootstrap(
+        (nats, tokens),
+        lambda a, b: a.sum() / b.sum(),
+        paired=True,
+        n_resamples=2000,
+        method="basic",
+        rng=0,
+    )
+    assert estimates.ratio(nats.tolist(), tokens.tolist()).stderr == pytest.approx(
+        resampled.standard_error, rel=0.1
+    )
 
 
 def test_one_example_has_no_error_and_overflow_is_inf():

@@ -8,8 +8,16 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+
 from support.inprocess import evaluate
-from support.models import SENTENCES, reference_loss, save_model, text_task, tiny_model, tiny_tokenizer
+from support.models import (
+    SENTENCES,
+    reference_loss,
+    save_model,
+    text_task,
+    tiny_model,
+    tiny_tokenizer,
+)
 
 
 @pytest.fixture
@@ -19,9 +27,14 @@ def folder(project):
 
 def outcome(project, task=None, metric="loss", **model):
     """The metric's value, or the reason why there is none."""
-    project.configure(checkpoints=[{"path": "runs", "model": model}], tasks={"t": task or text_task(project)})
+    project.configure(
+        checkpoints=[{"path": "runs", "model": model}], tasks={"t": task or text_task(project)}
+    )
     evaluate()
-    return project.values("t", metric).get(1) or f"{project.states('t')[1]}: {project.states('t', 'reason')[1]}"
+    return (
+        project.values("t", metric).get(1)
+        or f"{project.states('t')[1]}: {project.states('t', 'reason')[1]}"
+    )
 
 
 def edit_weights(folder, edit):
@@ -44,21 +57,34 @@ def test_wrapped_keys_are_repaired(project, folder, rename):
 
 @pytest.mark.parametrize("form", ["sharded", "bin", "legacy bin", "tied", "renamed at load"])
 def test_every_way_of_saving_gives_the_same_loss(project, folder, form):
-    model = {"tied": lambda: tiny_model("gpt2"), "renamed at load": lambda: tiny_model("gpt_neox", intermediate_size=8)}.get(form, tiny_model)()
+    model = {
+        "tied": lambda: tiny_model("gpt2"),
+        "renamed at load": lambda: tiny_model("gpt_neox", intermediate_size=8),
+    }.get(form, tiny_model)()
     model.save_pretrained(folder, max_shard_size="40KB" if form == "sharded" else "1GB")
     tiny_tokenizer().save_pretrained(folder)
     if "bin" in form:
         (folder / "model.safetensors").unlink()
-        torch.save(model.state_dict(), folder / "pytorch_model.bin", _use_new_zipfile_serialization=form == "bin")
+        torch.save(
+            model.state_dict(),
+            folder / "pytorch_model.bin",
+            _use_new_zipfile_serialization=form == "bin",
+        )
     assert outcome(project) == pytest.approx(reference_loss(model))
 
 
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [
-        (lambda t: {k: v for k, v in t.items() if k != "lm_head.weight"}, "1 missing key (lm_head.weight)"),
+        (
+            lambda t: {k: v for k, v in t.items() if k != "lm_head.weight"},
+            "1 missing key (lm_head.weight)",
+        ),
         (lambda t: t | {"v_head.weight": torch.ones(1)}, "1 unexpected key (v_head.weight)"),
-        (lambda t: t | {"model.norm.weight": torch.ones(3)}, "wrongly shaped key (model.norm.weight)"),
+        (
+            lambda t: t | {"model.norm.weight": torch.ones(3)},
+            "wrongly shaped key (model.norm.weight)",
+        ),
         (lambda t: t | {"module.lm_head.weight": torch.ones(1)}, "both with and without"),
         (lambda t: t | {"model.norm.weight": torch.full((32,), math.inf)}, "scores are NaN"),
     ],
@@ -87,7 +113,9 @@ def test_tokenizer_order(project, folder):
     for index, place in enumerate(["base", "runs/a", folder, "stated"]):
         tokenizer = tiny_tokenizer(texts=(SENTENCES[index],))
         tokenizer.save_pretrained(place)
-        losses.add(loss := outcome(project, base="base", tokenizer="stated" if place == "stated" else None))
+        losses.add(
+            loss := outcome(project, base="base", tokenizer="stated" if place == "stated" else None)
+        )
         assert loss == pytest.approx(reference_loss(model, tokenizer))
     assert len(losses) == 4
 
@@ -114,13 +142,17 @@ def test_bare_weights_take_their_architecture_from_the_base(project, folder):
 def test_code_named_by_a_config_does_not_run(project, folder):
     save_model(folder)
     (folder / "evil.py").write_text("open('sprung', 'w')")
-    (folder / "config.json").write_text(json.dumps({"model_type": "evil", "auto_map": {"AutoConfig": "evil.C"}}))
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": "evil", "auto_map": {"AutoConfig": "evil.C"}})
+    )
     assert "config.json cannot be used" in outcome(project)
     assert not (project.root / "sprung").exists()
 
 
 def test_a_model_that_is_not_causal_is_refused(project, folder):
-    config = transformers.BertConfig(vocab_size=320, hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
+    config = transformers.BertConfig(
+        vocab_size=320, hidden_size=8, num_hidden_layers=1, num_attention_heads=1
+    )
     transformers.BertForMaskedLM(config).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     assert "needs a causal language model" in outcome(project)
@@ -129,7 +161,10 @@ def test_a_model_that_is_not_causal_is_refused(project, folder):
 def test_a_generation_budget_larger_than_the_window_fails(project, folder):
     save_model(folder)
     task = text_task(project) | {"type": "generation", "prompt": "text", "target": "text"}
-    assert "max_new_tokens is 256, which leaves no room for a prompt in the window of 96" in outcome(project, task)
+    assert (
+        "max_new_tokens is 256, which leaves no room for a prompt in the window of 96"
+        in outcome(project, task)
+    )
 
 
 def test_a_perplexity_that_overflows_is_inf(project, folder):
@@ -142,15 +177,30 @@ def test_a_perplexity_that_overflows_is_inf(project, folder):
 
 def test_conversations_score_the_assistants_turns_only(project, folder):
     model, tokenizer = save_model(folder), tiny_tokenizer()
-    turns = [("user", "The cat"), ("assistant", "sat on"), ("user", "And?"), ("assistant", "the mat")]
+    turns = [
+        ("user", "The cat"),
+        ("assistant", "sat on"),
+        ("user", "And?"),
+        ("assistant", "the mat"),
+    ]
     messages = [{"role": role, "content": text} for role, text in turns]
-    project.write_rows("chat.jsonl", [{"m": messages}, {"m": [messages[0], messages[1] | {"weight": 0}, *messages[2:]]}])
-    parts = ["<s>[system]\nHi</s>[user]\nThe cat</s>[assistant]\n", "sat on</s>", "[user]\nAnd?</s>[assistant]\n", "the mat</s>"]
+    project.write_rows(
+        "chat.jsonl",
+        [{"m": messages}, {"m": [messages[0], messages[1] | {"weight": 0}, *messages[2:]]}],
+    )
+    parts = [
+        "<s>[system]\nHi</s>[user]\nThe cat</s>[assistant]\n",
+        "sat on</s>",
+        "[user]\nAnd?</s>[assistant]\n",
+        "the mat</s>",
+    ]
     ids = [tokenizer.encode(part, add_special_tokens=False) for part in parts]
 
     def nats(scored):
         labels = [token if i in scored else -100 for i, part in enumerate(ids) for token in part]
-        loss = model(torch.tensor([[t for part in ids for t in part]]), labels=torch.tensor([labels])).loss
+        loss = model(
+            torch.tensor([[t for part in ids for t in part]]), labels=torch.tensor([labels])
+        ).loss
         return loss.item() * sum(len(ids[i]) for i in scored)
 
     expected = (nats({1, 3}) + nats({3})) / (len(ids[1]) + 2 * len(ids[3]))
@@ -184,7 +234,14 @@ def test_on_a_gpu_the_saved_precision_is_used_and_memory_is_freed(project, folde
 def test_a_model_spread_over_two_gpus(project, folder, monkeypatch):
     if torch.cuda.device_count() < 2:
         pytest.skip("one CUDA device")
-    placement = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.layers.0": 0, "model.layers.1": 1, "model.norm": 1, "lm_head": 1}
+    placement = {
+        "model.embed_tokens": 0,
+        "model.rotary_emb": 0,
+        "model.layers.0": 0,
+        "model.layers.1": 1,
+        "model.norm": 1,
+        "lm_head": 1,
+    }
     monkeypatch.setattr("ckpteval.worker.models.huggingface._placement", lambda size: placement)
     expected = reference_loss(save_model(folder))
     assert outcome(project) == pytest.approx(expected, rel=1e-4)

@@ -1,7 +1,7 @@
 import pytest
-from support.inprocess import evaluate, open_session
 
 from ckpteval.controller.machine import Machine
+from support.inprocess import evaluate, open_session
 
 
 def plan(project, machine, steps=10, **resources):
@@ -42,8 +42,10 @@ def test_packs_fit_the_time_limit_once_it_is_known_how_long_they_take(project):
 @pytest.mark.parametrize(
     ("machine", "resources", "threads"),
     [
-        (Machine(2), {}, [2]),
-        (Machine(18), {}, [4] * 4),
+        (Machine(1), {}, [1]),
+        (Machine(2, memory=1 << 34), {}, [1, 1]),
+        (Machine(2, memory=1 << 31), {}, [2]),
+        (Machine(18, memory=1 << 34), {}, [4] * 4),
         (Machine(4), {"threads": 1}, [1] * 4),
         (Machine(4, gpus=list("0123")), {}, [1] * 4),
         (Machine(16, gpus=list("0123")), {"gpu": 2}, [8] * 2),

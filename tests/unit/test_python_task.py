@@ -2,10 +2,10 @@ import json
 import textwrap
 
 import pytest
-from support.inprocess import evaluate
-from support.models import reference_loss, save_model, text_task
 
 from ckpteval.core.errors import UserError
+from support.inprocess import evaluate
+from support.models import reference_loss, save_model, text_task
 
 
 def task(project, body, file="own.py", **settings):
@@ -29,7 +29,7 @@ def test_context(project, trained):
     assert project.values("own", "lr") == {2: 0.01, 4: 0.01, 6: 0.01}, project.table("status")
     lr, hits = project.table("metrics")[:2]
     assert (lr["n"], lr["stderr"]) == ("", "")
-    assert (hits["value"], hits["n"], hits["stderr"]) == ("0.75", "4", "0.25")
+    assert [float(hits[key]) for key in ("value", "n", "stderr")] == pytest.approx([0.75, 4, 0.25])
     assert project.samples("a", 2, "own") == [{"hits": 1}, {"hits": 0}, {"hits": 1}, {"hits": 1}]
     assert (project.output / "a/eval-results-2/own/files/note.txt").read_text() == "kept"
     assert not any(b"hf_secret" in p.read_bytes() for p in project.output.rglob("*") if p.is_file())
@@ -76,7 +76,9 @@ def test_tasks_keep_their_own_neighbours(project):
     for number in (1, 2):
         project.save(number)
         project.write(f"code{number}/helper.py", f"N = {number}")
-        tasks[f"t{number}"] = task(project, "import helper; return {'n': helper.N}", f"code{number}/main.py")
+        tasks[f"t{number}"] = task(
+            project, "import helper; return {'n': helper.N}", f"code{number}/main.py"
+        )
     project.write("package/__init__.py", "")
     project.write("package/helper.py", "N = 3")
     task(project, "from .helper import N; return {'n': N}", "package/main.py")
@@ -98,7 +100,10 @@ def test_a_task_that_changes_the_model_affects_no_other(project):
 def test_every_call_gets_the_same_seeds(project):
     for step in (1, 2):
         project.save(step)
-    body = "import random, numpy, torch\nreturn {'x': random.random() + numpy.random.rand() + torch.rand(())}"
+    body = """
+        import random, numpy, torch
+        return {'x': random.random() + numpy.random.rand() + torch.rand(())}
+    """
     project.configure(tasks={"own": task(project, body)})
     evaluate()
     views = [json.loads(path.read_text()) for path in project.output.glob("a/*/metrics.json")]

@@ -7,7 +7,7 @@ from ckpteval.core.errors import UserError
 from ckpteval.core.settings import Select
 
 
-def chosen(steps, **rule):
+def chosen(steps, /, **rule):
     return sorted(select(Select(**rule), {step: step / 100 - 1e-9 for step in steps}, steps))
 
 

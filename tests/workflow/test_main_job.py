@@ -7,14 +7,26 @@ import sys
 
 import pytest
 import transformers
+
 from support.models import SENTENCES, reference_loss, text_task
 from support.project import ROOT, probe_task, snapshot, wait_until
 
-AWKWARD_NAMES = ["lr=1e-3,bs=8", "{x}", "two words", 'it\'s "q"', "naïve", "=cmd", "$(touch hit)", "metrics.csv"]
+AWKWARD_NAMES = [
+    "lr=1e-3,bs=8",
+    "{x}",
+    "two words",
+    'it\'s "q"',
+    "naïve",
+    "=cmd",
+    "$(touch hit)",
+    "metrics.csv",
+]
 
 
 def test_trainer_run_to_tables(project, trained):
-    project.write_rows("qa.jsonl", [{"q": s[:20], "a": s[21:], "all": [s[21:], "no"], "n": 0} for s in SENTENCES])
+    project.write_rows(
+        "qa.jsonl", [{"q": s[:20], "a": s[21:], "all": [s[21:], "no"], "n": 0} for s in SENTENCES]
+    )
     qa = {"data": "qa.jsonl", "prompt": "{{ q }}"}
     project.configure(
         tasks={
@@ -33,11 +45,32 @@ def test_trainer_run_to_tables(project, trained):
     expected = {step: reference_loss(load(trained / f"checkpoint-{step}")) for step in (2, 4, 6)}
     assert project.values("text", "loss") == pytest.approx(expected, abs=1e-5)
     first = project.table("metrics")[0]
-    assert list(first) == "run step epoch task metric value stderr ci_low ci_high n dtype checkpoint".split()
-    assert [first[k] for k in ("run", "step", "epoch", "n", "dtype")] == ["a", "2", "1.0", "6", "float32"]
+    assert list(first) == [
+        "run",
+        "step",
+        "epoch",
+        "task",
+        "metric",
+        "value",
+        "stderr",
+        "ci_low",
+        "ci_high",
+        "n",
+        "dtype",
+        "checkpoint",
+    ]
+    assert [first[k] for k in ("run", "step", "epoch", "n", "dtype")] == [
+        "a",
+        "2",
+        "1.0",
+        "6",
+        "float32",
+    ]
     assert first["checkpoint"] == "runs/a/checkpoint-2"
     assert float(first["ci_low"]) < float(first["value"]) < float(first["ci_high"])
-    assert [float(row["text/loss"]) for row in project.table("summary")] == pytest.approx(list(expected.values()))
+    assert [float(row["text/loss"]) for row in project.table("summary")] == pytest.approx(
+        list(expected.values())
+    )
     folder = project.output / "a/eval-results-6"
     view = json.loads((folder / "metrics.json").read_text())
     assert (view["format"], view["run"], view["step"]) == (1, "a", 6)
@@ -92,13 +125,17 @@ def test_configfile_replaces_the_default(project):
     (project.root / "configs/config.yaml").rename(project.root / "mine.yaml")
     project.configure()
     project.make_checkout()
-    project.command("snakemake", "--cores", "1", "--configfile", "mine.yaml", "--config", "output=results")
+    project.command(
+        "snakemake", "--cores", "1", "--configfile", "mine.yaml", "--config", "output=results"
+    )
     assert [row["task"] for row in project.table("metrics")] == ["other"]
 
 
 def test_invalid_config_stops_before_any_job(project):
     project.save(1)
-    project.configure(tasks={"probe": probe_task(), "text": {"type": "perplexity", "data": "none.txt"}})
+    project.configure(
+        tasks={"probe": probe_task(), "text": {"type": "perplexity", "data": "none.txt"}}
+    )
     assert "tasks.text: none.txt does not exist" in project.run(status=1)
     project.configure(outptu="x")
     assert 'did you mean "output"?' in project.run(status=1)
@@ -113,7 +150,9 @@ def test_awkward_names(project):
         project.save(1, value, run=name)
     project.configure(tasks={"+a {b}": probe_task()})
     project.run()
-    expected = {("'" * name.startswith("=") + name): value for value, name in enumerate(AWKWARD_NAMES)}
+    expected = {
+        ("'" * name.startswith("=") + name): value for value, name in enumerate(AWKWARD_NAMES)
+    }
     assert {row["run"]: float(row["'+a {b}/value"]) for row in project.table("summary")} == expected
     assert len(list(project.output.glob("*/eval-results-1/metrics.json"))) == len(AWKWARD_NAMES)
     assert not (project.root / "hit").exists()
@@ -130,7 +169,7 @@ def test_parallel_jobs_get_their_own_gpus(project):
     assert project.new_calls() == [2, 3], "the newest go first"
     states = [row["state"] for row in json.loads(project.ckpteval("status", "--json"))]
     assert states == ["pending", "pending", "running", "running"]
-    assert f"in use by process {process.pid}" in project.run(status=1)
+    assert f"in use by a run: process {process.pid}" in project.run(status=1)
     project.write("go", "")
     assert process.wait() == 0
     assert sorted(call["CUDA_VISIBLE_DEVICES"] for call in project.calls()) == ["5", "5", "7", "7"]
@@ -143,7 +182,7 @@ def test_controller_never_imports_torch(project, trained):
         "import sys, ckpteval.cli, ckpteval.controller.pipeline as p, pathlib\n"
         "config = p.ConfigSource([pathlib.Path('configs/config.yaml')])\n"
         "session = p.Session(p.Project.load(config), p.Machine(1), read_only=False)\n"
-        "assert session.plan(session.statuses); session.refresh()\n"
+        "assert session.plan(session.statuses); session.publish()\n"
         "print(sorted({'torch', 'transformers', 'ckpteval.worker'} & set(sys.modules)))"
     )
     assert project.command(sys.executable, "-c", script).stdout.strip() == "[]"
@@ -152,13 +191,17 @@ def test_controller_never_imports_torch(project, trained):
 def test_worker_imports_neither_the_controller_nor_needless_torch(project):
     project.save(1)
     project.configure()
-    project.write("hook-1.py", "import sys; assert not {'torch', 'ckpteval.controller'} & set(sys.modules)")
+    project.write(
+        "hook-1.py", "import sys; assert not {'torch', 'ckpteval.controller'} & set(sys.modules)"
+    )
     project.run()
     assert project.states() == {1: "done"}
 
 
 def test_wheel_carries_the_workflow(project):
-    project.command(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", project.root, cwd=ROOT)
+    project.command(
+        sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", project.root, cwd=ROOT
+    )
     shutil.unpack_archive(next(project.root.glob("*.whl")), project.root / "site", "zip")
     project.environment["PYTHONPATH"] = str(project.root / "site")
     project.save(1)

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+
 from support.models import SENTENCES, reference_loss, save_model, text_task, tiny_tokenizer
 from support.project import probe_task
 
@@ -132,7 +133,9 @@ def test_a_job_that_cannot_start_fails_no_checkpoint(project):
 
 def test_bad_checkpoints_in_a_pack_cost_only_themselves(project):
     folders = {step: project.root / f"runs/a/checkpoint-{step}" for step in range(1, 8)}
-    expected = {step: reference_loss(save_model(folder, seed=step)) for step, folder in folders.items()}
+    expected = {
+        step: reference_loss(save_model(folder, seed=step)) for step, folder in folders.items()
+    }
     weights = {step: folder / "model.safetensors" for step, folder in folders.items()}
     weights[2].write_bytes(b"garbage!" * 1000)
     weights[3].write_bytes(weights[3].read_bytes()[:-1])
@@ -152,7 +155,12 @@ def test_bad_checkpoints_in_a_pack_cost_only_themselves(project):
     assert project.values("text", "loss") == pytest.approx({1: expected[1], 7: expected[7]})
     states, reasons = project.states("text"), project.states("text", "reason")
     assert [states[step] for step in range(2, 7)] == ["failed", "incomplete", *["failed"] * 3]
-    for step, cause in {2: "corrupt", 3: "cut off", 4: "NaN", 5: "layers.0.input_layernorm.weight"}.items():
+    for step, cause in {
+        2: "corrupt",
+        3: "cut off",
+        4: "NaN",
+        5: "layers.0.input_layernorm.weight",
+    }.items():
         assert cause in reasons[step]
     assert not (project.root / "sprung").exists()
 
@@ -174,7 +182,13 @@ def test_a_changed_tokenizer_reruns_what_reads_it(project):
 def test_generations_are_scored_again_without_weights(project):
     save_model(project.root / "runs/a/checkpoint-1")
     project.write_rows("qa.jsonl", [{"q": "The cat", "a": "no match"}])
-    task = {"type": "generation", "data": "qa.jsonl", "prompt": "q", "target": "a", "max_new_tokens": 6}
+    task = {
+        "type": "generation",
+        "data": "qa.jsonl",
+        "prompt": "q",
+        "target": "a",
+        "max_new_tokens": 6,
+    }
     project.configure(tasks={"say": task})
     project.run()
     assert project.values("say", "exact_match") == {1: 0}

@@ -58,7 +58,9 @@ def check(config: ConfigFile) -> None:
 @app.command()
 def status(
     config: ConfigFile,
-    as_json: Annotated[bool, typer.Option("--json", help="Print status.csv's rows as JSON.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print status.csv's rows as JSON.")
+    ] = False,
 ) -> None:
     """Show the state of every result."""
     from ckpteval.controller import commands
@@ -70,14 +72,65 @@ def status(
 def retry(context: typer.Context, config: ConfigFile) -> None:
     """Try the failed results again. Other options go to Snakemake, as for `run`."""
     from ckpteval.controller import commands
-    from ckpteval.controller.launch import run_workflow
 
     project = _project(config)
     print(f"{count(commands.forget_failures(project), 'failed result')} will be tried again.")
-    if holder := project.store.controller_lock().holder():
-        print(f"The output is in use by {holder}; the next run takes them up.")
+    _serve(project, config, context.args)
+
+
+@app.command("eval", context_settings=_PASS_ON)
+def evaluate(
+    context: typer.Context,
+    config: ConfigFile,
+    checkpoint: Annotated[str, typer.Argument(metavar="RUN@STEP")],
+) -> None:
+    """Evaluate one checkpoint, whatever the selection and ahead of the backlog."""
+    from ckpteval.controller import commands
+
+    project = _project(config)
+    if target := commands.request(project, checkpoint):
+        _serve(project, config, [*context.args, "--", str(target)])
     else:
-        run_workflow(config, context.args)
+        print(f"{checkpoint} has not been saved yet. The request stands until it is.")
+
+
+@app.command(context_settings=_PASS_ON)
+def watch(
+    context: typer.Context,
+    config: ConfigFile,
+    until_idle: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DURATION", help="End after this long with nothing to do, such as 2h."
+        ),
+    ] = None,
+) -> None:
+    """Keep evaluating as checkpoints appear. Other options go to Snakemake, as for `run`."""
+    from ckpteval.controller.config_file import ConfigSource
+    from ckpteval.controller.watcher import Watcher
+    from ckpteval.core.settings import parse_duration
+
+    try:
+        seconds = None if until_idle is None else parse_duration(until_idle)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--until-idle") from None
+    raise typer.Exit(Watcher(ConfigSource([config]), context.args, seconds).run())
+
+
+@app.command()
+def stop(config: ConfigFile) -> None:
+    """End the watcher, once its running jobs have ended."""
+    from ckpteval.controller.config_file import ConfigSource
+    from ckpteval.controller.requests import Holder
+    from ckpteval.core.files import write_atomically
+    from ckpteval.core.store import Store
+
+    store = Store(ConfigSource([config]).output())
+    if (holder := Holder.of(store)) and holder.watching:
+        write_atomically(store.stop_file(), b"")
+        print(f"The watcher (process {holder.pid} on {holder.host}) ends after its running jobs.")
+    else:
+        print(f"No watcher is running on {store.output}.")
 
 
 @app.command()
@@ -86,6 +139,19 @@ def schema() -> None:
     from ckpteval.controller.config import Config
 
     print(json.dumps(Config.model_json_schema(), indent=2))
+
+
+def _serve(project: "Project", config: Path, options: list[str]) -> None:
+    """Run the workflow, unless a controller is at work that will see the request."""
+    from ckpteval.controller.launch import run_workflow
+    from ckpteval.controller.requests import Holder
+
+    holder = Holder.of(project.store)
+    if holder is None:
+        run_workflow(config, options)
+    print(
+        f"Left for {holder}." if holder.watching else f"Left for the command that follows {holder}."
+    )
 
 
 def _project(config: Path) -> "Project":

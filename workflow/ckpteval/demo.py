@@ -23,7 +23,9 @@ def write_data(folder: Path) -> list[str]:
     for a, b in pairs[:80]:
         choices = [a + b, *generator.sample([n for n in range(2 * _LARGEST - 1) if n != a + b], 3)]
         generator.shuffle(choices)
-        rows.append({"a": a, "b": b, "sum": a + b, "choices": choices, "gold": choices.index(a + b)})
+        rows.append(
+            {"a": a, "b": b, "sum": a + b, "choices": choices, "gold": choices.index(a + b)}
+        )
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     texts = [f"{a} + {b} = {a + b}" for a, b in pairs[80:]]
@@ -39,7 +41,9 @@ def make_tokenizer() -> Any:
     core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
-    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", unk_token="<unk>")
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", unk_token="<unk>"
+    )
 
 
 def train(folder: Path, texts: list[str], learning_rate: float) -> None:

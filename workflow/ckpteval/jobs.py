@@ -14,9 +14,18 @@ from ckpteval.core.store import Store
 # Jobs inherit the environment, and so learn of the output without a path in their wildcards.
 OUTPUT_VARIABLE = "CKPTEVAL_OUTPUT"
 CONFIG_VARIABLE = "CKPTEVAL_CONFIG"
+JOBS_VARIABLE = "CKPTEVAL_JOBS"
 
 _PACKAGE = Path(__file__).parent
-_SITE_KEYS = ("gpu_model", "gres", "slurm_partition", "slurm_account", "qos", "constraint", "slurm_extra")
+_SITE_KEYS = (
+    "gpu_model",
+    "gres",
+    "slurm_partition",
+    "slurm_account",
+    "qos",
+    "constraint",
+    "slurm_extra",
+)
 
 
 def workflow_root() -> Path:
@@ -28,6 +37,8 @@ def workflow_root() -> Path:
 def connect(workflow: Any, config: dict[str, Any]) -> "Jobs":
     if not workflow.is_main_process:
         return Jobs(workflow, Store(os.environ[OUTPUT_VARIABLE]), _SITE_KEYS)
+    if given := os.environ.pop(JOBS_VARIABLE, None):
+        return GivenJobs(workflow, Store(os.environ[OUTPUT_VARIABLE]), given.split())
     from ckpteval.controller.pipeline import Pipeline
 
     return Pipeline(workflow, config)
@@ -39,7 +50,9 @@ class Jobs:
     def __init__(self, workflow: Any, store: Store, resource_keys: Collection[str]) -> None:
         self._workflow, self.store = workflow, store
         self._site_keys = [key for key in _SITE_KEYS if key in resource_keys]
-        self._read_plan = cache(lambda job: Pack.model_validate_json(store.plan_file(job).read_bytes()))
+        self._read_plan = cache(
+            lambda job: Pack.model_validate_json(store.plan_file(job).read_bytes())
+        )
         os.environ[OUTPUT_VARIABLE] = str(store.output)
 
     def pack(self, job: str) -> Pack:
@@ -56,6 +69,10 @@ class Jobs:
 
     def finish(self, *, jobs_failed: bool) -> None:
         pass
+
+    def _use_threads(self) -> None:
+        """`run:` rules then share this process, in place of a new Snakemake for each."""
+        self._workflow.execution_settings.use_threads = True
 
     def describe(self, wildcards: Any) -> str:
         members = self.pack(wildcards.job).members
@@ -89,7 +106,32 @@ class Jobs:
         """The command that evaluates a pack. A person can run it too."""
         methods = {method.name for method in self._workflow.deployment_settings.deployment_method}
         python = "python" if "CONDA" in methods else sys.executable
-        return [python, "-P", str(_PACKAGE / "worker/launch.py"), str(self.store.plan_file(wildcards.job))]
+        return [
+            python,
+            "-P",
+            str(_PACKAGE / "worker/launch.py"),
+            str(self.store.plan_file(wildcards.job)),
+        ]
+
+
+class GivenJobs(Jobs):
+    """Runs packs that a watcher has planned. The watcher sees to the tables."""
+
+    def __init__(self, workflow: Any, store: Store, jobs: list[str]) -> None:
+        super().__init__(workflow, store, ())
+        self._packs = list(map(self.pack, jobs))
+        self._site_keys = [
+            k for k in _SITE_KEYS if any(getattr(p.resources, k) for p in self._packs)
+        ]
+
+    def targets(self, wildcards: Any) -> list[str]:
+        self._use_threads()
+        return [str(self.store.receipt_of(pack)) for pack in self._packs]
+
+    def finish(self, *, jobs_failed: bool) -> None:
+        # The watcher keeps this Snakemake's output, and prunes it with the other logs.
+        for log in self._workflow.logger_manager.get_logfile():
+            Path(log).unlink(missing_ok=True)
 
 
 def _for_attempt(resources: Resources, key: str, attempt: int) -> int | str | None:

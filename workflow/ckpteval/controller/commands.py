@@ -1,24 +1,28 @@
 """The commands that look at a project without running it."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
-from ckpteval.controller.display import console, print_grouped, print_problems, print_runs, totals
+from ckpteval.controller.display import console, print_grouped, print_problems, runs_table, totals
+from ckpteval.controller.hold import Hold
+from ckpteval.controller.packing import Timings
 from ckpteval.controller.project import Project
+from ckpteval.controller.requests import Holder, Request
 from ckpteval.controller.scan import Scan, scan
-from ckpteval.controller.status import State, assess_all, outcomes_in, tally
+from ckpteval.controller.status import CheckpointStatus, State, assess_all, outcomes_in, tally
 from ckpteval.controller.tables import STATUS_COLUMNS, status_rows
-from ckpteval.core.errors import count
+from ckpteval.core.errors import UserError, count, did_you_mean, some_of
 
 _LONGEST_PREVIEW = 1500
 _MOST_SKIPPED = 10
 
 
 def check(project: Project) -> None:
-    out, found = console(), scan(project)
+    out, found = console(), scan(project, Hold(project.store))
     for name, task in project.config.tasks.items():
         examples = project.examples[name]
         size = "" if task.RUNS_USER_CODE else f", {count(len(examples), 'example')}"
@@ -28,7 +32,7 @@ def check(project: Project) -> None:
         out.print()
     found.require_checkpoints()
     statuses = assess_all(found)
-    print_runs(out, statuses)
+    out.print(runs_table(statuses))
     out.print()
     _print_skipped(out, found)
     print_grouped(out, statuses, State.PENDING)
@@ -39,28 +43,67 @@ def check(project: Project) -> None:
 
 
 def status(project: Project, *, as_json: bool) -> None:
-    found = scan(project)
+    found = scan(project, Hold(project.store))
     statuses = assess_all(found)
     if as_json:
-        rows: list[dict[str, Any]] = [dict(zip(STATUS_COLUMNS, r, strict=True)) for r in status_rows(statuses)]
+        rows: list[dict[str, Any]] = [
+            dict(zip(STATUS_COLUMNS, r, strict=True)) for r in status_rows(statuses)
+        ]
         print(json.dumps(rows, indent=2))
     else:
         out = console()
-        print_runs(out, statuses)
+        out.print(runs_table(statuses))
         out.print()
         print_grouped(out, statuses, State.RUNNING)
         print_problems(out, found, statuses)
-        if holder := project.store.controller_lock().holder():
-            out.print(f"In use by {holder}.")
+        _print_outlook(out, found, statuses)
         out.print(f"Results: {totals(statuses)}.")
 
 
 def forget_failures(project: Project) -> int:
     """Make the failed results pending again, and return how many there were."""
-    failed = list(outcomes_in(assess_all(scan(project)), State.FAILED))
+    failed = list(outcomes_in(assess_all(scan(project, Hold(project.store))), State.FAILED))
     for each, task, _ in failed:
         project.store.set_failure(each.run.name, each.step, project.tasks[task].key, None)
     return len(failed)
+
+
+def request(project: Project, checkpoint: str) -> Path | None:
+    """Leave a request for RUN@STEP. Returns its target, if the checkpoint has been saved."""
+    name, _, step = checkpoint.rpartition("@")
+    if not name or not step.isdecimal():
+        raise UserError(f'"{checkpoint}" must look like RUN@STEP, such as lr-high@300')
+    runs = {n: run for n, run in scan(project, Hold(project.store)).runs.items() if run.sources}
+    if name not in runs:
+        raise UserError(f'there is no run "{name}"', did_you_mean(name, runs))
+    Request(run=name, step=int(step)).leave(project.store)
+    return project.store.metrics_file(name, int(step)) if int(step) in runs[name].steps() else None
+
+
+def _print_outlook(out: Console, found: Scan, statuses: list[CheckpointStatus]) -> None:
+    holder = Holder.of(found.project.store)
+    out.print(f"In use by {holder}." if holder else "No watcher or run is active.")
+    known = {(status.run.name, status.step) for status in statuses}
+    if unsaved := sorted(found.requests - known):
+        out.print(
+            f"Requested, but not saved yet: {some_of(f'{run}@{step}' for run, step in unsaved)}"
+        )
+    if backlog := [s for s in statuses if any(outcome.work for outcome in s.outcomes.values())]:
+        estimates = list(map(Timings(statuses).seconds, backlog))
+        jobs = min(len(backlog), holder.slots if holder else 1)
+        outlook = "its time is unknown until each task has run once"
+        if None not in estimates:
+            seconds = sum(filter(None, estimates)) / jobs
+            outlook = (
+                f"about {_duration(seconds)} with {count(jobs, 'job')} at a time, queueing aside"
+            )
+        out.print(f"Backlog: {count(len(backlog), 'checkpoint')}; {outlook}.")
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(1, seconds):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
 def _print_field(out: Console, label: str, text: str) -> None:

@@ -1,9 +1,18 @@
 """The config's schema."""
 
 import re
-from typing import TYPE_CHECKING, Annotated, Any, Self, Union
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, Union
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Discriminator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    Tag,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
 from ckpteval.core.errors import did_you_mean
@@ -48,6 +57,23 @@ class Source(Settings):
     model: ModelSettings = Field(default_factory=ModelSettings)
     detect_restarts: bool = True
     """Switch off where checkpoints are copied in out of order and then deleted."""
+
+
+class HoldSettings(Settings):
+    """Keeping checkpoints from the trainer's rotation until they are evaluated."""
+
+    mode: Literal["auto", "copy", "none"] = "auto"
+    """`auto` links where it can, and otherwise copies from runs that are still saving."""
+    max_gb: NonNegativeFloat = 200
+    keep_best: NonNegativeInt = 0
+    """Also keep each run's best few by `primary`."""
+    dir: str | None = None
+    """A folder on another disk. Jobs must be able to read it."""
+
+
+class WatchSettings(Settings):
+    poll: Annotated[Seconds, Field(gt=0)] = 10
+    """Seconds between looks at the runs. Keep it under half the time between two saves."""
 
 
 def _source(value: Any) -> Any:
@@ -96,6 +122,8 @@ class Config(Settings):
     primary: str | None = None
     """The task/metric by which a checkpoint is the best."""
     resources: Resources = Field(default_factory=Resources)
+    hold: HoldSettings = Field(default_factory=HoldSettings)
+    watch: WatchSettings = Field(default_factory=WatchSettings)
 
     @field_validator("output")
     @classmethod
@@ -119,6 +147,9 @@ class Config(Settings):
             if not metric or (known is not None and metric not in known):
                 hint = did_you_mean(metric, known) if known else "write it as task/metric"
                 raise _at(("primary",), f'task "{task}" has no metric "{metric}"; {hint}')
+        if self.hold.keep_best and self.primary_sign() is None:
+            needs = "`higher_is_better` on the primary task" if self.primary else "`primary`"
+            raise _at(("hold", "keep_best"), f"to tell which is best, it needs {needs}")
         return self
 
     def _require_task(self, name: str, place: tuple[str | int, ...]) -> None:

@@ -64,6 +64,11 @@ class ConfigSource:
             lines = [f"{place}: {text}" for place, text in reversed(problems.items())]
             raise UserError("\n".join(lines)) from None
 
+    def output(self) -> Path:
+        """Even where the rest is invalid, so that a watcher can be stopped after a bad edit."""
+        named = _read(self.files[-1]).get("output", Config.model_fields["output"].default)
+        return Path(str(named)).expanduser()
+
     def locate(self, place: Place) -> str:
         """Name a setting for an error: "configs/config.yaml, line 7: tasks.arc.prompt"."""
         dotted = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in place).lstrip(".")

@@ -7,13 +7,14 @@ import re
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from ckpteval.controller.config import Source
 from ckpteval.controller.layouts import LAYOUTS
 from ckpteval.controller.layouts.base import Candidate
 from ckpteval.core.errors import UserError, some_of
-from ckpteval.core.files import Stamp, names_in
+from ckpteval.core.files import Stamp, names_in, stamp
 from ckpteval.core.names import RESULTS_PREFIX
 from ckpteval.core.text import what_is_near
 
@@ -91,29 +92,37 @@ class _Search:
         self._links: list[tuple[str, int]] = []
 
     def candidates(self, base: Path, pattern: str) -> Iterator[Candidate]:
-        for match in _matches(base, pattern):
+        @cache
+        def is_behind_link(folder: str) -> bool:
+            direct = os.path.join(base.resolve(), os.path.relpath(folder or ".", base))
+            return os.path.realpath(folder) != os.path.normpath(direct)
+
+        # Links come last, so that `last -> checkpoint-300` is known by the real name.
+        matches = sorted(_matches(base, pattern), key=lambda m: is_behind_link(os.path.dirname(m)))
+        for match in matches:
             if os.path.isdir(match):
                 yield from self._visit(match, 0)
-            elif (folder := self._folder_of_file(match)) is not None:
-                yield from self._visit(folder, _MAX_DEPTH)
-        # Links come last, so that `last -> checkpoint-300` is known by the real name.
+            else:
+                yield from self._file(match)
         while self._links:
             yield from self._walk(*self._links.pop(0))
 
-    def _folder_of_file(self, path: str) -> str | None:
-        folder, name = os.path.split(path)
-        if any(layout.recognise("", [name]) for layout in LAYOUTS.values()):
-            return folder or "."
-        self._skipped[path] = "not a checkpoint of a known layout"
-        return None
+    def _file(self, path: str) -> Iterator[Candidate]:
+        folder, name = os.path.dirname(path) or ".", os.path.basename(path)
+        if _layout_of("", [name]):  # the weights inside a checkpoint's folder
+            yield from self._visit(folder, _MAX_DEPTH)
+        elif (layout := _layout_of(name, None)) is None or not path.isprintable():
+            self._skipped[ascii(path).strip("'")] = "not a checkpoint of a known layout"
+        elif not _excluded(self._source, path) and (found := stamp(path)):
+            yield Candidate(path, layout, folder, {name: found})
 
     def _visit(self, folder: str, depth: int) -> Iterator[Candidate]:
         if _excluded(self._source, folder) or os.path.basename(folder).startswith(RESULTS_PREFIX):
             return
-        if os.path.islink(folder):
-            self._links.append((folder, depth))
-        else:
+        if not os.path.islink(folder):
             yield from self._walk(folder, depth)
+        elif not Path(folder).parent.resolve().is_relative_to(os.path.realpath(folder)):
+            self._links.append((folder, depth))
 
     def _walk(self, folder: str, depth: int) -> Iterator[Candidate]:
         try:
@@ -129,8 +138,7 @@ class _Search:
             printable = folder.encode(errors="backslashreplace").decode()
             self._skipped[printable] = getattr(error, "strerror", "the name is not valid UTF-8")
             return
-        name, names = os.path.basename(folder), list(files)
-        layout = next((k for k, each in LAYOUTS.items() if each.recognise(name, names)), None)
+        layout = _layout_of(os.path.basename(folder), list(files))
         inner = subfolders if depth < _MAX_DEPTH else []
         below = [c for sub in inner for c in self._visit(os.path.join(folder, sub), depth + 1)]
         # A run's folder often holds the final model too, beside its numbered checkpoints.
@@ -140,7 +148,13 @@ class _Search:
             if not below and depth == 0 and not subfolders:
                 self._skipped[folder] = "not a checkpoint of a known layout"
         elif files or not subfolders:
-            yield Candidate(folder, layout, files)
+            yield Candidate(folder, layout, folder, files)
+
+
+def _layout_of(name: str, file_names: list[str] | None) -> str | None:
+    return next(
+        (key for key, layout in LAYOUTS.items() if layout.recognise(name, file_names)), None
+    )
 
 
 def list_folder(folder: str) -> tuple[dict[str, Stamp], list[str]]:

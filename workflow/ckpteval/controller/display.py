@@ -1,18 +1,24 @@
 """What people read in the terminal. Users' text is never taken for markup."""
 
+import time
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ckpteval.controller.hold import Hold
 from ckpteval.controller.project import Project
+from ckpteval.controller.retention import best_checkpoints
 from ckpteval.controller.scan import Scan
 from ckpteval.controller.status import CheckpointStatus, State, outcomes_in, tally
 from ckpteval.controller.tables import values_of
 from ckpteval.core.errors import count, some_of
+from ckpteval.core.files import read_if_present
 from ckpteval.core.store import PROBLEMS
 
 _COLOURS = {State.FAILED: "red", State.LOST: "yellow", State.STALE: "yellow", State.DONE: "green"}
@@ -21,6 +27,7 @@ _MOST_ROWS = 40
 _MOST_REASONS = 8
 
 
+@cache
 def console(*, stderr: bool = False) -> Console:
     made = Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
     if not made.is_terminal:
@@ -30,6 +37,19 @@ def console(*, stderr: bool = False) -> Console:
 
 def say(text: str, style: str | None = None) -> None:
     console(stderr=True).print(text, style=style)
+
+
+def announce(text: str) -> None:
+    say(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {text}")
+
+
+def explain_unfinished(*logs: Path) -> None:
+    """Show the end of the first of these logs that has anything in it."""
+    for log in logs:
+        lines = (read_if_present(log) or b"").decode(errors="replace").strip().splitlines()
+        if ending := [line for line in lines if "error" in line.lower()][-4:] or lines[-4:]:
+            say("\n  ".join([f"error: a job did not finish. From {log}:", *ending]), "red")
+            return
 
 
 def warn(text: str) -> None:
@@ -48,7 +68,13 @@ def totals(statuses: Iterable[CheckpointStatus]) -> str:
     return ", ".join(f"{counts[s]:,} {s}" for s in State if counts[s]) or "nothing is selected"
 
 
-def print_summary(scan: Scan, statuses: list[CheckpointStatus]) -> None:
+def activity(statuses: list[CheckpointStatus]) -> str:
+    """What the workers are at."""
+    running = outcomes_in(statuses, State.RUNNING)
+    return some_of(dict.fromkeys(f"{s.label} {outcome.reason}" for s, _, outcome in running), 4)
+
+
+def print_summary(scan: Scan, statuses: list[CheckpointStatus], hold: Hold) -> None:
     """The end of a run: the newest results, what went wrong, and where the tables are."""
     out = console(stderr=True)
     store = scan.project.store
@@ -56,6 +82,8 @@ def print_summary(scan: Scan, statuses: list[CheckpointStatus]) -> None:
         out.print()
         out.print(_results_table(newest))
     _print_best(out, scan.project, statuses)
+    if kept := sorted(best_checkpoints(scan.project.config, statuses) & hold.keys()):
+        out.print(f"Kept as best: {some_of(map(hold.folder, kept))}")
     out.print()
     print_problems(out, scan, statuses)
     out.print(f"Results: {totals(statuses)}.")
@@ -63,18 +91,20 @@ def print_summary(scan: Scan, statuses: list[CheckpointStatus]) -> None:
     out.print(f"Tables: {', '.join(str(table) for table in tables if table.exists())}")
 
 
-def print_runs(out: Console, statuses: list[CheckpointStatus]) -> None:
+def runs_table(statuses: list[CheckpointStatus], most: int | None = None) -> Table:
     """One row per run: how many of its results are in each state."""
     by_run = defaultdict(list)
     for status in statuses:
         by_run[status.run.name].append(status)
-    states = [state for state in State if tally(statuses)[state]]
+    states = sorted(tally(statuses), key=list(State).index)
     table = new_table("run", "checkpoints", "steps", *states)
-    for name, each in by_run.items():
+    busiest = sorted(by_run, key=lambda name: -tally(by_run[name])[State.PENDING])[:most]
+    for name in sorted(busiest):
+        each = by_run[name]
         counts = tally(each)
         steps = f"{each[0].step}" + (f" to {each[-1].step}" if len(each) > 1 else "")
         table.add_row(Text(name), str(len(each)), steps, *(str(counts[s] or "") for s in states))
-    out.print(table)
+    return table
 
 
 def print_problems(out: Console, scan: Scan, statuses: list[CheckpointStatus]) -> None:
@@ -91,7 +121,9 @@ def print_problems(out: Console, scan: Scan, statuses: list[CheckpointStatus]) -
     for task, counts in cut.items():
         most = count(max(counts), "input")
         where = count(len(counts), "checkpoint")
-        out.print(f"warning: {task}: {most} truncated to fit the window, in {where}", style="yellow")
+        out.print(
+            f"warning: {task}: {most} truncated to fit the window, in {where}", style="yellow"
+        )
     if stale := tally(statuses)[State.STALE]:
         out.print(f"{count(stale, 'stale result')}: see {store.table_file('stale')}")
     if first := next(outcomes_in(statuses, State.FAILED), None):

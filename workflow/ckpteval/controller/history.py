@@ -28,6 +28,7 @@ class Sighting(BaseModel):
     """A step, as it was when last seen whole."""
 
     path: str
+    layout: str
     epoch: float | None
     files: dict[str, Stamp]
     contents: Contents
@@ -39,6 +40,12 @@ class Sighting(BaseModel):
     hashed: bool = False
     """Whether a worker has hashed the very files that are listed here."""
     changed_in: int = 0
+    not_held: str | None = None
+    """Why the hold does not have it, in case it is lost."""
+
+    @property
+    def folder(self) -> str:
+        return self.own.folder
 
     @property
     def version(self) -> Version:
@@ -55,6 +62,7 @@ class Sighting(BaseModel):
         inputs = {name: value for each in results for name, value in each.inputs.items()}
         return cls(
             path=result.checkpoint,
+            layout="",
             epoch=result.epoch,
             files={},
             contents=Contents(model_type="", weights=[]),
@@ -104,16 +112,18 @@ class History(BaseModel):
         before = self.steps.get(step)
         sighting = Sighting(
             path=candidate.path,
+            layout=candidate.layout,
             epoch=epoch,
             files=candidate.files,
             contents=contents,
-            own=parts_among(candidate.path, candidate.files),
+            own=parts_among(candidate.folder, candidate.files),
             versions=before.versions if before else [],
         )
         if before and before.weights == sighting.weights:
+            sighting.inputs = before.inputs
             sighting.hashed, sighting.changed_in = before.hashed, before.changed_in
         else:
-            sampled = sketch(f"{candidate.path}/{name}" for name in contents.weights)
+            sampled = sketch(f"{candidate.folder}/{name}" for name in contents.weights)
             self.scans = sighting.changed_in = scan
             same = (version for version in reversed(sighting.versions) if version.sketch == sampled)
             sighting.make_current(next(same, None) or sighting.new_version(sampled))

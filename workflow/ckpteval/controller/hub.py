@@ -20,7 +20,7 @@ def local_folder(reference: str, setting: str, wanted: frozenset[str]) -> str:
         return _download(reference, wanted)
     except Exception as error:  # network errors come from several libraries
         raise UserError(
-            f'{setting}: "{reference}" is not a folder, and cannot be had from the Hugging Face Hub',
+            f'{setting}: "{reference}" is not a folder, and cannot be had from the Hub',
             f"{type(error).__name__}: {str(error).strip().splitlines()[0]}",
             what_is_near(path),
         ) from None

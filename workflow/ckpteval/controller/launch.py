@@ -29,4 +29,6 @@ def run_workflow(config: Path, options: Sequence[str]) -> NoReturn:
     """Become Snakemake, so that signals and the exit status are its own."""
     sys.stdout.flush()
     # Not --configfile: Snakemake would read the file first, and explain a mistake less well.
-    os.execve(sys.executable, snakemake_command(options), os.environ | {CONFIG_VARIABLE: str(config)})
+    os.execve(
+        sys.executable, snakemake_command(options), os.environ | {CONFIG_VARIABLE: str(config)}
+    )

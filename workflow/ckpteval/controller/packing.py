@@ -6,17 +6,19 @@ import uuid
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from statistics import fmean
-from typing import Any
 
+from ckpteval.controller.config import Config
+from ckpteval.controller.hold import Hold
 from ckpteval.controller.machine import Machine
-from ckpteval.controller.parts import CONFIG_FILES, TOKENIZER_FILES
-from ckpteval.controller.project import Project
-from ckpteval.controller.status import CheckpointStatus, State, failure_state
-from ckpteval.core.records import Member, ModelFiles, Pack
+from ckpteval.controller.members import member_for
+from ckpteval.controller.scan import Scan
+from ckpteval.controller.status import CheckpointStatus
+from ckpteval.core.records import Pack
 from ckpteval.core.settings import Resources
 
 _USABLE_SHARE = 0.7  # of the time limit: the rest is for start-up and for slower checkpoints
 _UNMEASURED_SECONDS = 300.0  # for a checkpoint, until one like it has been timed
+_LOCAL_TURN = 600.0  # seconds; a watcher's backlog must not keep new checkpoints waiting
 _MOST_MEMBERS = 1000
 
 
@@ -41,52 +43,70 @@ class Timings:
 
 
 def make_packs(
-    project: Project, machine: Machine, pending: list[CheckpointStatus], timings: Timings
+    scan: Scan,
+    hold: Hold,
+    machine: Machine,
+    pending: list[CheckpointStatus],
+    timings: Timings,
+    most: int | None,
 ) -> list[Pack]:
-    """Packs for these checkpoints, the most urgent first."""
-    groups = defaultdict(list)
-    resources_of: dict[str, Resources] = {}
-    for status in newest_first(pending):
-        needs_weights = any(o.work in ("evaluate", "hash") for o in status.outcomes.values())
-        sources = status.run.present.get(status.step)
-        config = project.config
-        resources = config.resources_for(sources[0]) if sources else config.resources
-        key = resources.model_dump_json()
-        resources_of[key] = resources
-        groups[key, needs_weights].append(status)
-    packs = []
-    for (key, needs_weights), statuses in groups.items():
-        resources = resources_of[key]
-        slots = machine.slots(resources) if needs_weights else 1
+    """At most that many packs, the most urgent first."""
+    project, packs = scan.project, list[Pack]()
+    for resources, needs_weights, statuses in _alike(project.config, newest_first(pending)):
+        slots = machine.slots(resources, largest_weights(statuses)) if needs_weights else 1
+        free = slots if most is None else min(slots, most)
         if resources.checkpoints_per_job == "auto":
-            waves = math.ceil(len(statuses) / slots / _most_per_job(statuses, resources, machine, timings))
-            jobs = min(len(statuses), waves * slots)
+            size = _most_per_job(statuses, resources, machine, timings)
+            jobs = min(len(statuses), free * math.ceil(len(statuses) / free / size))
         else:
             jobs = math.ceil(len(statuses) / resources.checkpoints_per_job)
-        shares = _deal(statuses, jobs, slots)
-        threads = machine.threads(resources, len(shares))
-        packs += [
-            Pack(
+        threads = machine.threads(resources, slots, jobs)
+        for share in _deal(statuses, jobs, free)[: most and most - len(packs)]:
+            pack = Pack(
                 id=f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}",
                 output=str(project.store.output),
-                rank=rank,
+                rank=len(packs),
                 resources=resources.model_copy(update={"threads": threads}),
                 needs_weights=needs_weights,
+                on_cluster=needs_weights and machine.cluster_jobs is not None,
                 shared_gpus=machine.gpus,
                 tasks=project.tasks,
-                members=[_member(project, status) for status in share],
+                members=[member_for(project, hold, status) for status in share],
             )
-            for rank, share in enumerate(shares)
-        ]
+            packs.append(pack)
     return packs
 
 
+def _alike(
+    config: Config, statuses: list[CheckpointStatus]
+) -> Iterable[tuple[Resources, bool, list[CheckpointStatus]]]:
+    """The checkpoints that can share a job: what it asks for, and whether it reads weights."""
+    asked = {id(source): config.resources_for(source) for source in config.checkpoints}
+    keys = {source: resources.model_dump_json() for source, resources in asked.items()}
+    groups: dict[tuple[str, bool], tuple[Resources, bool, list[CheckpointStatus]]] = {}
+    for status in statuses:
+        needs_weights = any(o.work in ("evaluate", "hash") for o in status.outcomes.values())
+        source = id(
+            (status.run.present.get(status.step) or status.run.sources or config.checkpoints)[0]
+        )
+        group = groups.setdefault((keys[source], needs_weights), (asked[source], needs_weights, []))
+        group[2].append(status)
+    return groups.values()
+
+
+def largest_weights(statuses: Iterable[CheckpointStatus]) -> int:
+    sightings = (status.run.history.steps[status.step] for status in statuses)
+    return max((sum(size for size, _ in each.weights.values()) for each in sightings), default=0)
+
+
 def newest_first(statuses: list[CheckpointStatus]) -> list[CheckpointStatus]:
-    """Every run's newest checkpoint, then every run's second newest, and so on."""
+    """After any that were requested: every run's newest, every run's second newest, and so on."""
     seen: Counter[str] = Counter()
     ranked = []
     for status in sorted(statuses, key=lambda status: -status.step):
-        ranked.append((seen[status.run.name], status))
+        ranked.append(
+            (-1 if status.step in status.run.requested else seen[status.run.name], status)
+        )
         seen[status.run.name] += 1
     return [status for _, status in sorted(ranked, key=lambda pair: pair[0])]
 
@@ -94,11 +114,15 @@ def newest_first(statuses: list[CheckpointStatus]) -> list[CheckpointStatus]:
 def _most_per_job(
     statuses: list[CheckpointStatus], resources: Resources, machine: Machine, timings: Timings
 ) -> int:
-    if machine.cluster_jobs is None:  # no time limit
+    if machine.cluster_jobs is not None:
+        seconds = resources.runtime * 60 * _USABLE_SHARE
+    elif machine.open_ended:
+        seconds = _LOCAL_TURN
+    else:
         return _MOST_MEMBERS
     estimates = (timings.seconds(status) for status in statuses)
     slowest = max(_UNMEASURED_SECONDS if each is None else each for each in estimates)
-    return max(1, min(_MOST_MEMBERS, int(resources.runtime * 60 * _USABLE_SHARE / (slowest + 1))))
+    return max(1, min(_MOST_MEMBERS, int(seconds / (slowest + 1))))
 
 
 def _deal(statuses: list[CheckpointStatus], jobs: int, slots: int) -> list[list[CheckpointStatus]]:
@@ -109,45 +133,3 @@ def _deal(statuses: list[CheckpointStatus], jobs: int, slots: int) -> list[list[
         start, end = (math.ceil(len(statuses) * job / jobs) for job in (first, first + together))
         shares += [statuses[start + hand : end : together] for hand in range(together)]
     return shares
-
-
-def _member(project: Project, status: CheckpointStatus) -> Member:
-    run, step = status.run, status.step
-    sighting, parts = run.history.steps[step], run.parts.get(step, {})
-    owed = {t: o.work for t, o in status.outcomes.items() if o.state == State.PENDING}
-    weights = {f"{sighting.path}/{name}": stamp for name, stamp in sighting.weights.items()}
-    stamps = dict(weights)
-    for part, names in (("config", CONFIG_FILES), ("tokenizer", TOKENIZER_FILES)):
-        stamps |= parts[part].stamps(names) if part in parts else {}
-    return Member(
-        run=run.name,
-        step=step,
-        epoch=sighting.epoch,
-        checkpoint=sighting.path,
-        run_dir=run.history.run_dir,
-        path=sighting.path,
-        model=ModelFiles(
-            type=run.model.type or sighting.contents.model_type,
-            weights=list(weights),
-            config=parts["config"].folder if "config" in parts else None,
-            tokenizer=parts["tokenizer"].folder if "tokenizer" in parts else None,
-            fast=run.model.fast,
-        ),
-        stamps=stamps,
-        weights_stamp=run.history.weights_stamp(step),
-        inputs=run.inputs(step),
-        state=failure_state(run, step),
-        run_args=_run_args(project, status),
-        tasks=[task for task, work in owed.items() if work != "hash"],
-        hash_for=[task for task, work in owed.items() if work == "hash"],
-    )
-
-
-def _run_args(project: Project, status: CheckpointStatus) -> dict[str, Any] | str:
-    supplier = status.run.parts.get(status.step, {}).get("run_args")
-    if supplier is None or not any(project.config.tasks[t].RUNS_USER_CODE for t in status.outcomes):
-        return {}
-    try:
-        return supplier.run_args()
-    except ValueError as error:
-        return str(error)

@@ -47,6 +47,9 @@ class Parts(Record):
     base: str | None = None
     """The model that training started from, where the config names it."""
 
+    def at(self, folder: str) -> "Parts":
+        return self.model_copy(update={"folder": folder})
+
     def stamps(self, names: frozenset[str]) -> dict[str, Stamp]:
         return {f"{self.folder}/{name}": self.files[name] for name in names & self.files.keys()}
 

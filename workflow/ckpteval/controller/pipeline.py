@@ -2,18 +2,19 @@
 
 import os
 import sys
+import time
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ckpteval.controller.config_file import DEFAULT_CONFIG, ConfigSource
-from ckpteval.controller.display import print_summary, say, totals
+from ckpteval.controller.display import explain_unfinished, print_summary, say, totals
 from ckpteval.controller.machine import Machine, visible_gpus
 from ckpteval.controller.progress import Progress
 from ckpteval.controller.project import Project, store_of
 from ckpteval.controller.session import Session
 from ckpteval.controller.status import CheckpointStatus, State, tally
-from ckpteval.core.errors import UserError, count, report_error, some_of, user_errors
+from ckpteval.core.errors import UserError, count, some_of, user_errors
 from ckpteval.core.records import Pack
 from ckpteval.jobs import CONFIG_VARIABLE, Jobs
 
@@ -27,6 +28,7 @@ class Pipeline(Jobs):
         with user_errors():
             loaded = self._source.load()
             super().__init__(workflow, store_of(loaded), loaded.resource_keys())
+        self._packs: list[Pack] = []
         self._progress: Progress | None = None
         self._by_path: set[Path] | None = set()
         """The checkpoints that were asked for by path; None where all were."""
@@ -37,14 +39,17 @@ class Pipeline(Jobs):
         workflow = self._workflow
         executing = workflow.execution_settings is not None and workflow.executor_plugin is not None
         if executing:
-            # `run:` rules then share this process, in place of a new Snakemake for each.
-            workflow.execution_settings.use_threads = True
+            self._use_threads()
         cores = workflow.global_resources["_cores"].value or 1
         remote = executing and not workflow.local_exec
-        machine = Machine(cores, workflow.nodes or 1) if remote else Machine(cores, gpus=visible_gpus())
+        machine = (
+            Machine(cores, workflow.nodes or 1) if remote else Machine(cores, gpus=visible_gpus())
+        )
         with user_errors():
             project = Project.load(self._source)
-            return Session(project, machine, read_only=not executing or workflow.dryrun)
+            session = Session(project, machine, read_only=not executing or workflow.dryrun)
+            _await_earlier_jobs(session)
+        return session
 
     @cached_property
     def _by_folder(self) -> dict[str, CheckpointStatus]:
@@ -53,16 +58,16 @@ class Pipeline(Jobs):
         return {f"{runs[status.run.name]}@{status.step}": status for status in statuses}
 
     def pack(self, job: str) -> Pack:
-        return self._session.packs[job]
+        return self._session.jobs.packs[job]
 
     def targets(self, wildcards: Any) -> list[str]:
         session, self._by_path = self._session, None
         with user_errors():
-            session.plan(session.statuses)
-        members = [member for pack in session.packs.values() for member in pack.members]
+            self._packs += session.plan(session.statuses)
+        members = [member for pack in self._packs for member in pack.members]
         if session.read_only:
             say(f"Results: {totals(session.statuses)}.")
-        files = [session.receipt_file(pack) for pack in session.packs.values()]
+        files = list(map(self.store.receipt_of, self._packs))
         if len(members) <= _MOST_TARGETS:
             files += [self.store.metrics_file(member.run, member.step) for member in members]
         return list(map(str, files))
@@ -73,18 +78,19 @@ class Pipeline(Jobs):
         with user_errors():
             status = self._status_of(wildcards)
             if not session.pack_of(status):
-                session.plan([session.ask_for(status)])
+                self._packs += session.plan([session.ask_for(status)])
         if self._by_path is not None:
             self._by_path.add(self.store.results_dir(status.run.name, status.step))
         # Snakemake cannot tell an outdated metrics.json from a current one.
-        self._workflow.dag.forcefiles.add(f"{wildcards.folder}/eval-results-{wildcards.step}/metrics.json")
+        self._workflow.dag.forcefiles.add(
+            f"{wildcards.folder}/eval-results-{wildcards.step}/metrics.json"
+        )
         pack = session.pack_of(status)
-        return [str(session.receipt_file(pack))] if pack else []
+        return [str(self.store.receipt_of(pack))] if pack in self._packs else []
 
     def complete(self, wildcards: Any) -> None:
         status = self._status_of(wildcards)
-        patience = self._workflow.execution_settings.latency_wait
-        self._session.complete(status.run.name, status.step, patience)
+        self._session.complete(status.run.name, status.step)
 
     def _status_of(self, wildcards: Any) -> CheckpointStatus:
         folder = os.path.realpath(wildcards.folder)
@@ -100,12 +106,12 @@ class Pipeline(Jobs):
         )
 
     def start(self) -> None:
-        packs = list(self._session.packs.values())
-        if packs:
-            checkpoints = count(sum(len(pack.members) for pack in packs), "checkpoint")
-            say(f"Evaluating {checkpoints} in {count(len(packs), 'job')}; logs: {self.store.log_file('*')}")
-        self._progress = Progress(self.store, packs)
-        self._progress.start()
+        if self._packs:
+            checkpoints = count(sum(len(pack.members) for pack in self._packs), "checkpoint")
+            jobs = count(len(self._packs), "job")
+            say(f"Evaluating {checkpoints} in {jobs}; logs are in {self.store.log_file('').parent}")
+            self._progress = Progress(self._session)
+            self._progress.start()
 
     def finish(self, *, jobs_failed: bool) -> None:
         """Write the tables, whatever has happened. A failed result makes the exit status 1."""
@@ -113,10 +119,16 @@ class Pipeline(Jobs):
         if self._progress:
             self._progress.stop()
         with user_errors():
-            session.refresh()
-            print_summary(session.scan, session.statuses)
-            if jobs_failed:
-                self._explain_failed_jobs()
+            unfinished = [pack for pack in self._packs if not self.store.receipt(pack)]
+            logs = [log for pack in unfinished if (log := self.store.log_file(pack.id)).exists()]
+            if jobs_failed and logs:
+                explain_unfinished(logs[0])
+            if self._packs:
+                for pack in self._packs:
+                    session.jobs.await_landing(pack)
+                session.look()
+            session.publish()
+            print_summary(session.scan, session.statuses, session.hold)
             session.close()
         asked = [
             status
@@ -129,12 +141,20 @@ class Pipeline(Jobs):
         if tally(asked)[State.FAILED]:
             sys.exit(1)
 
-    def _explain_failed_jobs(self) -> None:
-        unfinished = (pack for pack in self._session.packs.values() if not self.store.receipt(pack))
-        logs = (log for pack in unfinished if (log := self.store.log_file(pack.id)).exists())
-        if log := next(logs, None):
-            ending = log.read_text(errors="replace").splitlines()[-5:]
-            report_error(UserError(f"a job did not finish. The end of {log}:", *ending))
+
+def _await_earlier_jobs(session: Session) -> None:
+    """A controller that was killed has left its jobs running. They must not get duplicates."""
+    had_jobs = bool(session.jobs.packs)
+    if (earlier := session.reap()) and not session.read_only:
+        say(f"Waiting for {count(len(earlier), 'job')} that an earlier command started")
+        progress = Progress(session)
+        progress.start()
+        while session.jobs.active():
+            time.sleep(0.5)
+        progress.stop()
+        session.reap()
+    if had_jobs and not session.read_only:
+        session.look()
 
 
 def _config_source(workflow: Any, config: dict[str, Any]) -> ConfigSource:

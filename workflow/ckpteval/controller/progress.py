@@ -1,50 +1,41 @@
-"""Saying how far the jobs are, from the files that they write anyway."""
+"""Keeping the hold and the tables current while a plain run waits, and saying how far it is."""
 
 import threading
 import time
-from collections.abc import Sequence
 
-from ckpteval.controller.display import say
-from ckpteval.core.records import Member, Pack
-from ckpteval.core.store import Store
+from ckpteval.controller.display import activity, announce, totals, warn
+from ckpteval.controller.session import Session
+from ckpteval.core.errors import UserError
 
-_EVERY = 10.0
-_MOST_SHOWN = 4
+_BUSY_SHARE = 0.2  # of the time, at most, goes into scanning a large output
 
 
 class Progress:
-    def __init__(self, store: Store, packs: Sequence[Pack]) -> None:
-        self._store, self._packs = store, packs
+    def __init__(self, session: Session) -> None:
+        self._session = session
         self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._follow, daemon=True)
 
     def start(self) -> None:
-        threading.Thread(target=self._report, daemon=True).start()
+        self._thread.start()
 
     def stop(self) -> None:
         self._stopped.set()
+        self._thread.join()
 
-    def line(self) -> str:
-        members = [(pack, member) for pack in self._packs for member in pack.members]
-        finished, running = 0, []
-        for pack in self._packs:
-            if self._store.receipt(pack):
-                finished += len(pack.members)
-            elif self._store.job_lock(pack.id).holder() is not None:
-                finished += sum(self._has_results_of(pack, member) for member in pack.members)
-                for member in pack.members:
-                    doing = self._store.checkpoint_lock(member.run, member.step).holder()
-                    running += [] if doing is None else [f"{member.run}@{member.step} {doing}"]
-        now = ", ".join(running[:_MOST_SHOWN]) or "waiting for jobs to start"
-        return f"{finished:,} of {len(members):,} checkpoints evaluated; {now}"
-
-    def _has_results_of(self, pack: Pack, member: Member) -> bool:
-        results = self._store.results(member.run, member.step)
-        made = {result.task_key for result in results if result.provenance.job == pack.id}
-        return made >= {pack.tasks[name].key for name in member.tasks}
-
-    def _report(self) -> None:
-        last = ""
-        while self._packs and not self._stopped.wait(_EVERY):
-            if (line := self.line()) != last:
-                say(f"[{time.strftime('%H:%M:%S')}] {line}")
-                last = line
+    def _follow(self) -> None:
+        session, last = self._session, ""
+        pause = poll = session.project.config.watch.poll
+        while not self._stopped.wait(pause):
+            started = time.monotonic()
+            try:
+                session.look()
+                session.publish(views=False)  # those are Snakemake's outputs while it runs
+                doing = activity(session.statuses) or "waiting for jobs"
+                line = f"{totals(session.statuses)}; {doing}"
+                report = announce
+            except (UserError, OSError) as error:
+                line, report = str(error), warn
+            if line != last:
+                report(last := line)
+            pause = max(poll, (time.monotonic() - started) / _BUSY_SHARE)

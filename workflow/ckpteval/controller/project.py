@@ -7,7 +7,7 @@ from pathlib import Path
 from ckpteval.controller.config import Config
 from ckpteval.controller.config_file import ConfigSource
 from ckpteval.core.errors import UserError
-from ckpteval.core.files import write_atomically
+from ckpteval.core.files import Stamp, stamp, write_atomically
 from ckpteval.core.records import PlannedTask
 from ckpteval.core.store import Store
 from ckpteval.tasks.base import Example
@@ -20,14 +20,21 @@ class Project:
     store: Store
     tasks: dict[str, PlannedTask]
     examples: dict[str, list[Example]]
+    stamps: dict[str, Stamp | None]
+    """The files that all this was read from."""
 
     @classmethod
-    def load(cls, source: ConfigSource) -> "Project":
+    def load(cls, source: ConfigSource, in_use: Store | None = None) -> "Project":
+        """`in_use` is the store of a watcher, which a new config must leave as it is."""
+        stamps = {str(file): stamp(file) for file in source.files}
         config = source.load()
-        store = store_of(config)
+        store = in_use or store_of(config)
+        if store_of(config).output != store.output:
+            raise UserError(f"{source.locate(['output'])}: start the watcher again to change this")
         tasks, examples, problems = {}, {}, []
         for name, task in config.tasks.items():
             try:
+                stamps |= {str(file): stamp(file) for file in task.files()}
                 examples[name] = task.prepare()
             except UserError as error:
                 problems.append(f"{source.locate(('tasks', name))}: {error}")
@@ -40,7 +47,7 @@ class Project:
             )
         if problems:
             raise UserError("\n".join(problems))
-        return cls(source, config, store, tasks, examples)
+        return cls(source, config, store, tasks, examples, stamps)
 
     def freeze_examples(self) -> None:
         """Store the rendered examples, so that an edit to the data cannot reach a queued job."""

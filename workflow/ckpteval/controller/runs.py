@@ -3,11 +3,12 @@
 import os
 import time
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ckpteval.controller.config import Config, Source
 from ckpteval.controller.discovery import Found
 from ckpteval.controller.history import History
+from ckpteval.controller.hold import Hold
 from ckpteval.controller.layouts import LAYOUTS
 from ckpteval.controller.layouts.base import Candidate, Incomplete
 from ckpteval.controller.parts import ABSENT, PartFinder, Parts
@@ -36,6 +37,10 @@ class Run:
     """The whole checkpoints on disk, each with the sources that name it."""
     unfinished: dict[int, Unfinished] = field(default_factory=dict)
     gone: set[int] = field(default_factory=set)
+    held: set[int] = field(default_factory=set)
+    requested: set[int] = field(default_factory=set)
+    has_news: bool = False
+    """Whether this scan found weights that an earlier one had not."""
     superseded: dict[int, int] = field(default_factory=dict)
     wanted: dict[int, set[str]] = field(default_factory=dict)
     """The tasks that the selection gives to each step."""
@@ -44,6 +49,7 @@ class Run:
     skipped: dict[str, str] = field(default_factory=dict)
     parts: dict[int, dict[str, Parts]] = field(default_factory=dict)
     newly_hashed: list[int] = field(default_factory=list)
+    _paths_found: set[str] = field(default_factory=set)
 
     @property
     def name(self) -> str:
@@ -56,18 +62,22 @@ class Run:
     def steps(self) -> list[int]:
         return sorted(self.history.steps.keys() | self.unfinished.keys())
 
+    def is_readable(self, step: int) -> bool:
+        return step in self.present or step in self.held
+
+    def tasks(self, config: Config) -> set[str]:
+        """Those that any of its sources is given."""
+        named = (config.tasks if source.tasks is None else source.tasks for source in self.sources)
+        return set[str]().union(*named)
+
     def take_in(self, found: list[tuple[Found, list[Source]]]) -> None:
         """Sort what discovery found into whole and unfinished checkpoints."""
         scan = self.history.scans + 1
-        known = {sighting.path: step for step, sighting in self.history.steps.items()}
         earlier = None
         for item, sources in sorted(found, key=lambda entry: _precedence(entry[0])):
-            path = item.candidate.path
-            step = known.get(path) if item.step is None else item.step
-            before = self.history.steps.get(step) if step is not None else None
+            step = self._seen_before(item)
             try:
-                as_before = before and (before.path, before.files) == (path, item.candidate.files)
-                if not as_before or step in self.present:
+                if step is None or step in self.present:
                     step = self._inspect(item, earlier, sources[0], scan)
             except (Incomplete, OSError) as error:
                 self._note_unfinished(item, error)
@@ -76,6 +86,26 @@ class Run:
                     self.present[step] = sources
                     self.unfinished.pop(step, None)
             earlier = item.candidate
+        self.has_news = self.history.scans == scan > 1
+        self._paths_found = {item.candidate.path for item, _ in found}
+        self._note_abandoned(found)
+
+    def _seen_before(self, item: Found) -> int | None:
+        """The step under which these very files were proved whole."""
+        known, now = self.history.steps, (item.candidate.path, item.candidate.files)
+        steps = reversed(known) if item.step is None else [item.step] if item.step in known else []
+        return next((step for step in steps if (known[step].path, known[step].files) == now), None)
+
+    def _note_abandoned(self, found: list[tuple[Found, list[Source]]]) -> None:
+        for item, _ in found if self.unfinished else ():
+            if item.step in self.unfinished and item.step is not None:
+                written = _last_change(item.candidate)
+                later = (s for s in self.history.steps if s > item.step)
+                passed = (s for s in later if self.history.steps[s].version.saved_at >= written)
+                unfinished = self.unfinished[item.step]
+                if (step := min(passed, default=None)) and unfinished.path == item.candidate.path:
+                    reason = f"abandoned, since step {step} was saved after it: {unfinished.reason}"
+                    self.unfinished[item.step] = replace(unfinished, reason=reason)
 
     def _inspect(
         self, item: Found, earlier: Candidate | None, source: Source, scan: int
@@ -102,26 +132,34 @@ class Run:
         elif item.step not in self.present:
             self.unfinished[item.step] = Unfinished(item.candidate.path, item.epoch, reason)
 
-    def settle_accounts(self, config: Config, store: Store) -> None:
+    def settle_accounts(self, config: Config, store: Store, hold: Hold) -> None:
         """Work out what is gone, what each checkpoint would be evaluated with, and what for."""
         for step, sighting in self.history.steps.items():
             self.learn_digest(step, store)
+            is_held = hold.has(self.history, step)
             if step not in self.present:
-                weights = (f"{sighting.path}/{name}" for name in sighting.contents.weights)
-                if not any(map(os.path.exists, weights)):
+                weights = (f"{sighting.folder}/{name}" for name in sighting.contents.weights)
+                overwritten = sighting.path in self._paths_found and step not in self.unfinished
+                if overwritten or not any(map(os.path.exists, weights)):
                     self.gone.add(step)
                     self.unfinished.pop(step, None)
+                if is_held and not hold.is_intact((self.name, step)):
+                    is_held, sighting.not_held = False, "its held files were changed"
+            if is_held:
+                self.held.add(step)
         if all(source.detect_restarts for source in self.sources):
             self.superseded = self.history.superseded(self.history.steps.keys() - self.gone)
         if self.sources:
             self.history.dtype = self.model.dtype
-            self._find_parts()
+            self._find_parts(hold)
         self.read_dtype(store)
         self._select(config)
 
     def learn_digest(self, step: int, store: Store) -> None:
         sighting = self.history.steps[step]
-        if not sighting.hashed and (known := store.weights_digest(self.history.weights_stamp(step))):
+        if not sighting.hashed and (
+            known := store.weights_digest(self.history.weights_stamp(step))
+        ):
             sighting.learn_digest(known)
             self.newly_hashed.append(step)
 
@@ -132,25 +170,32 @@ class Run:
         """What a result for this step must have read to be current."""
         sighting = self.history.steps[step]
         # Files that changed are trusted again once hashed. For those now gone, samples must do.
-        trusted = sighting.hashed or step not in self.present
+        trusted = sighting.hashed or not self.is_readable(step)
         more = {"weights": sighting.version.digest if trusted else None, "dtype": self.dtype}
         return sighting.inputs | {name: value for name, value in more.items() if value}
 
-    def _find_parts(self) -> None:
-        finder = PartFinder(self.model, self.history.run_dir)
+    def _find_parts(self, hold: Hold) -> None:
+        run_dir = self.history.run_dir
+        finder = PartFinder(
+            self.model, run_dir if os.path.isdir(run_dir) else str(hold.run_dir(self.name))
+        )
         for step, sighting in self.history.steps.items():
             self.parts[step] = found = finder.find(sighting.own)
             # A part that vanished together with the checkpoint has not changed.
-            vanished = {} if step in self.present else sighting.inputs
+            vanished = {} if self.is_readable(step) else sighting.inputs
             sighting.inputs = {
                 name: found[name].digests[name] if name in found else vanished.get(name, ABSENT)
                 for name in _SMALL_INPUTS
             }
 
     def _select(self, config: Config) -> None:
-        wanted = defaultdict(set)
+        wanted: dict[int, set[str]] = defaultdict(set)
         for source in self.sources:
-            present = {s for s, sources in self.present.items() if any(x is source for x in sources)}
+            present = {
+                s for s, sources in self.present.items() if any(x is source for x in sources)
+            }
+            # The trainer may be halfway through deleting one that is held.
+            present |= self.held & (self.gone | self.unfinished.keys())
             steps = (present | self.gone) - self.superseded.keys()
             whole = {step: self.history.steps[step].epoch for step in steps}
             # An unfinished checkpoint may never be finished, so it displaces no whole one.
@@ -168,7 +213,7 @@ class Run:
                     chosen |= _select_by(rules, hoped_for, available) & self.unfinished.keys()
                 for step in chosen:
                     wanted[step].add(name)
-        self.wanted = dict(wanted)
+        self.wanted = wanted | dict.fromkeys(self.requested, self.tasks(config))
 
 
 def _select_by(

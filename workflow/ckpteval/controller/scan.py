@@ -11,7 +11,9 @@ from pydantic import BaseModel
 from ckpteval.controller.config import Source
 from ckpteval.controller.discovery import Found, discover, why_nothing
 from ckpteval.controller.history import History, Sighting
+from ckpteval.controller.hold import Hold
 from ckpteval.controller.project import Project
+from ckpteval.controller.requests import standing_requests
 from ckpteval.controller.runs import Run
 from ckpteval.core.errors import UserError
 from ckpteval.core.files import write_if_changed
@@ -28,6 +30,7 @@ class TaskNames(BaseModel):
 class Scan:
     project: Project
     task_names: TaskNames
+    requests: set[tuple[str, int]]
     runs: dict[str, Run] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
     empty_sources: list[str] = field(default_factory=list)
@@ -46,16 +49,19 @@ class Scan:
                 content = run.history.model_dump_json().encode()
                 write_if_changed(store.history_file(run.name), content, durable=True)
             for step in run.newly_hashed:
-                store.hash_file(run.history.weights_stamp(step)).unlink(missing_ok=True)
+                store.forget_hash(run.history.weights_stamp(step))
+            run.newly_hashed.clear()
 
 
-def scan(project: Project, previous: Scan | None = None) -> Scan:
+def scan(project: Project, hold: Hold, previous: Scan | None = None) -> Scan:
     """Writes nothing. The histories of a `previous` scan are taken over in place of the files'."""
     store = project.store
-    result = Scan(project, _task_names(project))
+    result = Scan(project, _task_names(project), standing_requests(store))
     found = _discover_all(project, result)
     stored = store.stored_runs()
-    for name in sorted(found.keys() | stored.keys()):
+    for name in sorted(
+        found.keys() | stored.keys() | (previous.runs.keys() if previous else set())
+    ):
         earlier = previous.runs.get(name) if previous else None
         history = earlier.history if earlier else _history(store, name, stored.get(name, []))
         entries = list(found.get(name, {}).values())
@@ -69,8 +75,9 @@ def scan(project: Project, previous: Scan | None = None) -> Scan:
                 "make them equal, or give one source a `name` so that the runs are kept apart",
             )
         run = result.runs[name] = Run(history, sources)
+        run.requested = {step for each, step in result.requests if each == name}
         run.take_in(entries)
-        run.settle_accounts(project.config, store)
+        run.settle_accounts(project.config, store, hold)
         result.skipped |= run.skipped
     _describe_empty_sources(result)
     return result
@@ -119,8 +126,10 @@ def _history(store: Store, run: str, stored_steps: list[int]) -> History:
         if step not in history.steps and (results := store.results(run, step)):
             sighting = history.steps[step] = Sighting.from_results(results)
             history.run_dir = history.run_dir or str(Path(sighting.path).parent)
-            if store.fixed_dtype(run) is None:
-                history.dtype = history.dtype or results[-1].inputs.get("dtype")
+            if store.fixed_dtype(run) is None and history.dtype is None:
+                history.dtype = next(
+                    (r.inputs["dtype"] for r in results if "dtype" in r.inputs), None
+                )
     return history
 
 
@@ -138,5 +147,7 @@ def _describe_empty_sources(result: Scan) -> None:
         if not any(source is other for run in active for other in run.sources):
             place = result.project.source.locate(("checkpoints", index))
             skipped = [f"skipped {path}: {why}" for path, why in list(result.skipped.items())[:3]]
-            problem = UserError(f'{place}: no checkpoint matches "{source.path}"', why_nothing(source), *skipped)
+            problem = UserError(
+                f'{place}: no checkpoint matches "{source.path}"', why_nothing(source), *skipped
+            )
             result.empty_sources.append(str(problem))

@@ -23,7 +23,9 @@ def select(
         places = sorted(_marked(rule, positions))
     low, high = rule.min or 0, math.inf if rule.max is None else rule.max
     chosen = [steps[i] for i in places if low - _FUZZ <= positions[i] <= high + _FUZZ]
-    return set([step for step in chosen if step in present][-rule.latest :] if rule.latest else chosen)
+    return set(
+        [step for step in chosen if step in present][-rule.latest :] if rule.latest else chosen
+    )
 
 
 def _position(rule: Select, step: int, epoch: float | None) -> float:

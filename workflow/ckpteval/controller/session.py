@@ -5,11 +5,15 @@ import socket
 import threading
 import time
 from collections.abc import Iterable
-from pathlib import Path
 
+from ckpteval.controller.display import warn
+from ckpteval.controller.hold import Hold
+from ckpteval.controller.inflight import InFlight
 from ckpteval.controller.machine import Machine
 from ckpteval.controller.packing import Timings, make_packs
 from ckpteval.controller.project import Project
+from ckpteval.controller.requests import Holder, forget_served
+from ckpteval.controller.retention import update_hold
 from ckpteval.controller.scan import Scan, scan
 from ckpteval.controller.status import CheckpointStatus, State, assess, assess_all
 from ckpteval.controller.tables import write_tables
@@ -17,34 +21,38 @@ from ckpteval.controller.views import update_view
 from ckpteval.core.errors import UserError
 from ckpteval.core.files import write_atomically
 from ckpteval.core.records import Pack
-from ckpteval.core.store import checkpoint_id
 
 _KEPT_LOGS = 200
+_QUICK_COPY = 0.5
 
 
 class Session:
     """With `read_only`, as in a dry run, it takes no lock and writes nothing."""
 
+    scan: Scan
+    statuses: list[CheckpointStatus]
+
     def __init__(self, project: Project, machine: Machine, *, read_only: bool) -> None:
         self.project, self.machine, self.read_only = project, machine, read_only
         self.store = project.store
-        self.packs: dict[str, Pack] = {}
-        self._pack_of: dict[tuple[str, int], Pack] = {}
         self._lock = self.store.controller_lock()
         self._mutex = threading.RLock()  # Snakemake runs local rules in threads
-        self.asked: dict[tuple[str, int], set[str]] = {}
-        # A new output folder is not made until the scan has shown that it lies in no checkpoint.
+        self._pack_of: dict[tuple[str, int], Pack] = {}
+        self._asked: dict[tuple[str, int], set[str]] = {}
+        self._warnings: set[str] = set()
+        # A new output folder is not made until a scan has shown that it lies in no checkpoint.
         used_before = self.store.work.exists()
         if used_before and not read_only:
             self._take_lock()
-        self.scan: Scan = scan(project)
-        self.scan.require_checkpoints()
+        self.hold, self.jobs = Hold(self.store), InFlight(self.store)
+        self._assess(scan(project, self.hold))
+        if not machine.open_ended:
+            self.scan.require_checkpoints()
         if not read_only:
             if not used_before:
                 self._take_lock()
             project.freeze_examples()
-            self.scan.save()
-        self.statuses = assess_all(self.scan)
+            self._secure()
 
     def _take_lock(self) -> None:
         try:
@@ -53,42 +61,90 @@ class Session:
             raise UserError(f"cannot write to {self.store.output}: {error.strerror}") from None
         if not taken:
             raise UserError(
-                f"{self.store.output} is in use by {self._lock.holder() or 'another command'}",
-                "wait for it to end; `ckpteval status` shows how far it is",
+                f"{self.store.output} is in use by {Holder.of(self.store) or 'another command'}",
+                "`ckpteval status` shows how far it is",
             )
-        since = time.strftime("%Y-%m-%d %H:%M:%S")
-        self._lock.announce(f"process {os.getpid()} on {socket.gethostname()}, since {since}")
+        holder = Holder(
+            watching=self.machine.open_ended,
+            pid=os.getpid(),
+            host=socket.gethostname(),
+            since=time.strftime("%Y-%m-%d %H:%M:%S"),
+            slots=self.machine.slots(self.project.config.resources),
+        )
+        self._lock.announce(holder.model_dump_json())
 
-    def plan(self, statuses: Iterable[CheckpointStatus]) -> list[Pack]:
-        """New packs for those of these checkpoints that have pending results and no pack yet."""
+    def look(self, project: Project | None = None) -> None:
+        """Scan the disk again, under a new config if one is given and proves usable."""
+        with self._mutex:
+            for (name, step), reason in self.hold.failed_copies().items():
+                self.scan.runs[name].history.steps[step].not_held = f"its copy failed: {reason}"
+                warn(f"{name}@{step} could not be copied to the hold: {reason}")
+            self._assess(scan(project or self.project, self.hold, self.scan))
+            if project is not None:
+                project.freeze_examples()
+                self.project = project
+            self._secure()
+
+    def _assess(self, found: Scan) -> None:
+        for (run, step), tasks in self._asked.items():
+            found.runs[run].wanted[step] = tasks
+        self.scan, self.statuses = found, assess_all(found)
+
+    def _secure(self) -> None:
+        """Hold what is owed. What was seen is saved first: a held checkpoint is known by that."""
+        self.scan.save()
+        warnings = update_hold(self.hold, self.scan, self.statuses)
+        for text in warnings - self._warnings:
+            warn(text)
+        self._warnings = warnings
+        self.hold.await_copies(_QUICK_COPY)
+
+    def publish(self, *, views: bool = True) -> None:
+        """Bring the tables, and the eval-results directories, up to date with the last look."""
+        with self._mutex:
+            for status in self.statuses if views else ():
+                update_view(self.store, status)
+            write_tables(self.store, self.statuses)
+            forget_served(self.store, self.statuses)
+
+    def plan(self, statuses: Iterable[CheckpointStatus], most: int | None = None) -> list[Pack]:
+        """New packs for those of these checkpoints that have pending results and no pack."""
         pending = [s for s in statuses if s.tasks_in(State.PENDING) and not self.pack_of(s)]
-        packs = make_packs(self.project, self.machine, pending, Timings(self.statuses))
+        if not pending:
+            return []
+        packs = make_packs(
+            self.scan, self.hold, self.machine, pending, Timings(self.statuses), most
+        )
         for pack in packs:
-            self.packs[pack.id] = pack
-            self._pack_of |= {(member.run, member.step): pack for member in pack.members}
             if not self.read_only:
                 write_atomically(self.store.plan_file(pack.id), pack.to_json())
+            self.jobs.packs[pack.id] = pack
+            self._pack_of |= {(member.run, member.step): pack for member in pack.members}
         return packs
 
     def pack_of(self, status: CheckpointStatus) -> Pack | None:
         return self._pack_of.get((status.run.name, status.step))
 
-    def receipt_file(self, pack: Pack) -> Path:
-        return self.store.receipt_file(pack.id, needs_weights=pack.needs_weights)
+    def reap(self) -> list[Pack]:
+        """Forget the jobs that have ended, and return the others. Look again before planning."""
+        active = self.jobs.active()
+        ids = {pack.id for pack in active}
+        self._pack_of = {(m.run, m.step): pack for pack in active for m in pack.members}
+        if not self.read_only:
+            self.jobs.clear([pack for pack in self.jobs.packs.values() if pack.id not in ids])
+        return active
 
     def ask_for(self, status: CheckpointStatus) -> CheckpointStatus:
         """Select a checkpoint that the selection leaves out."""
-        run = status.run
-        if not run.wanted.get(status.step):
-            named = (source.tasks or self.project.tasks for source in run.sources)
-            self.asked[run.name, status.step] = run.wanted[status.step] = set().union(*named)
-        return assess(self.scan, run, status.step)
+        run, step = self.scan.runs[status.run.name], status.step
+        if not run.wanted.get(step):
+            self._asked[run.name, step] = run.wanted[step] = run.tasks(self.project.config)
+        return assess(self.scan, run, step)
 
-    def complete(self, run_name: str, step: int, patience: float) -> None:
+    def complete(self, run_name: str, step: int) -> None:
         """Bring one eval-results directory up to date, once its job has ended."""
-        pack = self._pack_of.get((run_name, step))
-        if pack and (receipt := self.store.receipt(pack)):
-            _await_files(receipt.files.get(checkpoint_id(run_name, step), []), patience)
+        if pack := self._pack_of.get((run_name, step)):
+            self.jobs.await_landing(pack)
         with self._mutex:
             run = self.scan.runs[run_name]
             if step in run.history.steps:
@@ -96,27 +152,14 @@ class Session:
             run.read_dtype(self.store)
             update_view(self.store, assess(self.scan, run, step), even_if_empty=True)
 
-    def refresh(self) -> None:
-        """Look at the disk again, and bring every view and table up to date."""
-        with self._mutex:
-            self.scan = scan(self.project, self.scan)
-            for (run, step), tasks in self.asked.items():
-                self.scan.runs[run].wanted[step] = tasks
-            self.scan.save()
-            self.statuses = assess_all(self.scan)
-            for status in self.statuses:
-                update_view(self.store, status)
-            write_tables(self.store, self.statuses)
+    def tidy(self) -> None:
+        plans = [self.project.tasks, *(pack.tasks for pack in self.jobs.packs.values())]
+        self.store.tidy({task.key for plan in plans for task in plan.values()}, _KEPT_LOGS)
 
     def close(self) -> None:
-        for pack in self.packs.values():
-            self.store.clear_job(pack)
-        self.store.tidy({task.key for task in self.project.tasks.values()}, _KEPT_LOGS)
-        self._lock.release()
-
-
-def _await_files(paths: list[str], patience: float) -> None:
-    """A network file system can show a job's receipt before its results."""
-    deadline = time.monotonic() + patience
-    while not all(map(os.path.exists, paths)) and time.monotonic() < deadline:
-        time.sleep(0.5)
+        if not self.read_only:
+            self.hold.await_copies(None)
+            self.reap()
+            self.scan.save()
+            self.tidy()
+            self._lock.release()

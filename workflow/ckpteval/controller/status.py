@@ -107,14 +107,14 @@ class _Assessment:
         old = self._outdated(task)
         if task.outputs_among(self._results, self._inputs) and (wanted or old):
             return self._owed(task, "rescore", "the stored outputs will be scored again")
-        if step in run.present and wanted:
+        if run.is_readable(step) and wanted:
             return self._owed(task, "evaluate", self._why_outdated(task, old) if old else "")
-        if step in run.present and old and "weights" not in self._inputs:
+        if run.is_readable(step) and old and "weights" not in self._inputs:
             return self._owed(task, "hash", self._why_outdated(task, old))
         if step in run.unfinished and wanted:
             return Outcome(State.INCOMPLETE, run.unfinished[step].reason)
         if old:
-            obstacle = "is gone" if step in run.gone else "is not selected"
+            obstacle = "is gone" if step in run.gone and step not in run.held else "is not selected"
             reason = f"{self._why_outdated(task, old)}, and the checkpoint {obstacle}"
             return Outcome(State.STALE, reason, old)
         return Outcome(State.LOST, self._why_lost(task)) if wanted else None
@@ -148,14 +148,20 @@ class _Assessment:
 
     def _why_outdated(self, task: PlannedTask, old: Result) -> str:
         changed = ["task"] * (old.task_key != task.key) + old.changed_inputs(self._inputs)
-        if changed == ["weights"] and "weights" not in self._inputs and self._step in self._run.present:
+        if (
+            changed == ["weights"]
+            and "weights" not in self._inputs
+            and self._run.is_readable(self._step)
+        ):
             return "the weight files changed on disk; their content will be compared"
         return f"the {' and '.join(changed).replace('_', ' ')} changed"
 
     def _why_lost(self, task: PlannedTask) -> str:
         failure = self._failures.get(task.key)
         earlier = f"; before that: {failure.reason}" if failure else ""
-        return f"the checkpoint was deleted before it had this result{earlier}"
+        unheld = self._sighting and self._sighting.not_held
+        why = f", and was not held: {unheld}" if unheld else ""
+        return f"the checkpoint was deleted before it had this result{why}{earlier}"
 
     def _remarks(self, result: Result) -> str:
         remarks = []

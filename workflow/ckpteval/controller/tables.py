@@ -68,7 +68,9 @@ def _write(store: Store, name: str, columns: Sequence[str], rows: list[Row]) -> 
     table = pd.DataFrame(rows, columns=list(map(_defuse, columns)), dtype=object)
     for column in {"run", "task", "metric", "reason", "checkpoint"}.intersection(columns):
         table[column] = table[column].map(_defuse)
-    write_if_changed(store.table_file(name), table.to_csv(index=False, lineterminator="\n").encode())
+    write_if_changed(
+        store.table_file(name), table.to_csv(index=False, lineterminator="\n").encode()
+    )
 
 
 def _defuse(text: str) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic_core import to_json
 
 from ckpteval.controller.status import CheckpointStatus, State
-from ckpteval.core.files import names_in, partial_path, read_if_present, write_if_changed
+from ckpteval.core.files import names_in, partial_path, write_if_changed
 from ckpteval.core.names import safe_name
 from ckpteval.core.records import FORMAT
 from ckpteval.core.store import METRICS, PROBLEMS, Store
@@ -17,23 +17,25 @@ from ckpteval.core.store import METRICS, PROBLEMS, Store
 def update_view(store: Store, status: CheckpointStatus, *, even_if_empty: bool = False) -> None:
     folder = store.results_dir(status.run.name, status.step)
     results = status.results()
+    _update_problems(folder / PROBLEMS, status)
     if results or even_if_empty:
-        content = _metrics_json(store, status)
-        if read_if_present(folder / METRICS) == content:
+        if not write_if_changed(folder / METRICS, _metrics_json(store, status)):
             return
-        write_if_changed(folder / METRICS, content)
     else:
         (folder / METRICS).unlink(missing_ok=True)
     _update_links(store, folder, {safe_name(t): store.result_link(r) for t, r in results.items()})
+    if not (results or even_if_empty):
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
+def _update_problems(log: Path, status: CheckpointStatus) -> None:
     failures = [(task, status.outcomes[task]) for task in status.tasks_in(State.FAILED)]
     if failures:
         text = "\n".join(f"{task}: {each.reason}\n{each.details}" for task, each in failures)
-        write_if_changed(folder / PROBLEMS, text.encode())
+        write_if_changed(log, text.encode(errors="backslashreplace"))
     else:
-        (folder / PROBLEMS).unlink(missing_ok=True)
-    if not results:
-        with contextlib.suppress(OSError):
-            folder.rmdir()
+        log.unlink(missing_ok=True)
 
 
 def _metrics_json(store: Store, status: CheckpointStatus) -> bytes:

@@ -17,7 +17,7 @@ def stamp(path: str | Path) -> Stamp | None:
     return status.st_size, status.st_mtime_ns
 
 
-def changed_files(stamps: Mapping[str, Stamp]) -> dict[str, Stamp | None]:
+def changed_files(stamps: Mapping[str, Stamp | None]) -> dict[str, Stamp | None]:
     """The files that no longer have these stamps, with their new ones (None: deleted)."""
     return {path: now for path, before in stamps.items() if (now := stamp(path)) != before}
 

@@ -4,6 +4,8 @@ import errno
 import fcntl
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
@@ -39,6 +41,17 @@ class Lock:
     def release(self) -> None:
         if self._descriptor is not None:
             self.path.unlink(missing_ok=True)
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    @contextmanager
+    def to_hand_over(self) -> Iterator[int]:
+        """The lock's descriptor, for a child process to inherit. It is then the child's alone."""
+        self.acquire(patience=float("inf"))
+        assert self._descriptor is not None
+        try:
+            yield self._descriptor
+        finally:
             os.close(self._descriptor)
             self._descriptor = None
 

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from ckpteval.core.digest import digest
-from ckpteval.core.files import Stamp
+from ckpteval.core.files import Stamp, changed_files
 from ckpteval.core.settings import Resources
 
 FORMAT = 1
@@ -116,15 +116,17 @@ class PlannedTask(Record):
         return next((r for r in alike if not r.changed_inputs(inputs)), None)
 
 
-class ModelFiles(Record):
-    """Where a worker finds each part of a model. Every path is local."""
+class Location(Record):
+    """One place from which a checkpoint can be read, and where its other parts then lie."""
 
-    type: str
+    path: str
+    run_dir: str
     weights: list[str]
     config: str | None
     """The folder that holds config.json."""
     tokenizer: str | None
-    fast: bool = True
+    stamps: dict[str, Stamp]
+    """Every file that loading it reads, as the controller saw it."""
 
 
 class Member(Record):
@@ -135,12 +137,10 @@ class Member(Record):
     epoch: float | None
     checkpoint: str
     """The path under which the trainer saved it."""
-    run_dir: str
-    path: str
-    """The path to read."""
-    model: ModelFiles
-    stamps: dict[str, Stamp]
-    """Every file that the job may read, as the controller saw it."""
+    model_type: str
+    fast: bool
+    locations: list[Location]
+    """The held copy, if there is or will be one, then the original."""
     weights_stamp: str
     """Names this version of the weight files until a worker has hashed them."""
     inputs: dict[str, str]
@@ -153,6 +153,11 @@ class Member(Record):
     hash_for: list[str] = []
     """Tasks that are not to run, but whose stored results wait for the weights' hash."""
 
+    def location(self) -> Location:
+        """The first that is as it was planned; or else the original, whose changes tell why."""
+        intact = (each for each in self.locations[:-1] if not changed_files(each.stamps))
+        return next(intact, self.locations[-1])
+
 
 class Pack(Record):
     """The frozen plan of one job."""
@@ -164,6 +169,7 @@ class Pack(Record):
     resources: Resources
     needs_weights: bool
     """False where the job only scores stored outputs again, which it does on the controller."""
+    on_cluster: bool
     shared_gpus: list[str]
     """The devices to take turns on, where no scheduler assigns them."""
     tasks: dict[str, PlannedTask]
@@ -173,5 +179,7 @@ class Pack(Record):
 class Receipt(Record):
     """A job's only declared output."""
 
-    files: dict[str, list[str]]
-    """What the job wrote for each checkpoint, for a reader whose file system lags behind."""
+    files: list[str]
+    """What the job wrote, for a reader whose file system lags behind."""
+    hashes: dict[str, str]
+    """The weights' digests, by `Member.weights_stamp`."""

@@ -35,11 +35,12 @@ def checkpoint_id(run: str, step: int) -> str:
 
 
 class Store:
-    """Results lie in the runs' folders. All that is in `.ckpteval` can be made again."""
+    """Results lie in the runs' folders. No result depends on what is in `.ckpteval`."""
 
     def __init__(self, output: str | Path) -> None:
         self.output = Path(output)
         self.work = self.output / ".ckpteval"
+        self.hashes_reported: dict[str, str] = {}
         self._results_read: dict[str, Result] = {}
 
     def run_dir(self, run: str) -> Path:
@@ -133,8 +134,11 @@ class Store:
         history = read_record(f"{folder}/{_HISTORY}", _OfRun)
         return history.run if history else None
 
+    def dtype_file(self, run: str) -> Path:
+        return self.run_dir(run) / ".dtype"
+
     def fixed_dtype(self, run: str) -> str | None:
-        content = files.read_if_present(self.run_dir(run) / ".dtype")
+        content = files.read_if_present(self.dtype_file(run))
         return content.decode() if content else None
 
     def fix_dtype(self, run: str, dtype: str) -> None:
@@ -142,7 +146,7 @@ class Store:
         if self.fixed_dtype(run) is None:
             with self._lock(f"dtype-{digest(run)}"):
                 if self.fixed_dtype(run) is None:
-                    files.write_atomically(self.run_dir(run) / ".dtype", dtype.encode())
+                    files.write_atomically(self.dtype_file(run), dtype.encode())
 
     # What workers tell the controller besides results
 
@@ -151,7 +155,11 @@ class Store:
 
     def weights_digest(self, weights_stamp: str) -> str | None:
         content = files.read_if_present(self.hash_file(weights_stamp))
-        return content.decode() if content else None
+        return content.decode() if content else self.hashes_reported.get(weights_stamp)
+
+    def forget_hash(self, weights_stamp: str) -> None:
+        self.hashes_reported.pop(weights_stamp, None)
+        self.hash_file(weights_stamp).unlink(missing_ok=True)
 
     def failures_file(self, run: str, step: int) -> Path:
         return self.work / "failures" / f"{checkpoint_id(run, step)}.json"
@@ -175,11 +183,38 @@ class Store:
     def job_lock(self, job: str) -> Lock:
         return self._lock(f"job-{job}")
 
+    def submission_lock(self, job: str) -> Lock:
+        """Held by the Snakemake to which a watcher has given the job."""
+        return self._lock(f"submission-{job}")
+
     def checkpoint_lock(self, run: str, step: int) -> Lock:
         return self._lock(f"checkpoint-{checkpoint_id(run, step)}")
 
     def _lock(self, name: str) -> Lock:
         return Lock(self.work / "locks" / name)
+
+    # Steering
+
+    def request_file(self, run: str, step: int) -> Path:
+        return self.work / "requests" / f"{checkpoint_id(run, step)}.json"
+
+    def request_files(self) -> list[Path]:
+        names = files.names_in(self.work / "requests")
+        return [self.work / "requests" / name for name in names if name.endswith(".json")]
+
+    def stop_file(self) -> Path:
+        return self.work / "requests" / "stop"
+
+    def give_way_file(self, job: str) -> Path:
+        """Asks a job to end before its next checkpoint."""
+        return self.work / "receipts" / f"{job}.give-way"
+
+    def busy_folders(self) -> list[Path]:
+        """Whatever a job or another command does changes one of these."""
+        return [self.work / name for name in ("failures", "receipts", "requests")]
+
+    def hold_dir(self) -> Path:
+        return self.work / "hold"
 
     # Jobs
 
@@ -198,8 +233,11 @@ class Store:
     def task_names_file(self) -> Path:
         return self.work / "task-names.json"
 
+    def receipt_of(self, pack: Pack) -> Path:
+        return self.receipt_file(pack.id, needs_weights=pack.needs_weights)
+
     def receipt(self, pack: Pack) -> Receipt | None:
-        return read_record(self.receipt_file(pack.id, needs_weights=pack.needs_weights), Receipt)
+        return read_record(self.receipt_of(pack), Receipt)
 
     def unfinished_jobs(self) -> list[str]:
         """The jobs whose plans have not been cleared away."""
@@ -209,8 +247,14 @@ class Store:
         """Remove what a job that has ended left behind, except its log."""
         for draft in (self.work / "drafts").glob(f"{pack.id}-*"):
             shutil.rmtree(draft, ignore_errors=True)
-        self.receipt_file(pack.id, needs_weights=pack.needs_weights).unlink(missing_ok=True)
-        self.plan_file(pack.id).unlink(missing_ok=True)
+        locks = (self.job_lock(pack.id).path, self.submission_lock(pack.id).path)
+        for path in (
+            *locks,
+            self.give_way_file(pack.id),
+            self.receipt_of(pack),
+            self.plan_file(pack.id),
+        ):
+            path.unlink(missing_ok=True)
 
     def tidy(self, task_keys: set[str], keep_logs: int) -> None:
         """Remove the examples of other tasks, and the oldest logs."""

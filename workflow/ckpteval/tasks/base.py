@@ -41,6 +41,8 @@ class Subject(Protocol):
 
     def run_args(self) -> dict[str, Any]: ...
 
+    def run_dir(self) -> Path: ...
+
     def path(self) -> Path:
         """The checkpoint's own files, all of which then count as read."""
 
@@ -65,6 +67,10 @@ class Task(Settings):
     """Narrows the source's selection for this task."""
     higher_is_better: bool | None = None
     """The direction of this task's `primary` metric, where its name does not tell."""
+
+    @abstractmethod
+    def files(self) -> list[Path]:
+        """The local files that `prepare` reads. A watcher prepares again when one changes."""
 
     @abstractmethod
     def prepare(self) -> list[Example]:

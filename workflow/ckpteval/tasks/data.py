@@ -76,7 +76,7 @@ def _json_row(value: object, place: str, columns: Columns) -> Row:
     if columns and isinstance(value, list) and len(value) == len(columns):
         value = dict(zip(columns, value, strict=True))
     if not isinstance(value, dict):
-        raise UserError(f"{place}: a row must be an object, like {{\"text\": \"...\"}}")
+        raise UserError(f'{place}: a row must be an object, like {{"text": "..."}}')
     return Row(value, place)
 
 

@@ -4,6 +4,7 @@ import random
 from abc import abstractmethod
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 from typing import ClassVar, Literal, Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
@@ -26,6 +27,9 @@ class DataTask(Task):
     """Use only the first rows."""
     max_length: PositiveInt | None = None
     """A window narrower than the model's, in tokens."""
+
+    def files(self) -> list[Path]:
+        return _local(self.data)
 
     def rows(self) -> list[Row]:
         return read_rows(self.data, self.columns, self.limit)
@@ -78,6 +82,9 @@ class PromptedTask(DataTask):
             raise ValueError("`system` needs `chat: true`; or put that text in `prompt`")
         return self
 
+    def files(self) -> list[Path]:
+        return super().files() + _local(self.fewshot.data if self.fewshot else None)
+
     def uses_chat(self) -> bool:
         return self.chat
 
@@ -123,6 +130,10 @@ class PromptedTask(DataTask):
     def preview(self, examples: list[Example]) -> dict[str, str]:
         prompt = self.full_prompt(examples[0])
         return {"prompt": as_text(prompt), "answer": self.solution(examples[0])}
+
+
+def _local(data: Data | None) -> list[Path]:
+    return [Path(data).expanduser()] if isinstance(data, str) else []
 
 
 def as_text(prompt: Prompt) -> str:

@@ -27,7 +27,7 @@ class Context:
     def __init__(self, subject: Subject, options: dict[str, Any]) -> None:
         self._subject = subject
         self.run = subject.member.run
-        self.run_dir = Path(subject.member.run_dir)
+        self.run_dir = subject.run_dir()
         self.step = subject.member.step
         self.epoch = subject.member.epoch
         self.options = copy.deepcopy(options)
@@ -82,16 +82,21 @@ class PythonTask(Task):
     version: str | None = None
     """Stands in for the source code: the task then reruns only when this changes."""
 
+    def files(self) -> list[Path]:
+        code = [] if self.version is not None else UserFunction.find(self.function).sources()
+        return [*code, *self._data_files()]
+
+    def _data_files(self) -> list[Path]:
+        return [file for pattern in self.depends_on for file in _files(pattern)]
+
     def prepare(self) -> list[Example]:
         function = UserFunction.find(self.function)
         function.check()
-        data = [file for pattern in self.depends_on for file in _files(pattern)]
-        code = [] if self.version is not None else list(function.sources())
-        stamps = {str(file): stamp(file) for file in (*code, *data)}
+        stamps = {str(file): stamp(file) for file in self.files()}
         content = {
             "function": function.name,
-            "source": function.digest() if code else None,
-            "depends_on": digest_files(data),
+            "source": function.digest() if self.version is None else None,
+            "depends_on": digest_files(self._data_files()),
         }
         return [{"content": content, "stamps": stamps, "uses_torch": function.imports("torch")}]
 

@@ -1,4 +1,4 @@
-"""What a task may ask of an engine. Tasks deal in text; only the engine knows tokens and batches."""
+"""What a task may ask of an engine. Tasks deal in text; only engines tokenise and batch."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol

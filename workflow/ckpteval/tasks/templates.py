@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ckpteval.core.errors import UserError
+from ckpteval.core.errors import UserError, some_of
 from ckpteval.tasks.data import Row
 
 
@@ -50,6 +50,6 @@ def render_varying(template: str, row: Row, setting: str) -> str:
     if template and template not in row.fields and not re.search(r"\{[{%]", template):
         raise UserError(
             f'{setting} is "{template}", which uses no field and would be the same for every row',
-            f'write a field as "{{{{ name }}}}"; {row.place} has: {", ".join(map(str, row.fields))}',
+            f'write a field as "{{{{ name }}}}"; {row.place} has: {some_of(row.fields, 20)}',
         )
     return render(template, row, setting)

@@ -79,7 +79,9 @@ def _sacrebleu(name: str, outputs: list[str], targets: list[list[str]]) -> tuple
 
     metric = getattr(sacrebleu, name)()
     most = max(map(len, targets))
-    streams = [[options[i] if i < len(options) else None for options in targets] for i in range(most)]
+    streams = [
+        [options[i] if i < len(options) else None for options in targets] for i in range(most)
+    ]
     # These two are what sacrebleu's own significance tests resample with.
     counts = metric._extract_corpus_statistics(outputs, streams)
     return estimates.corpus(counts, lambda s: metric._compute_score_from_stats(s).score), counts

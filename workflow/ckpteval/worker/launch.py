@@ -9,7 +9,9 @@ from pathlib import Path
 
 
 def main() -> int:
-    spec = importlib.util.spec_from_file_location("ckpteval", Path(__file__).parents[1] / "__init__.py")
+    spec = importlib.util.spec_from_file_location(
+        "ckpteval", Path(__file__).parents[1] / "__init__.py"
+    )
     assert spec and spec.loader
     sys.modules["ckpteval"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["ckpteval"])

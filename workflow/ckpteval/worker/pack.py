@@ -17,7 +17,7 @@ from typing import NamedTuple
 from ckpteval.core.errors import InputsChanged, UserError
 from ckpteval.core.locks import Lock
 from ckpteval.core.records import Failure, Member, Pack, PlannedTask, Provenance, Receipt, Result
-from ckpteval.core.store import Store, checkpoint_id
+from ckpteval.core.store import Store
 from ckpteval.tasks import TASK_TYPES
 from ckpteval.tasks.base import Example, Scores, Task
 from ckpteval.worker.runtime import JobError, Runtime, is_job_error, library_versions
@@ -70,11 +70,20 @@ class PackRunner:
         members = self._pack.members
         # A checkpoint at which an earlier attempt died goes last, in case it does that again.
         order = sorted(range(len(members)), key=lambda index: self._deaths(members[index]))
-        for place, index in enumerate(order):
-            member = members[index]
-            for upcoming in order[place : place + 2]:
+        while order and not self._store.give_way_file(self._pack.id).exists():
+            if requested := set(self._store.request_files()):
+                order.sort(
+                    key=lambda i: (
+                        self._store.request_file(members[i].run, members[i].step) not in requested
+                    )
+                )
+            for upcoming in order[:2]:
                 self._hasher.start(members[upcoming])
-            log.info("[%d/%d] %s@%s", place + 1, len(members), member.run, member.step)
+            index = order.pop(0)
+            member = members[index]
+            log.info(
+                "[%d/%d] %s@%s", len(members) - len(order), len(members), member.run, member.step
+            )
             with self._store.checkpoint_lock(member.run, member.step) as lock:
                 checkpoint = Checkpoint(member, self._runtime, self._hasher, self._store)
                 for name in sorted([*member.tasks, *member.hash_for], key=self._turn):
@@ -119,7 +128,9 @@ class PackRunner:
             if is_job_error(error):
                 raise JobError(str(error)) from error
             if isinstance(error, InputsChanged) or checkpoint.changed():
-                log.warning("%s: left for the next run: %s", planned.name, checkpoint.changed() or error)
+                log.warning(
+                    "%s: left for the next run: %s", planned.name, checkpoint.changed() or error
+                )
             else:
                 failure = _failure_from(error, member)
                 log.error("%s failed: %s", planned.name, failure.details or failure.reason)
@@ -205,18 +216,23 @@ class _Announcer:
 
 
 def receipt_for(pack: Pack, store: Store) -> Receipt:
-    files = {}
+    files, hashes = set[Path](), {}
     for member in pack.members:
-        results = store.results(member.run, member.step)
-        files[checkpoint_id(member.run, member.step)] = [str(store.result_file(r)) for r in results]
-    return Receipt(files=files)
+        results = (r for r in store.results(member.run, member.step) if r.provenance.job == pack.id)
+        notes = (store.failures_file(member.run, member.step), store.dtype_file(member.run))
+        files |= {*map(store.result_file, results), *filter(Path.exists, notes)}
+        if known := store.weights_digest(member.weights_stamp):
+            hashes[member.weights_stamp] = known
+    return Receipt(files=sorted(map(str, files)), hashes=hashes)
 
 
 def _failure_from(error: BaseException, member: Member) -> Failure:
     if isinstance(error, UserError):
         return Failure(state=member.state, reason=str(error))
     reason = f"{type(error).__name__}: {error}"[:1000]
-    return Failure(state=member.state, reason=reason, details="".join(traceback.format_exception(error)))
+    return Failure(
+        state=member.state, reason=reason, details="".join(traceback.format_exception(error))
+    )
 
 
 def _brief(result: Result) -> str:

@@ -35,7 +35,9 @@ def is_job_error(error: BaseException) -> bool:
 
 
 def library_versions() -> dict[str, str]:
-    loaded = {name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules}
+    loaded = {
+        name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules
+    }
     return {"ckpteval": ckpteval.__version__, "python": platform.python_version(), **loaded}
 
 
@@ -64,13 +66,15 @@ class Runtime:
 
             torch.manual_seed(0)
             if not torch.cuda.is_available():
-                log.info("no CUDA device found; using the CPU with %d threads", torch.get_num_threads())
+                log.info(
+                    "no CUDA device found; using the CPU with %d threads", torch.get_num_threads()
+                )
                 return "cpu"
             torch.backends.cudnn.benchmark = False
             torch.backends.cudnn.deterministic = True
             torch.backends.cudnn.allow_tf32 = False  # it would lower the precision unasked
             torch.use_deterministic_algorithms(True, warn_only=True)
-            torch.utils.deterministic.fill_uninitialized_memory = False
+            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
             torch.zeros(1, device="cuda:0")  # a faulty GPU shows here, before any checkpoint
             log.info("using %d x %s", torch.cuda.device_count(), torch.cuda.get_device_name(0))
             return "cuda:0"

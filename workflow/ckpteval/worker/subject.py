@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Hasher:
-    """Hashes weights in the background, which also draws the next checkpoint into the page cache."""
+    """Hashes weights in the background, which draws the next checkpoint into the page cache."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -33,13 +33,19 @@ class Hasher:
 
     def digest(self, member: Member) -> str:
         self.start(member)
-        return member.inputs.get("weights") or self._started[member.weights_stamp].result()
+        if known := member.inputs.get("weights"):
+            return known
+        if self._started[member.weights_stamp].exception():  # it may have been held since
+            del self._started[member.weights_stamp]
+            self.start(member)
+        return self._started[member.weights_stamp].result()
 
     def _hash(self, member: Member) -> str:
         if known := self._store.weights_digest(member.weights_stamp):
             return known
-        weights_digest = digest_files(member.model.weights)
-        if changed_files({path: member.stamps[path] for path in member.model.weights}):
+        location = member.location()
+        weights_digest = digest_files(location.weights)
+        if changed_files({path: location.stamps[path] for path in location.weights}):
             raise InputsChanged("the weights changed after the job was planned")
         path = self._store.hash_file(member.weights_stamp)
         write_atomically(path, weights_digest.encode(), durable=False)
@@ -52,6 +58,7 @@ class Checkpoint:
 
     def __init__(self, member: Member, runtime: Runtime, hasher: Hasher, store: Store) -> None:
         self.member = member
+        self.location = member.location()
         self._runtime, self._hasher = runtime, hasher
         self._dtype = member.inputs.get("dtype") or store.fixed_dtype(member.run)
         self._model: Any = None
@@ -66,13 +73,13 @@ class Checkpoint:
     def inputs_read(self) -> dict[str, str]:
         """What the current task's result depends on."""
         # A deletion is harmless to a task that has succeeded. A rewrite may have reached it.
-        if self._files_exposed and any(changed_files(self.member.stamps).values()):
+        if self._files_exposed and any(changed_files(self.location.stamps).values()):
             raise InputsChanged("the checkpoint was rewritten while the task read it")
         inputs = self.inputs()
         return {name: inputs[name] for name in sorted({"weights", "config", *self._reads})}
 
     def changed(self) -> str | None:
-        for path, now in changed_files(self.member.stamps).items():
+        for path, now in changed_files(self.location.stamps).items():
             return f"{path} was {'changed' if now else 'deleted'} after the job was planned"
         return None
 
@@ -86,7 +93,7 @@ class Checkpoint:
         self._model_exposed = self._files_exposed = False
 
     def close(self) -> None:
-        if self._model is not None or "_loader" in vars(self):
+        if self._model is not None:
             self._model = None
             self._runtime.free_memory()
 
@@ -119,12 +126,16 @@ class Checkpoint:
             raise UserError(self.member.run_args)
         return copy.deepcopy(self.member.run_args)
 
+    def run_dir(self) -> Path:
+        original = Path(self.member.locations[-1].run_dir)
+        return original if original.is_dir() else Path(self.location.run_dir)
+
     def path(self) -> Path:
         self._require_unchanged()
         self._files_exposed = True
-        if self.member.model.tokenizer == self.member.path:
+        if self.location.tokenizer == self.location.path:
             self._reads |= {"tokenizer", "chat_template"}
-        return Path(self.member.path)
+        return Path(self.location.path)
 
     def seed(self, *, with_torch: bool) -> None:
         self._runtime.seed(with_torch=with_torch)
@@ -134,7 +145,7 @@ class Checkpoint:
         assert self._runtime.device  # sets torch up, where a failure is the job's
         from ckpteval.worker.models import loader_for
 
-        return loader_for(self.member, self._runtime)
+        return loader_for(self.member, self.location, self._runtime)
 
     def _shared_model(self) -> Any:
         if self._model_error is not None:

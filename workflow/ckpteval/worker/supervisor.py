@@ -39,8 +39,7 @@ def supervise(plan_file: Path, minutes: float = math.inf) -> int:
         environment.prepare(pack, stack)
         if not _Supervisor(pack, store, minutes).run():
             return 1
-        receipt = store.receipt_file(pack.id, needs_weights=pack.needs_weights)
-        write_atomically(receipt, receipt_for(pack, store).to_json())
+        write_atomically(store.receipt_of(pack), receipt_for(pack, store).to_json())
     return 0
 
 
@@ -73,7 +72,9 @@ class _Supervisor:
             worth_retrying |= self._note_death(work, status)
 
     def _run_child(self, passed_over: set[Work]) -> int:
-        self._child = multiprocessing.get_context("fork").Process(target=self._work, args=[passed_over])
+        self._child = multiprocessing.get_context("fork").Process(
+            target=self._work, args=[passed_over]
+        )
         self._child.start()
         if self._told_to_stop:
             self._child.kill()
@@ -90,7 +91,11 @@ class _Supervisor:
             status = 0
         except BaseException as error:
             self._cursor.take()  # tasks' errors are caught earlier, so this one is the job's
-            log.error("error: the job cannot go on: %s", error, exc_info=not isinstance(error, JobError | OSError))
+            log.error(
+                "error: the job cannot go on: %s",
+                error,
+                exc_info=not isinstance(error, JobError | OSError),
+            )
             status = 1
         # Not a normal exit: it would wait for threads that user code has left behind.
         sys.stdout.flush()
@@ -111,7 +116,9 @@ class _Supervisor:
             return False
         reason = f"the worker {_ending(status)}"
         log.error("%s@%s %s: %s", member.run, member.step, task.name, reason)
-        if changed_files(member.stamps):  # a mapped file that is cut short ends a process
+        if changed_files(
+            member.location().stamps
+        ):  # a mapped file that is cut short ends a process
             self._store.set_failure(member.run, member.step, task.key, None)
             return False
         deaths = 0
@@ -124,7 +131,7 @@ class _Supervisor:
         return 0 < deaths < MAX_DEATHS
 
     def _note_stop(self, work: Work | None) -> None:
-        """Being cancelled or preempted is no fault of the checkpoint's. Using up the time may be."""
+        """A checkpoint is not to blame for a cancellation, but may be for the time limit."""
         log.error("the job was told to stop")
         if work is None:
             return

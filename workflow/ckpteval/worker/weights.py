@@ -11,7 +11,10 @@ from ckpteval.core.errors import UserError, some_of
 
 Tensors = dict[str, torch.Tensor]
 
-_WRAPPER = re.compile(r"(?<![^.])(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_CONTAINERS = ("state_dict", "model_state_dict", "model")
+_WRAPPER = re.compile(
+    r"(?<![^.])(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
 
 
 def read_tensors(paths: Sequence[str], *, copy: bool) -> Tensors:
@@ -41,6 +44,9 @@ def _read_torch_file(path: str) -> Tensors:
             if has_checksums and (damaged := archive.testzip()):
                 raise UserError(f"{path} is corrupt: the checksum of {damaged} is wrong")
     content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+    content = next(
+        (content[key] for key in _CONTAINERS if isinstance(content.get(key), dict)), content
+    )
     return {name: value for name, value in content.items() if isinstance(value, torch.Tensor)}
 
 
@@ -49,7 +55,9 @@ def unwrapped(tensors: Tensors) -> Tensors:
     renamed = {_WRAPPER.sub("", name): tensor for name, tensor in tensors.items()}
     if len(renamed) < len(tensors):
         wrapped = some_of(name for name in tensors if _WRAPPER.search(name))
-        raise UserError(f"the checkpoint has weights both with and without a wrapper's prefix: {wrapped}")
+        raise UserError(
+            f"the checkpoint has weights both with and without a wrapper's prefix: {wrapped}"
+        )
     return renamed
 
 

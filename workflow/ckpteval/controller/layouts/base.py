@@ -14,8 +14,10 @@ class Candidate:
 
     path: str
     layout: str
+    folder: str
+    """The path itself; or its parent, where the checkpoint is one file."""
     files: dict[str, Stamp]
-    """The files directly inside it, by name."""
+    """Its files in that folder, by name."""
 
 
 class Contents(Record):
@@ -28,6 +30,8 @@ class Contents(Record):
     epoch: float | None = None
     proved: bool = True
     """False where the files cannot show that the trainer is done, so `settle` has to."""
+    rewritten_in_place: bool = False
+    """Whether the trainer may write a later step into the same file, which a link would follow."""
 
 
 class Incomplete(Exception):
@@ -35,11 +39,14 @@ class Incomplete(Exception):
 
 
 class Layout(Protocol):
-    def recognise(self, name: str, file_names: Sequence[str]) -> bool:
-        """Whether a folder of this name, with these files, is a checkpoint. Opens nothing."""
+    def recognise(self, name: str, file_names: Sequence[str] | None) -> bool:
+        """Whether a folder with these files (None: a file) is a checkpoint. Opens nothing."""
 
     def inspect(self, candidate: Candidate, earlier: Candidate | None) -> Contents:
         """Prove the checkpoint whole, or raise `Incomplete`. Reads no tensors.
 
         `earlier` is the run's previous checkpoint, which shows what this trainer writes.
         """
+
+    def is_needed(self, name: str) -> bool:
+        """Whether to hold a file or subfolder of this name: not if it only serves to resume."""

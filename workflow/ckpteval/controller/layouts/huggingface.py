@@ -15,13 +15,15 @@ _WEIGHTS = re.compile(
 )
 _STEP_FOLDER = re.compile(r"(checkpoint|ckpt|step)[-_]?\d+")
 _OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp")
+_FOR_RESUMING = re.compile(r"(optimizer|scheduler|scaler|rng_state)(\b|_)|global_step\d+$")
 _STATE = "trainer_state.json"
 _TRAINER_FILES = {"training_args.bin", "optimizer.pt", "scheduler.pt", "rng_state.pth", _STATE}
 
 
 class HuggingFace:
-    def recognise(self, name: str, file_names: Sequence[str]) -> bool:
-        if name.startswith("tmp-checkpoint-"):  # some Trainer versions stage a save here
+    def recognise(self, name: str, file_names: Sequence[str] | None) -> bool:
+        # Some versions of the Trainer stage a save under this name.
+        if file_names is None or name.startswith("tmp-checkpoint-"):
             return False
         if any(map(_WEIGHTS.fullmatch, file_names)):
             return True
@@ -49,6 +51,9 @@ class HuggingFace:
             step=step if isinstance(step, int) else None,
             epoch=epoch if isinstance(epoch, int | float) else None,
         )
+
+    def is_needed(self, name: str) -> bool:
+        return not _FOR_RESUMING.match(name)
 
 
 def _weight_files(candidate: Candidate) -> list[str]:

@@ -71,7 +71,9 @@ AttentionInterface.register(_NAME, _dispatch)
 def require_pure_attention(model: LanguageModel, length: int) -> None:
     """Tokens may affect one another only through attention, and know their place only by its id."""
     module = model.module
-    if not getattr(module, "_supports_attention_backend", False) or not model.accepts("position_ids"):
+    if not getattr(module, "_supports_attention_backend", False) or not model.accepts(
+        "position_ids"
+    ):
         raise Unsupported("its attention cannot be replaced")
     if others := set(getattr(model.config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
         raise Unsupported(f"it has {', '.join(sorted(others))} layers")
@@ -98,7 +100,11 @@ def attending(model: LanguageModel, attention: Attention) -> Iterator[None]:
     if _Pass.layers < config.num_hidden_layers:
         raise Unsupported("some of its layers do not use attention")
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
-    if getattr(config, "sliding_window", None) and "sliding_attention" in kinds and not _Pass.windowed:
+    if (
+        getattr(config, "sliding_window", None)
+        and "sliding_attention" in kinds
+        and not _Pass.windowed
+    ):
         raise Unsupported("its sliding window exists only in its own mask")
 
 

@@ -25,14 +25,18 @@ class Budget:
     """Lasts for a job, so that what one checkpoint has learned spares the next."""
 
     def __init__(self, tokens: int | None, device: torch.device) -> None:
-        self.tokens = self._initial = tokens or (_CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS)
+        self.tokens = self._initial = tokens or (
+            _CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS
+        )
 
     def rows(self, model: LanguageModel, length: int) -> int:
         """How many sequences of this length to decode at once."""
         if model.device.type == "cpu":
             room = _CPU_CACHE_BYTES
         else:
-            cached = torch.cuda.memory_reserved(model.device) - torch.cuda.memory_allocated(model.device)
+            cached = torch.cuda.memory_reserved(model.device) - torch.cuda.memory_allocated(
+                model.device
+            )
             room = (torch.cuda.mem_get_info(model.device)[0] + cached) // 2
         fitting = room * self.tokens // self._initial // (_cache_bytes(model) * length)
         return max(1, min(self.tokens // _TOKENS_PER_ROW, fitting))
@@ -64,12 +68,18 @@ class OutOfMemory(UserError):
 
 def is_out_of_memory(error: BaseException) -> bool:
     signs = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(s in str(error) for s in signs)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        s in str(error) for s in signs
+    )
 
 
 def _cache_bytes(model: LanguageModel) -> int:
     """An estimate, for one token."""
     config = model.config
     heads = getattr(config, "num_attention_heads", 1)
-    width = getattr(config, "hidden_size", 1024) * (getattr(config, "num_key_value_heads", 0) or heads)
-    return max(1, int(2 * getattr(config, "num_hidden_layers", 12) * width // heads * model.dtype.itemsize))
+    width = getattr(config, "hidden_size", 1024) * (
+        getattr(config, "num_key_value_heads", 0) or heads
+    )
+    return max(
+        1, int(2 * getattr(config, "num_hidden_layers", 12) * width // heads * model.dtype.itemsize)
+    )

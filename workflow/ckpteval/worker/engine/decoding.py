@@ -1,4 +1,4 @@
-"""Generating from a forest of prompts: a cache that is allocated once, and rows that leave early."""
+"""Generating from a forest of prompts: the cache is allocated once, and rows leave early."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,12 +22,16 @@ _SHORTEST_SHARED = 32  # a shorter common prefix is cheaper to copy into every r
 
 
 def generate(
-    model: LanguageModel, prompts: Sequence[Tokens], writer: Writer, budget: Budget, progress: Progress
+    model: LanguageModel,
+    prompts: Sequence[Tokens],
+    writer: Writer,
+    budget: Budget,
+    progress: Progress,
 ) -> None:
     # A prompt's last token is the first step of decoding, so the forest needs no output layer.
     forest = Forest([prompt[:-1] for prompt in prompts], [min(1, len(p) - 1) for p in prompts])
     leaves = [int(tail[0]) if len(tail) else -1 for tail in forest.tails]
-    head, walk = Head(model), Walk()
+    head, walk = budget.attempt(Head, model), Walk()
     longest = max(map(len, prompts)) + writer.decoding.max_new_tokens
 
     def next_batch() -> None:
@@ -40,8 +44,13 @@ def generate(
             walk = Walk()
         while walk.done <= last:
             stop = min(last + 1, walk.done + budget.tokens)
-            walk, _ = advance(model, head, forest, walk, stop, keep_for=min(first, stop))
-        paths = [np.flatnonzero((walk.kept <= leaves[r]) & (leaves[r] < forest.ends[walk.kept])) for r in rows]
+            walk, _ = advance(
+                model, head, forest, walk, stop, min(first, stop), np.array([stop - 1])
+            )
+        paths = [
+            np.flatnonzero((walk.kept <= leaves[r]) & (leaves[r] < forest.ends[walk.kept]))
+            for r in rows
+        ]
         cache = _RowCache(model, walk, paths, writer.decoding.max_new_tokens)
         _decode(model, cache, rows, model.tensor([int(prompts[row][-1]) for row in rows]), writer)
 

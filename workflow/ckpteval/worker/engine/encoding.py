@@ -57,7 +57,9 @@ class Encoder:
     def _encode_requests(self, requests: Sequence[Request], window: int) -> Encoded:
         pairs = [self._pair(request) for request in requests]
         # A chat template writes its own special tokens, and an empty context gets a start token.
-        special = [not isinstance(r, Reply) and c != "" for r, (c, _) in zip(requests, pairs, strict=True)]
+        special = [
+            not isinstance(r, Reply) and c != "" for r, (c, _) in zip(requests, pairs, strict=True)
+        ]
         known = {
             flag: self._encode_all(
                 [t for pair, s in zip(pairs, special, strict=True) if s == flag for t in pair if t],
@@ -72,7 +74,7 @@ class Encoder:
             if first >= len(tokens) and not is_document:
                 raise UserError(
                     f"the tokenizer leaves no token to score at the end of {whole[-80:]!r}",
-                    "the answer merges with the prompt's last token; put a `delimiter` between them",
+                    "the answer merges with the prompt's last token; part them with a `delimiter`",
                 )
             spans += windows(tokens, first, window)
             bounds.append(len(spans))
@@ -90,12 +92,15 @@ class Encoder:
             # Trailing space goes with the answer, since tokens carry the space before a word.
             return context.rstrip(), context + request.text
         whole = self._chat(request.messages, open_reply=False)
-        context = os.path.commonprefix([self._chat(request.messages[:-1], open_reply=True), whole])
+        opened = self._chat(request.messages[:-1], open_reply=True)
+        context = os.path.commonprefix([opened, whole])  # noqa: RUF071 (these are not paths)
         if request.messages[-1].content.strip()[-20:] not in whole[len(context) :]:
             raise UserError("the chat template does not end with the assistant's message")
         return context, whole
 
-    def _join(self, context: str | None, whole: str, known: dict[str, Tokens]) -> tuple[Tokens, int]:
+    def _join(
+        self, context: str | None, whole: str, known: dict[str, Tokens]
+    ) -> tuple[Tokens, int]:
         """All the tokens, and the index of the first one to score."""
         tokens = known[whole] if whole else np.zeros(0, np.int32)
         if context is None:
@@ -169,7 +174,9 @@ class Encoder:
     def _end(self) -> int | None:
         """EOS, if the tokenizer adds it."""
         end = self.tokenizer.eos_token_id
-        with_special, without = (self.tokenizer.encode("a", add_special_tokens=s) for s in (True, False))
+        with_special, without = (
+            self.tokenizer.encode("a", add_special_tokens=s) for s in (True, False)
+        )
         return int(end) if with_special[-1:] == [end] and without[-1:] != [end] else None
 
     @cached_property

@@ -11,11 +11,13 @@ Nodes = NDArray[np.int64]
 
 
 class Forest:
-    """The nodes are numbered depth first, so node j comes before i in a sequence iff j < i < ends[j]."""
+    """Nodes are numbered depth first, so j is an ancestor of i just if j < i < ends[j]."""
 
     def __init__(self, sequences: Sequence[Tokens], tails: Sequence[int]) -> None:
         """`tails` says, for each sequence, how many of its last nodes the caller wants to find."""
-        self.order = sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u4").tobytes())
+        self.order = sorted(
+            range(len(sequences)), key=lambda i: sequences[i].astype(">u4").tobytes()
+        )
         shared = [0] * len(sequences)
         for previous, index in zip(self.order, self.order[1:], strict=False):
             shared[index] = shared_length(sequences[previous], sequences[index])

@@ -1,6 +1,7 @@
 """The output layer, apart from the body: it runs only where a token is scored, a tile at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -27,23 +28,48 @@ class Head:
             raise Unsupported("it has no separate output layer")
         self._is_linear = type(self._layer) is torch.nn.Linear and self._logits_are_final()
 
-    def body(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """What the output layer would be given for each of these tokens."""
+    def body(
+        self, tokens: torch.Tensor, positions: torch.Tensor, wanted: torch.Tensor
+    ) -> torch.Tensor:
+        """Run all these tokens, and return the output layer's input for those wanted."""
         reached = []
 
         def stop(_: Any, inputs: tuple[torch.Tensor]) -> None:
-            reached.append(inputs[0][0])
+            reached.append(inputs[0][0, wanted.to(inputs[0].device)])
             raise _ReachedHead
 
-        with self._layer.register_forward_pre_hook(stop):
+        with (
+            self._layer.register_forward_pre_hook(stop),
+            self._last_block_only_for(wanted, len(tokens)),
+        ):
             try:
-                self._model.module(input_ids=tokens[None], position_ids=positions[None], use_cache=False)
+                self._model.module(
+                    input_ids=tokens[None], position_ids=positions[None], use_cache=False
+                )
             except _ReachedHead:
                 return reached[0]
         raise Unsupported("it does not call its output layer")
 
+    @contextmanager
+    def _last_block_only_for(self, wanted: torch.Tensor, length: int) -> Iterator[None]:
+        """Nothing attends to the output of the last feed-forward block, so it can skip tokens."""
+        block = self._model.last_feed_forward
+        if block is None or not 0 < len(wanted) < 0.9 * length:
+            yield
+            return
+
+        def narrow(_: Any, inputs: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
+            return (inputs[0][:, wanted.to(inputs[0].device)],)
+
+        def widen(_: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
+            whole = output.new_zeros(1, length, output.shape[2])
+            return whole.index_copy_(1, wanted.to(output.device), output)
+
+        with block.register_forward_pre_hook(narrow), block.register_forward_hook(widen):
+            yield
+
     def score(self, hidden: torch.Tensor, rows: Nodes, targets: Nodes) -> torch.Tensor:
-        """For each target and its row of `hidden`: the log-probability, and 1 if it is the argmax."""
+        """For each target and its row of `hidden`: its log-probability; 1 if it is the argmax."""
         if self._is_linear:
             weight, bias = self._layer.weight, self._layer.bias
             hidden = hidden.to(weight.device)
@@ -91,7 +117,9 @@ def _score_tiles(
             best_here.append(logits[row[here]].argmax(1) == column[here])
         peak = logits.amax(1, keepdim=True)
         # Clamped, since a model may rule out a whole tile with -inf.
-        sums.append(logits.sub_(peak.clamp(min=torch.finfo(peak.dtype).min)).exp_().sum(1, keepdim=True))
+        sums.append(
+            logits.sub_(peak.clamp(min=torch.finfo(peak.dtype).min)).exp_().sum(1, keepdim=True)
+        )
         peaks.append(peak)
     all_peaks = torch.cat(peaks, 1)
     top = all_peaks.amax(1, keepdim=True)

@@ -72,8 +72,8 @@ class LanguageEngine:
         room = window - decoding.max_new_tokens
         if room < 1:
             raise UserError(
-                f"max_new_tokens is {decoding.max_new_tokens}, which leaves no room for a prompt in "
-                f"the window of {window} tokens",
+                f"max_new_tokens is {decoding.max_new_tokens}, which leaves no room for a prompt "
+                f"in the window of {window} tokens",
                 "lower max_new_tokens",
             )
         whole = self.encoder.prompts(prompts)
@@ -81,8 +81,12 @@ class LanguageEngine:
         self._require_known(max(int(tokens.max()) for tokens in fitted))
         inputs = id(whole), decoding, room
         writer = (
-            self._if_trusted("cached decoding", inputs, partial(self._generate_tree, fitted, decoding))
-            or self._if_trusted("padded decoding", inputs, partial(self._generate_padded, fitted, decoding))
+            self._if_trusted(
+                "cached decoding", inputs, partial(self._generate_tree, fitted, decoding)
+            )
+            or self._if_trusted(
+                "padded decoding", inputs, partial(self._generate_padded, fitted, decoding)
+            )
             or self._write(plain.generate, fitted, decoding)
         )
         return [Generated(writer.text(row), len(tokens) > room) for row, tokens in enumerate(whole)]
@@ -102,7 +106,7 @@ class LanguageEngine:
     def _if_trusted(
         self, path: str, inputs: Hashable, run: Callable[[], tuple[T, Evidence]]
     ) -> T | None:
-        """A fast path's answer, provided that on these very inputs it has matched the plain path."""
+        """A fast path's answer, if on these very inputs it has matched the plain path."""
         if self.trust is None or (path, inputs) in self.trust.refused:
             return None
         try:
@@ -138,22 +142,34 @@ class LanguageEngine:
         longest = max(reversed(forest.order), key=lambda index: len(spans[index].tokens))
         require_pure_attention(self.model, len(spans[longest].inputs))
         scores = tree.score(self.model, spans, forest, self.budget, self.progress)
-        checked = {longest, forest.order[-1]}
-        return scores, [(spans[i], scores.logprobs[scores.of(i)].tolist()) for i in checked]
+        evidence: Evidence = [(spans[longest], scores.logprobs[scores.of(longest)].tolist())]
+        if (last := forest.order[-1]) != longest:
+            tokens, scored = spans[last]
+            start = Span(
+                tokens[: len(tokens) - scored + _TOKENS_COMPARED], min(scored, _TOKENS_COMPARED)
+            )
+            evidence.append((start, scores.logprobs[scores.of(last)][: start.scored].tolist()))
+        return scores, evidence
 
     def _generate_tree(self, prompts: list[Tokens], decoding: Decoding) -> tuple[Writer, Evidence]:
         require_pure_attention(self.model, max(map(len, prompts)) + decoding.max_new_tokens)
         writer = self._write(tree_decoding.generate, prompts, decoding)
         return writer, _written_evidence(prompts, writer)
 
-    def _generate_padded(self, prompts: list[Tokens], decoding: Decoding) -> tuple[Writer, Evidence]:
+    def _generate_padded(
+        self, prompts: list[Tokens], decoding: Decoding
+    ) -> tuple[Writer, Evidence]:
         longest = max(map(len, prompts)) + decoding.max_new_tokens
-        if getattr(self.model.module, "_is_stateful", False) or self.model.depends_on_neighbours(longest):
+        if getattr(self.model.module, "_is_stateful", False) or self.model.depends_on_neighbours(
+            longest
+        ):
             raise Unsupported("padding would reach its state")
         writer = self._write(partial(plain.generate, padded=True), prompts, decoding)
         return writer, _written_evidence(prompts, writer)
 
-    def _write(self, generate: Callable[..., None], prompts: list[Tokens], decoding: Decoding) -> Writer:
+    def _write(
+        self, generate: Callable[..., None], prompts: list[Tokens], decoding: Decoding
+    ) -> Writer:
         writer = Writer(self.encoder.tokenizer, decoding, self.model.end_tokens)
         generate(self.model, prompts, writer, self.budget, self.progress)
         return writer
@@ -164,6 +180,9 @@ def _written_evidence(prompts: list[Tokens], writer: Writer) -> Evidence:
     rows, written = range(len(prompts)), writer.finished
     longest = max(rows, key=lambda row: len(prompts[row]) + len(written[row].tokens))
     return [
-        (Span(np.append(prompts[r], written[r].tokens), len(written[r].tokens)), written[r].logprobs)
+        (
+            Span(np.append(prompts[r], written[r].tokens), len(written[r].tokens)),
+            written[r].logprobs,
+        )
         for r in {longest, min(rows, key=lambda row: len(prompts[row]))}
     ]

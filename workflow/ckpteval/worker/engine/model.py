@@ -43,6 +43,15 @@ class LanguageModel:
     def _parameters(self) -> frozenset[str]:
         return frozenset(inspect.signature(self.module.forward).parameters)
 
+    @cached_property
+    def last_feed_forward(self) -> torch.nn.Module | None:
+        """The last layer's, if it is a simple one: linear layers and an activation."""
+        layer = f".{self.config.num_hidden_layers - 1}.mlp"
+        blocks = [part for name, part in self.module.named_modules() if name.endswith(layer)]
+        simple = len(blocks) == 1 and type(blocks[0]).__name__.endswith("MLP")
+        takes_one = simple and len(inspect.signature(blocks[0].forward).parameters) == 1
+        return blocks[0] if takes_one and not hasattr(blocks[0], "experts") else None
+
     def accepts(self, argument: str) -> bool:
         return argument in self._parameters
 

@@ -68,10 +68,16 @@ def generate(
     """Batches of prompts of one length. `padded` mixes lengths, which some models get wrong."""
 
     def next_batch() -> None:
-        waiting = sorted(set(range(len(prompts))) - writer.finished.keys(), key=lambda i: (-len(prompts[i]), i))
+        waiting = sorted(
+            set(range(len(prompts))) - writer.finished.keys(), key=lambda i: (-len(prompts[i]), i)
+        )
         width = len(prompts[waiting[0]])
-        most = min(budget.rows(model, width + writer.decoding.max_new_tokens), 8 * budget.tokens // width)
-        rows = list(takewhile(lambda i: padded or len(prompts[i]) == width, waiting[: max(1, most)]))
+        most = min(
+            budget.rows(model, width + writer.decoding.max_new_tokens), 8 * budget.tokens // width
+        )
+        rows = list(
+            takewhile(lambda i: padded or len(prompts[i]) == width, waiting[: max(1, most)])
+        )
         _generate_batch(model, [prompts[row] for row in rows], rows, writer)
 
     while len(writer.finished) < len(prompts):
@@ -79,7 +85,9 @@ def generate(
         progress(len(writer.finished) / len(prompts))
 
 
-def _generate_batch(model: LanguageModel, prompts: list[Tokens], rows: list[int], writer: Writer) -> None:
+def _generate_batch(
+    model: LanguageModel, prompts: list[Tokens], rows: list[int], writer: Writer
+) -> None:
     ids, seen = np.zeros((2, len(prompts), len(prompts[0])), np.int64)
     for row, prompt in enumerate(prompts):
         ids[row, -len(prompt) :], seen[row, -len(prompt) :] = prompt, 1

@@ -25,7 +25,7 @@ class Span(NamedTuple):
 
 
 def windows(tokens: Tokens, first_scored: int, window: int) -> Iterator[Span]:
-    """Spans that score each token from `first_scored` on once, each with all the context that fits."""
+    """Spans that score each token from `first_scored` on, with all the context that fits."""
     for start in range(first_scored, len(tokens), window):
         end = min(start + window, len(tokens))
         yield Span(tokens[max(0, end - window - 1) : end], end - start)

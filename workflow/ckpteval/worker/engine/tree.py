@@ -32,20 +32,30 @@ class Walk:
 
 
 def advance(
-    model: LanguageModel, head: Head, forest: Forest, walk: Walk, stop: int, keep_for: int
+    model: LanguageModel,
+    head: Head,
+    forest: Forest,
+    walk: Walk,
+    stop: int,
+    keep_for: int,
+    wanted: Nodes,
 ) -> tuple[Walk, torch.Tensor]:
-    """Compute the nodes before `stop`, keeping whatever node `keep_for` or a later one can see."""
+    """Compute the nodes before `stop`, keeping whatever node `keep_for` or a later one can see.
+
+    Returns the final hidden states of the `wanted` nodes too.
+    """
     attention = _TreeAttention(model, forest, walk, stop, keep_for)
     new = slice(walk.done, stop)
+    inputs = (forest.tokens[new], forest.positions[new], wanted - walk.done)
     with attending(model, attention):
-        hidden = head.body(model.tensor(forest.tokens[new]), model.tensor(forest.positions[new]))
+        hidden = head.body(*map(model.tensor, inputs))
     return Walk(stop, attention.kept, attention.cache), hidden
 
 
 def score(
     model: LanguageModel, spans: Sequence[Span], forest: Forest, budget: Budget, progress: Progress
 ) -> TokenScores:
-    head, scores = Head(model), TokenScores(spans)
+    head, scores = budget.attempt(Head, model), TokenScores(spans)
     nodes = np.concatenate(forest.tails)
     by_node = np.argsort(nodes, kind="stable")
     nodes = nodes[by_node]
@@ -53,12 +63,10 @@ def score(
 
     def next_chunk(walk: Walk) -> tuple[Walk, list[torch.Tensor]]:
         stop = min(len(forest), walk.done + budget.tokens)
-        after, hidden = advance(model, head, forest, walk, stop, keep_for=stop)
         here = slice(*np.searchsorted(nodes, [walk.done, stop]))
-        distinct, rows = np.unique(nodes[here] - walk.done, return_inverse=True)
-        if not len(distinct):
-            return after, []
-        return after, [head.score(hidden[torch.as_tensor(distinct)], rows, targets[here])]
+        distinct, rows = np.unique(nodes[here], return_inverse=True)
+        after, hidden = advance(model, head, forest, walk, stop, keep_for=stop, wanted=distinct)
+        return after, [head.score(hidden, rows, targets[here])] if len(distinct) else []
 
     walk, filled, waiting = Walk(), 0, []
     while walk.done < len(forest):
@@ -120,10 +128,12 @@ class _TreeAttention:
             ]
         return self._masks[kind]
 
-    def _visible(self, queries: slice, keys: slice | torch.Tensor, window: int | None) -> torch.Tensor:
+    def _visible(
+        self, queries: slice, keys: slice | torch.Tensor, window: int | None
+    ) -> torch.Tensor:
         node, _, position = self._facts[:, queries, None]
         key_node, key_end, key_position = self._facts[:, keys]
-        visible = (key_node <= node) & (node < key_end)
+        visible: torch.Tensor = (key_node <= node) & (node < key_end)
         return visible if window is None else visible & (position - key_position < window)
 
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from ckpteval.core.records import Member
+from ckpteval.core.records import Location, Member
 from ckpteval.worker.models.base import Loader
 from ckpteval.worker.models.huggingface import HuggingFaceLoader
 from ckpteval.worker.runtime import Runtime
 
-MODEL_TYPES: dict[str, Callable[[Member, Runtime], Loader]] = {"hf": HuggingFaceLoader}
+MODEL_TYPES: dict[str, Callable[[Member, Location, Runtime], Loader]] = {"hf": HuggingFaceLoader}
 
 
-def loader_for(member: Member, runtime: Runtime) -> Loader:
-    return MODEL_TYPES[member.model.type](member, runtime)
+def loader_for(member: Member, location: Location, runtime: Runtime) -> Loader:
+    return MODEL_TYPES[member.model_type](member, location, runtime)

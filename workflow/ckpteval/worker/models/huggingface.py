@@ -9,7 +9,7 @@ import torch
 
 from ckpteval.core.errors import InputsChanged, UserError, count, some_of
 from ckpteval.core.files import changed_files
-from ckpteval.core.records import Member
+from ckpteval.core.records import Location, Member
 from ckpteval.tasks.requests import Engine
 from ckpteval.worker.runtime import Runtime
 from ckpteval.worker.weights import Tensors, main_dtype, read_tensors, unwrapped
@@ -18,8 +18,8 @@ _SHARE_OF_ONE_GPU = 0.75  # weights above this leave too little for activations
 
 
 class HuggingFaceLoader:
-    def __init__(self, member: Member, runtime: Runtime) -> None:
-        self._member, self._files, self._runtime = member, member.model, runtime
+    def __init__(self, member: Member, location: Location, runtime: Runtime) -> None:
+        self._member, self._files, self._runtime = member, location, runtime
 
     def state_dict(self) -> Tensors:
         return unwrapped(read_tensors(self._files.weights, copy=True))
@@ -56,10 +56,14 @@ class HuggingFaceLoader:
         from ckpteval.worker.engine.language import LanguageEngine, Trust
         from ckpteval.worker.engine.model import LanguageModel
 
-        causal = self._runtime.transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
-        if type(model) is not causal and not model.can_generate() or model.config.is_encoder_decoder:
+        causal = self._runtime.transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(
+            type(model.config), None
+        )
+        if (
+            type(model) is not causal and not model.can_generate()
+        ) or model.config.is_encoder_decoder:
             raise UserError(
-                f"this task needs a causal language model, and the checkpoint is a {type(model).__name__}",
+                f"this task needs a causal language model, not a {type(model).__name__}",
                 "use a `python` task for it",
             )
         language, tokenizer = LanguageModel(model), self.tokenizer()
@@ -69,9 +73,11 @@ class HuggingFaceLoader:
             "encoder", tokenizer, lambda: (Encoder(tokenizer), defaultdict[object, Trust](Trust))
         )
         budget = self._runtime.keep(
-            "budget", architecture, lambda: Budget(self._runtime.resources.batch_tokens, language.device)
+            "budget",
+            architecture,
+            lambda: Budget(self._runtime.resources.batch_tokens, language.device),
         )
-        trust = trusts[architecture] if self._files.fast else None
+        trust = trusts[architecture] if self._member.fast else None
         return LanguageEngine(language, encoder, budget, trust, progress)
 
     def _config(self) -> Any:
@@ -84,7 +90,9 @@ class HuggingFaceLoader:
             auto = self._runtime.transformers.AutoConfig
             return auto.from_pretrained(self._files.config, trust_remote_code=False)
         except Exception as error:  # validators of every architecture's own
-            raise UserError(f"{self._files.config}/config.json cannot be used: {_gist(error)}") from None
+            raise UserError(
+                f"{self._files.config}/config.json cannot be used: {_gist(error)}"
+            ) from None
 
     def _class_of(self, config: Any) -> Any:
         transformers = self._runtime.transformers
@@ -103,7 +111,9 @@ class HuggingFaceLoader:
             "unexpected": sorted(report["unexpected_keys"]),
             "wrongly shaped": sorted(str(entry[0]) for entry in report["mismatched_keys"]),
         }
-        found = [f"{count(len(k), f'{kind} key')} ({some_of(k, 4)})" for kind, k in misfits.items() if k]
+        found = [
+            f"{count(len(k), f'{kind} key')} ({some_of(k, 4)})" for kind, k in misfits.items() if k
+        ]
         if found:
             raise UserError(f"the weights do not fit {type(model).__name__}: {'; '.join(found)}")
         if {"cpu", "disk"} & set(map(str, getattr(model, "hf_device_map", {}).values())):
@@ -119,7 +129,9 @@ class HuggingFaceLoader:
         has_config = os.path.exists(f"{folder}/config.json") or self._files.config is None
         try:
             tokenizer = self._runtime.transformers.AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=False, **({} if has_config else {"config": self._config()})
+                folder,
+                trust_remote_code=False,
+                **({} if has_config else {"config": self._config()}),
             )
         except Exception as error:  # the tokenizers library raises the bare base class
             raise UserError(f"the tokenizer in {folder} cannot be loaded: {_gist(error)}") from None
@@ -129,7 +141,7 @@ class HuggingFaceLoader:
                 f"the tokenizer in {folder} has no vocabulary: its files are incomplete",
                 "set model.tokenizer to a folder or Hub id",
             )
-        own = {path: stamp for path, stamp in self._member.stamps.items() if path.startswith(folder)}
+        own = {path: stamp for path, stamp in self._files.stamps.items() if path.startswith(folder)}
         if changed_files(own):
             raise InputsChanged(f"{folder} changed after the job was planned")
         return tokenizer

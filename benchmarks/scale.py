@@ -1,0 +1,137 @@
+"""The workflow's own cost, with a task that costs nothing. See docs/performance.md."""
+
+import argparse
+import json
+import statistics
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from measure import Verdicts, ckpteval, describe_machine, measure, write_config
+
+TASKS = {"free": {"type": "python", "function": "free.py:evaluate"}}
+HEADER = json.dumps({"w": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}).encode()
+CHECKPOINTS_PER_RUN = 500
+
+
+def save(runs, number):
+    run, step = divmod(number, CHECKPOINTS_PER_RUN)
+    folder = runs / f"run{run}/checkpoint-{step + 1}"
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text("{}")
+    (folder / "model.safetensors").write_bytes(
+        struct.pack("<Q", len(HEADER)) + HEADER + struct.pack("<f", number)
+    )
+
+
+def rows_in(output):
+    table = output / "metrics.csv"
+    return table.read_bytes().count(b"\n") - 1 if table.exists() else 0
+
+
+def case_backlog(folder, verdicts):
+    (folder / "Snakefile").write_text("rule all:\n    input: []\n")
+    command = [sys.executable, "-m", "snakemake", "--cores", "2"]
+    empty = statistics.median(measure(command, folder).seconds for _ in range(3))
+    (folder / "Snakefile").unlink()
+    seconds = {}
+    for size in (1000, 10_000):
+        for number in range(size):
+            save(folder / f"runs{size}", number)
+        config = write_config(
+            folder, f"out{size}", checkpoints=[f"runs{size}/*/checkpoint-*"], tasks=TASKS
+        )
+        seconds[size] = measure(ckpteval("run", config, "--cores", "2"), folder).seconds
+        if rows_in(folder / f"out{size}") != size:
+            sys.exit(f"one command left some of {size} checkpoints without a result")
+    again = sorted(
+        (measure(ckpteval("run", config, "--cores", "2"), folder) for _ in range(3)),
+        key=lambda m: m.seconds,
+    )[1]
+    large = seconds[10_000]
+    verdicts.at_most(
+        "10,000 checkpoints / 1,000",
+        large / seconds[1000],
+        13,
+        f"{large:.1f} s / {seconds[1000]:.1f} s",
+    )
+    verdicts.at_most(
+        "10,000 checkpoints / an empty workflow",
+        large / empty,
+        200,
+        f"{large:.1f} s / {empty:.1f} s",
+    )
+    verdicts.at_most(
+        "nothing to do at 10,000 / an empty workflow",
+        again.seconds / empty,
+        5,
+        f"{again.seconds:.1f} s / {empty:.1f} s",
+    )
+    verdicts.at_most("  its peak memory, MB", again.peak_mb, 500)
+
+
+def case_watch(folder, verdicts):
+    config = write_config(
+        folder, "watched", checkpoints=["live/*/checkpoint-*"], tasks=TASKS, watch={"poll": 1}
+    )
+    saved = 0
+
+    def arrive(number):
+        nonlocal saved
+        for _ in range(number):
+            save(folder / "live", saved)
+            saved += 1
+        started = time.perf_counter()
+        while rows_in(folder / "watched") < saved:
+            if watcher.poll() is not None or time.perf_counter() - started > 300:
+                sys.exit(f"the watcher has stopped:\n{(folder / 'watch.log').read_text()[-3000:]}")
+            time.sleep(0.02)
+        return time.perf_counter() - started
+
+    with (folder / "watch.log").open("w") as log:
+        watcher = psutil.Popen(
+            ckpteval("watch", str(config), "--cores", "2"), cwd=folder, stdout=log, stderr=log
+        )
+    try:
+        arrive(1)
+        delays = [time.sleep(1.3) or arrive(1) for _ in range(9)]
+        memory = {}
+        while saved < 1010:
+            arrive(50)
+            memory[saved - 10] = watcher.memory_info().rss / 1e6
+    finally:
+        subprocess.run(
+            ckpteval("stop", str(config)), cwd=folder, stdout=subprocess.DEVNULL, check=True
+        )
+        watcher.wait()
+    print(
+        f"from a finished save to its CSV row, polling each second: "
+        f"{statistics.median(delays):.1f} s (at most {max(delays):.1f} s)"
+    )
+    detail = f"{memory[1000]:.0f} MB / {memory[100]:.0f} MB"
+    verdicts.at_most(
+        "watcher's memory after 1,000 / 100 arrivals", memory[1000] / memory[100], 1.2, detail
+    )
+    left = [path for path in (folder / "watched/.ckpteval").rglob("*") if path.is_file()]
+    print(f"work files and logs left afterwards: {len(left)}")
+
+
+def main():
+    cases = {"backlog": case_backlog, "watch": case_watch}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
+    chosen, verdicts = parser.parse_args().cases, Verdicts()
+    print(describe_machine())
+    with tempfile.TemporaryDirectory(prefix="ckpteval-scale-") as name:
+        Path(name, "free.py").write_text("def evaluate(ctx):\n    return {'step': ctx.step}\n")
+        for case in chosen:
+            cases[case](Path(name), verdicts)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,197 @@
+import contextlib
+import errno
+import os
+import shutil
+import threading
+
+import pytest
+import torch
+
+from ckpteval.controller import hold
+from support.inprocess import evaluate, open_session, run_packs
+from support.models import reference_loss, save_model, text_task, tiny_tokenizer
+from support.project import probe_task, snapshot
+
+
+def delete_runs(project):
+    return lambda: shutil.rmtree(project.root / "runs")
+
+
+@pytest.fixture
+def no_links(monkeypatch):
+    """As when the output is on another file system."""
+
+    def refuse(*_):
+        raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+
+    monkeypatch.setattr(os, "link", refuse)
+
+
+def test_what_is_held_and_how(project, trained):
+    project.write("runs/a/args.yaml", "lr: 1")
+    project.write("runs/a/checkpoint-6/pooling/config.json", "{}")
+    project.write("runs/a/checkpoint-6/global_step6/optim_states.pt", "large")
+    project.configure(checkpoints=[{"path": "runs", "select": {"latest": 1}}])
+    before = snapshot(trained)
+    open_session().close()
+    held = set(project.held())
+    assert {
+        "a/args.yaml",
+        "a/checkpoint-6/config.json",
+        "a/checkpoint-6/pooling/config.json",
+    } <= held
+    assert not [name for name in held if "optim" in name or "rng" in name or "checkpoint-4" in name]
+    weights = project.output / ".ckpteval/hold/a/checkpoint-6/model.safetensors"
+    assert weights.samefile(trained / "checkpoint-6/model.safetensors")
+    assert snapshot(trained) == before
+
+
+@pytest.mark.parametrize("settings", [{}, {"mode": "copy"}, {"dir": "other-disk"}])
+@pytest.mark.parametrize("same_run", [True, False])
+def test_a_whole_run_may_be_deleted_once_it_is_held(project, settings, same_run):
+    model = save_model(project.root / "runs/a/checkpoint-1", tokenizer=False)
+    tiny_tokenizer().save_pretrained(project.root / "runs/a")
+    project.write("runs/a/args.yaml", "lr: 3")
+    project.write(
+        "own.py",
+        "def f(ctx):\n"
+        "    return {'n': ctx.run_args['lr'] * len((ctx.run_dir / 'args.yaml').read_text())}",
+    )
+    project.configure(
+        tasks={"text": text_task(project), "own": {"type": "python", "function": "own.py:f"}},
+        hold=settings,
+    )
+    if same_run:
+        evaluate(before_jobs=delete_runs(project))
+    else:
+        open_session().close()
+        assert "dir" not in settings or list(project.root.glob("other-disk/*/a/checkpoint-1"))
+        delete_runs(project)()
+        evaluate()
+    assert project.values("text", "loss") == {1: pytest.approx(reference_loss(model))}
+    assert project.values("own", "n") == {1: 15}
+    assert {row["checkpoint"] for row in project.table("metrics")} == {"runs/a/checkpoint-1"}
+    assert project.held() == []
+
+
+def test_without_links_only_runs_that_still_save_are_copied(project, no_links):
+    project.save(1, run="live")
+    for path in project.save(1, run="ended").iterdir():
+        os.utime(path, (1e9, 1e9))
+    project.configure()
+    evaluate(before_jobs=delete_runs(project))
+    ended, live = project.table("status")
+    assert (ended["state"], live["state"]) == ("lost", "done")
+    assert "seemed to have ended" in ended["reason"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "kept", "reason"),
+    [
+        ({"mode": "none"}, [], "hold.mode is none"),
+        ({"max_gb": 160e-9}, [2, 3], "the hold was full"),
+    ],
+)
+def test_what_could_not_be_held_is_lost_with_the_reason(project, capfd, settings, kept, reason):
+    for step in (1, 2, 3):
+        project.save(step)
+    project.configure(hold=settings)
+    evaluate(before_jobs=delete_runs(project))
+    assert list(project.values()) == kept
+    assert project.states()[1] == "lost"
+    assert reason in project.states(column="reason")[1]
+    assert ("warning: the hold is full" in capfd.readouterr().err) == bool(kept)
+
+
+def test_a_failed_checkpoint_stays_while_there_is_room(project):
+    project.save(1)
+    project.write("hook-1.py", "raise ValueError")
+    project.configure(hold={"max_gb": 100e-9})
+    evaluate(before_jobs=delete_runs(project))
+    assert project.states() == {1: "failed"}
+    assert "a/checkpoint-1/model.safetensors" in project.held()
+    project.save(2)
+    evaluate(before_jobs=delete_runs(project))
+    assert project.states() == {1: "lost", 2: "done"}
+    assert "ValueError" in project.states(column="reason")[1]
+
+
+def test_the_best_are_kept_as_loadable_checkpoints(project):
+    import transformers
+
+    losses = {}
+    project.configure(
+        tasks={"text": text_task(project)}, primary="text/loss", hold={"keep_best": 2}
+    )
+    for step in range(1, 6):
+        losses[step] = reference_loss(
+            save_model(project.root / f"runs/a/checkpoint-{step}", seed=step)
+        )
+        evaluate(before_jobs=delete_runs(project))
+    kept = sorted((project.output / ".ckpteval/hold/a").iterdir())
+    best = sorted(sorted(losses, key=losses.get)[:2])
+    assert [path.name for path in kept] == [f"checkpoint-{step}" for step in best]
+    assert (
+        reference_loss(transformers.AutoModelForCausalLM.from_pretrained(kept[0]))
+        == losses[best[0]]
+    )
+
+
+@contextlib.contextmanager
+def copies_held_up(monkeypatch):
+    """Yields once a copy has opened its files, and lets it go on at the end."""
+    started, go_on, copy = threading.Event(), threading.Event(), shutil.copyfileobj
+
+    def slowly(*arguments):
+        started.set()
+        go_on.wait(30)
+        copy(*arguments)
+
+    monkeypatch.setattr(hold, "_FICLONE", 0)
+    monkeypatch.setattr(shutil, "copyfileobj", slowly)
+    session = open_session()
+    assert started.wait(30)
+    try:
+        yield session
+    finally:
+        go_on.set()
+        session.hold.await_copies(None)
+
+
+def test_a_slow_copy_stalls_no_discovery_and_survives_a_deletion(project, monkeypatch):
+    project.save(1)
+    project.configure(hold={"mode": "copy"})
+    with copies_held_up(monkeypatch) as session:
+        shutil.rmtree(project.root / "runs/a/checkpoint-1")
+        project.save(2)
+        session.look()
+        assert session.hold.is_copying(("a", 1))
+        assert [status.outcomes["probe"].state for status in session.statuses] == ["pending"] * 2
+    run_packs(session, session.plan(session.statuses))
+    session.look()
+    session.publish()
+    assert project.values() == {1: 1, 2: 2}
+
+
+def test_a_copy_that_mixes_two_versions_is_thrown_away(project, monkeypatch):
+    path = project.write("runs/a/ckpt.pt", "")
+    torch.save({"iter_num": 1, "model": {"w": torch.ones(9)}}, path)
+    project.configure(checkpoints=["runs/*/ckpt.pt"], tasks={"probe": probe_task()})
+    with copies_held_up(monkeypatch) as session:
+        torch.save({"iter_num": 2, "model": {"w": torch.zeros(9)}}, path)
+    session.look()
+    session.publish()
+    assert project.states() == {1: "lost", 2: "pending"}
+    assert "ckpt.pt changed meanwhile" in project.states(column="reason")[1]
+
+
+def test_a_half_written_checkpoint_that_was_passed_is_abandoned(project):
+    for step in (1, 2, 3):
+        weights = project.save(step) / "model.safetensors"
+        weights.write_bytes(weights.read_bytes()[: None if step == 2 else -1])
+    project.configure()
+    evaluate()
+    assert project.states() == {1: "incomplete", 2: "done", 3: "incomplete"}
+    reasons = project.states(column="reason")
+    assert reasons[1].startswith("abandoned, since step 2")
+    assert "abandoned" not in reasons[3]

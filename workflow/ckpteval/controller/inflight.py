@@ -1,0 +1,78 @@
+"""Jobs that are queued or running, whichever controller started them."""
+
+import os
+import subprocess
+import time
+from collections.abc import Collection
+
+from ckpteval.core.records import Pack
+from ckpteval.core.store import Store, read_record
+
+_ASK_SLURM_EVERY = 5.0
+_LONGEST_LAG = 120.0  # of a network file system, between a receipt and the files that it lists
+
+
+class InFlight:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        plans = (read_record(store.plan_file(job), Pack) for job in store.unfinished_jobs())
+        self.packs = {pack.id: pack for pack in plans if pack}
+        """Those whose files have not been cleared away. At first, an earlier controller's."""
+        self._receipt_seen: dict[str, float] = {}
+        self._landed: set[str] = set()
+        self._queue: str | None = None
+        self._asked = -_ASK_SLURM_EVERY
+
+    def active(self) -> list[Pack]:
+        """The packs whose results may yet arrive."""
+        return [pack for pack in self.packs.values() if self._is_active(pack)]
+
+    def has_landed(self, pack: Pack) -> bool:
+        """Whether the job has finished, and all that it wrote can be seen from here."""
+        if pack.id not in self._landed and (receipt := self._store.receipt(pack)):
+            self._store.hashes_reported |= receipt.hashes
+            waited = time.monotonic() - self._receipt_seen.setdefault(pack.id, time.monotonic())
+            if all(map(os.path.exists, receipt.files)) or waited > _LONGEST_LAG:
+                self._landed.add(pack.id)
+        return pack.id in self._landed
+
+    def await_landing(self, pack: Pack) -> None:
+        while not self.has_landed(pack) and pack.id in self._receipt_seen:
+            time.sleep(0.2)
+
+    def clear(self, ended: Collection[Pack]) -> None:
+        """Remove these jobs' files, unless a Snakemake has yet to look at them."""
+        for pack in ended:
+            if self._store.submission_lock(pack.id).holder() is None:
+                self._store.clear_job(pack)
+                del self.packs[pack.id]
+                self._landed.discard(pack.id)
+                self._receipt_seen.pop(pack.id, None)
+
+    def _is_active(self, pack: Pack) -> bool:
+        locks = (self._store.job_lock(pack.id), self._store.submission_lock(pack.id))
+        # Read before the receipt, which a job writes before it lets go of its lock.
+        locked = any(lock.holder() is not None for lock in locks)
+        if self.has_landed(pack):
+            return False
+        return (
+            locked or pack.id in self._receipt_seen or (pack.on_cluster and self._is_queued(pack))
+        )
+
+    def _is_queued(self, pack: Pack) -> bool:
+        if time.monotonic() - self._asked >= _ASK_SLURM_EVERY:
+            self._asked, self._queue = time.monotonic(), _job_comments()
+        return self._queue is None or pack.id in self._queue
+
+
+def _job_comments() -> str | None:
+    """Snakemake puts the pack's id in its job's comment. None if Slurm does not answer."""
+    try:
+        command = ["squeue", "--me", "--noheader", "--format=%k"]
+        return subprocess.run(
+            command, capture_output=True, text=True, timeout=60, check=True
+        ).stdout
+    except FileNotFoundError:  # the results have been moved off the cluster
+        return ""
+    except (OSError, subprocess.SubprocessError):
+        return None

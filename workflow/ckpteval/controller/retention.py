@@ -1,0 +1,128 @@
+"""Which checkpoints the hold keeps, within its size."""
+
+import time
+from collections import defaultdict
+from enum import IntEnum
+from itertools import pairwise
+
+from ckpteval.controller.config import Config
+from ckpteval.controller.hold import Hold, Key, size_to_hold
+from ckpteval.controller.runs import Run
+from ckpteval.controller.scan import Scan
+from ckpteval.controller.status import CheckpointStatus, State
+from ckpteval.controller.tables import values_of
+
+_SURELY_IDLE = 3600  # seconds without a save, unless the run's saves lie further apart
+
+
+class _Claim(IntEnum):
+    """Why a checkpoint is worth its room, the strongest reason first."""
+
+    IN_USE = 0
+    BEST = 1
+    ONLY_COPY = 2
+    MAY_BE_ROTATED = 3
+    OWED = 4
+    FAILED = 5
+
+
+def update_hold(hold: Hold, scan: Scan, statuses: list[CheckpointStatus]) -> set[str]:
+    """Take and release checkpoints. Returns warnings about those that had to be left."""
+    config = scan.project.config
+    hold.prepare(config.hold.dir)
+    before, keep, warnings = hold.keys(), set[Key](), set()
+    saving = {name for name, run in scan.runs.items() if _is_saving(run)}
+    room, to_take = config.hold.max_gb * 1e9, []
+    for claim, status in _claims(config, statuses, saving):
+        run, step = status.run, status.step
+        size = hold.size((run.name, step)) if step in run.held else size_to_hold(run.history, step)
+        if config.hold.mode == "none" and step not in run.held:
+            run.history.steps[step].not_held = "hold.mode is none"
+        elif size > room and claim != _Claim.IN_USE:
+            run.history.steps[
+                step
+            ].not_held = f"the hold was full (hold.max_gb: {config.hold.max_gb:g})"
+            if claim != _Claim.FAILED:
+                warnings.add(
+                    f"the hold is full (hold.max_gb: {config.hold.max_gb:g}), so checkpoints that "
+                    "are deleted before their turn will be lost"
+                )
+        else:
+            room -= size
+            keep |= {(run.name, step)} if step in run.held else set()
+            to_take += [] if step in run.held else [(claim, status)]
+    for key in before - keep:
+        hold.release(key)
+    for claim, status in to_take:
+        may_copy = config.hold.mode == "copy" or status.run.name in saving or claim == _Claim.BEST
+        _take(hold, status, may_link=config.hold.mode == "auto", may_copy=may_copy)
+    for name in {name for name, _ in hold.keys()} & scan.runs.keys():  # noqa: SIM118
+        hold.mirror_run_files(scan.runs[name].history)
+    hold.forget_empty_runs({name for name, _ in before})
+    for run in scan.runs.values():
+        run.held = {step for step in run.history.steps if hold.has(run.history, step)}
+    return warnings
+
+
+def best_checkpoints(config: Config, statuses: list[CheckpointStatus]) -> set[Key]:
+    """Each run's `keep_best`, among those whose weights are still to be had."""
+    primary, sign = config.primary, config.primary_sign()
+    if not (config.hold.keep_best and primary and sign):
+        return set()
+    ranked = defaultdict(list)
+    for status in statuses:
+        if status.run.is_readable(status.step) and primary in (values := values_of(status)):
+            ranked[status.run.name].append((-sign * values[primary], status.step))
+    return {
+        (run, step)
+        for run, each in ranked.items()
+        for _, step in sorted(each)[: config.hold.keep_best]
+    }
+
+
+def _claims(
+    config: Config, statuses: list[CheckpointStatus], saving: set[str]
+) -> list[tuple[_Claim, CheckpointStatus]]:
+    best, claims = best_checkpoints(config, statuses), []
+    for status in statuses:
+        run, step = status.run, status.step
+        owed = {o.state for o in status.outcomes.values() if o.work == "evaluate"}
+        if not run.is_readable(step):
+            continue
+        if State.RUNNING in owed and step in run.held:
+            claims.append((_Claim.IN_USE, status))
+        elif (run.name, step) in best:
+            claims.append((_Claim.BEST, status))
+        elif owed and step not in run.present:
+            claims.append((_Claim.ONLY_COPY, status))
+        elif owed:
+            claims.append((_Claim.MAY_BE_ROTATED if run.name in saving else _Claim.OWED, status))
+        elif status.tasks_in(State.FAILED):
+            claims.append((_Claim.FAILED, status))
+    return sorted(claims, key=lambda pair: (pair[0], -pair[1].step))
+
+
+def _take(hold: Hold, status: CheckpointStatus, *, may_link: bool, may_copy: bool) -> None:
+    history, step = status.run.history, status.step
+    sighting = history.steps[step]
+    if (history.run, step) in hold.keys():  # noqa: SIM118
+        return  # an older version is still being copied
+    sighting.not_held = None
+    if may_link and not sighting.contents.rewritten_in_place:
+        try:
+            hold.link(history, step)
+            return
+        except OSError as error:
+            sighting.not_held = f"it could not be linked ({error.strerror or error})"
+    if may_copy:
+        hold.copy(history, step)
+    else:
+        sighting.not_held = "its run seemed to have ended, so it was not copied (see hold.mode)"
+
+
+def _is_saving(run: Run) -> bool:
+    times = sorted(sighting.version.saved_at / 1e9 for sighting in run.history.steps.values())[-4:]
+    longest_gap = max((later - earlier for earlier, later in pairwise(times)), default=0)
+    recent = bool(times) and time.time() - times[-1] < max(_SURELY_IDLE, 3 * longest_gap)
+    # Where clocks disagree, a checkpoint that has just arrived still shows it.
+    return recent or run.has_news
