@@ -195,3 +195,29 @@ def test_a_half_written_checkpoint_that_was_passed_is_abandoned(project):
     reasons = project.states(column="reason")
     assert reasons[1].startswith("abandoned, since step 2")
     assert "abandoned" not in reasons[3]
+
+
+def test_a_checkpoint_whose_copy_fails_is_evaluated_from_its_original(project, monkeypatch):
+    attempts = []
+
+    def fail(*_):
+        attempts.append(1)
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(hold, "_copy_checkpoint", fail)
+    project.save(1)
+    project.configure(hold={"mode": "copy"})
+    with contextlib.closing(open_session()) as session:
+        for _ in range(3):
+            session.look()
+        assert len(attempts) == 1
+        run_packs(session, session.plan(session.statuses))
+    assert project.new_calls() == [1]
+
+
+def test_a_hold_inside_a_searched_folder_is_not_taken_for_runs(project):
+    project.save(1)
+    project.configure(checkpoints=["runs"], hold={"dir": "runs/held"})
+    with contextlib.closing(open_session()) as session:
+        session.look()
+        assert list(session.scan.runs) == ["a"]

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from ckpteval.core.errors import UserError
-from support.inprocess import evaluate
+from support.inprocess import evaluate, open_session
 from support.models import SENTENCES, save_model, text_task, tiny_tokenizer
 from support.project import probe_task
 
@@ -207,3 +207,58 @@ def test_what_changes_after_planning_is_not_stored_under_the_old_key(project, ch
     }
     evaluate(before_jobs=changes[change])
     assert (project.states(), project.stored()) == ({1: "pending"}, set())
+
+
+def test_another_folder_under_the_same_run_name_does_not_splice(project, computed):
+    project.save(1, value=-1, run="second/a")
+    for step in (1, 2):
+        project.save(step, run="first/a")
+    computed(checkpoints=["runs/first"])
+    computed(checkpoints=["runs/second"])
+    assert (project.values(), project.states()) == ({1: -1}, {1: "done", 2: "stale"})
+    assert computed(checkpoints=["runs/first"]) == []
+    assert project.values() == {1: 1, 2: 2}
+
+
+def test_a_checkpoint_seen_halfway_through_its_deletion_keeps_its_rows(project, computed):
+    for step in (1, 2):
+        project.save(step)
+    computed()
+    for name in ("config.json", "model.safetensors"):
+        (project.root / "runs/a/checkpoint-1" / name).unlink()
+        assert computed() == []
+        assert project.values() == {1: 1, 2: 2}
+
+
+def test_a_tokenizer_saved_when_training_ends_leaves_rotated_checkpoints_alone(project, computed):
+    save_model(project.root / "base")
+    save_model(project.root / "runs/a/checkpoint-1", tokenizer=False)
+    config = {
+        "checkpoints": [{"path": "runs", "model": {"base": "base"}}],
+        "tasks": {"text": text_task(project)},
+    }
+    computed(**config)
+    shutil.rmtree(project.root / "runs/a/checkpoint-1")
+    tiny_tokenizer(template="$A").save_pretrained(project.root / "runs/a")
+    computed(**config)
+    assert project.states("text") == {1: "done"}
+
+
+def test_code_that_reads_the_checkpoint_follows_its_other_files(project, computed):
+    head = project.save(1) / "head.pt"
+    head.write_text("one")
+    computed()
+    (head.parent / "rng_state_0.pth").write_text("not needed")
+    assert computed() == []
+    head.write_text("two")
+    assert computed() == ["probe"]
+
+
+def test_a_file_added_to_depends_on_after_planning_is_noticed(project):
+    project.save(1)
+    project.write("data/one", "")
+    project.configure(tasks={"probe": probe_task() | {"depends_on": "data"}})
+    loaded = open_session(read_only=True).project
+    evaluate(before_jobs=lambda: project.write("data/two", "more"))
+    assert project.states() == {1: "pending"}
+    assert loaded.changed_files() == ["data/two"]

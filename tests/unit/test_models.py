@@ -245,3 +245,15 @@ def test_a_model_spread_over_two_gpus(project, folder, monkeypatch):
     monkeypatch.setattr("ckpteval.worker.models.huggingface._placement", lambda size: placement)
     expected = reference_loss(save_model(folder))
     assert outcome(project) == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_template_that_ends_in_a_space_loses_no_token_of_the_reply(project, folder):
+    save_model(folder)
+    turn = "{{ m.role }}: {{ m.content }}"
+    template = f"{{% for m in messages %}}{turn}{{% endfor %}}"
+    template += "{% if add_generation_prompt %}assistant: {% endif %}"
+    (folder / "chat_template.jinja").write_text(template)
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "the"}]
+    project.write_rows("chat.jsonl", [{"m": messages}])
+    outcome(project, {"type": "completion", "data": "chat.jsonl", "messages": "m"})
+    assert project.samples("a", 1, "t")[0]["tokens"] == len(tiny_tokenizer().tokenize(" the")) == 1

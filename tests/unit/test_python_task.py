@@ -15,7 +15,7 @@ def task(project, body, file="own.py", **settings):
 
 def test_context(project, trained):
     body = """
-        assert (ctx.run, str(ctx.run_dir), ctx.epoch) == ("a", "runs/a", ctx.step / 2)
+        assert (ctx.run, ctx.epoch) == ("a", ctx.step / 2) and ctx.run_dir.samefile("runs/a")
         assert ctx.checkpoint.name == f"checkpoint-{ctx.step}"
         assert ctx.options == {"k": [1]} and ctx.device in ("cpu", "cuda:0")
         assert ctx.run_args["lr_scheduler_type"] == "linear" and "hub_token" not in ctx.run_args
@@ -108,3 +108,19 @@ def test_every_call_gets_the_same_seeds(project):
     evaluate()
     views = [json.loads(path.read_text()) for path in project.output.glob("a/*/metrics.json")]
     assert views[0]["metrics"] == views[1]["metrics"] != {}
+
+
+def test_changing_directory_or_precision_reaches_no_other_task(project):
+    for step in (1, 2):
+        save_model(project.root / f"runs/a/checkpoint-{step}")
+    report = "return {'exact': float(torch.get_float32_matmul_precision() == 'highest')}"
+    project.write(
+        "rough.py",
+        "import os, torch\ntorch.set_float32_matmul_precision('high')\n"
+        f"def f(ctx):\n    os.chdir(ctx.checkpoint); ctx.model; {report}",
+    )
+    rough = {"type": "python", "function": "rough.py:f"}
+    project.configure(tasks={"rough": rough, "fine": task(project, f"import torch; {report}")})
+    evaluate()
+    assert project.values("rough", "exact") == {1: 0, 2: 0}
+    assert project.values("fine", "exact") == {1: 1, 2: 1}

@@ -3,7 +3,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ckpteval.controller.selection import select
-from ckpteval.core.errors import UserError
 from ckpteval.core.settings import Select
 
 
@@ -46,6 +45,5 @@ def test_a_growing_run_keeps_its_earlier_choices(steps, now, rule):
     assert chosen(so_far, **rule) == [step for step in chosen(steps, **rule) if step <= now]
 
 
-def test_selecting_by_an_unknown_epoch_is_an_error():
-    with pytest.raises(UserError, match="step 1 has none"):
-        select(Select(by="epoch", every=1), {1: None}, {1})
+def test_a_checkpoint_with_no_epoch_is_passed_over():
+    assert select(Select(by="epoch", every=1), {1: None, 2: 1.0}, {1, 2}) == {2}

@@ -154,7 +154,8 @@ def test_preemption(cluster):
 @pytest.mark.slurm
 def test_worker_killed_for_memory(cluster):
     """The test cluster enforces no limit, so the hook does what the kernel would."""
-    prepare(cluster, "if int(os.environ['SLURM_MEM_PER_NODE']) < 2000: os.kill(os.getpid(), 9)")
+    memory = "os.popen('squeue -h -o %m -j $SLURM_JOB_ID').read().strip()"
+    prepare(cluster, f"if {memory} == '1000M': os.kill(os.getpid(), 9)")
     ended_well(cluster, start(cluster, ("run",), "--profile", "slurm"))
     assert [call["step"] for call in cluster.calls()] == [3, 2, 1, 2]
 
@@ -182,11 +183,12 @@ def small_disk(project):
 
 
 def test_full_disk(project, small_disk):
-    prepare(project, ONCE + "os.system('cat /dev/zero > results/filler 2> /dev/null')")
+    prepare(project, "os.system('cat /dev/zero >> results/filler 2> /dev/null')")
     assert "No space left on device" in project.run(status=1)
     assert "No space left on device" in project.run(status=1)
     assert list(project.output.rglob(".partial-*")) == []
     (project.output / "filler").unlink()
+    project.write("hook-2.py", "")
     project.run()
     assert project.values() == STEPS
     assert project.new_calls().count(3) == 1

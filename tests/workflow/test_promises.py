@@ -121,13 +121,20 @@ def test_code_that_ends_its_process_fails_alone(project):
     assert [call["step"] for call in project.calls() if not call["tag"]].count(7) == 1
 
 
-def test_a_job_that_cannot_start_fails_no_checkpoint(project):
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("raise OSError('libcudart.so: cannot open')", "libcudart.so"),
+        ("import os; os.kill(os.getpid(), 9)", "before it reached a checkpoint"),
+    ],
+)
+def test_a_job_that_cannot_start_fails_no_checkpoint(project, fault, message):
     save_model(project.root / "runs/a/checkpoint-1")
-    project.write("broken/torch.py", "raise OSError('libcudart.so: cannot open')")
+    project.write("broken/torch.py", fault)
     project.configure(tasks={"text": text_task(project)})
     project.environment["PYTHONPATH"] = str(project.root / "broken")
-    printed = project.run("--retries", "0", status=1)
-    assert "libcudart.so" in printed
+    printed = project.run(status=1)
+    assert message in printed
     assert project.states("text") == {1: "pending"}
 
 

@@ -196,3 +196,24 @@ def test_a_terminal_gets_a_live_table(project):
     assert process.returncode == 0
     assert b"waiting for checkpoints" in shown
     assert b"\x1b[2K" in shown, "the table is redrawn in place"
+
+
+def test_code_that_is_broken_while_watching_does_not_start_job_after_job(project):
+    project.configure(**FAST)
+    watcher, working = project.watch("--cores", "1"), (project.root / "probe.py").read_text()
+    project.write("probe.py", "def evaluate(:")
+    project.save(1)
+    wait_until(lambda: "a@1 will be tried again in 15 s" in watcher.text())
+    project.configure(tasks={"probe": probe_task() | {"depends_on": "later.txt"}}, **FAST)
+    project.write("probe.py", working)
+    wait_until(lambda: 'nothing matches "later.txt"' in watcher.text())
+    project.write("later.txt", "")
+    wait_until(project.values)
+
+    project.save(1, run="x/b")
+    project.save(1, run="y/b")
+    project.configure(checkpoints=["runs/a", "runs/x", "runs/y"], **FAST)
+    wait_until(lambda: "two folders give the run name" in watcher.text())
+    project.ckpteval("stop")
+    assert watcher.wait(timeout=60) == 0
+    assert watcher.text().count("Starting 1 job") == 2

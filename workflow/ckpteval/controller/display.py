@@ -1,5 +1,6 @@
 """What people read in the terminal. Users' text is never taken for markup."""
 
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable
@@ -47,8 +48,11 @@ def explain_unfinished(*logs: Path) -> None:
     """Show the end of the first of these logs that has anything in it."""
     for log in logs:
         lines = (read_if_present(log) or b"").decode(errors="replace").strip().splitlines()
-        if ending := [line for line in lines if "error" in line.lower()][-4:] or lines[-4:]:
-            say("\n  ".join([f"error: a job did not finish. From {log}:", *ending]), "red")
+        if (
+            ending := [line for line in lines if re.search("(?i)error|left for", line)][-4:]
+            or lines[-4:]
+        ):
+            say("\n  ".join([f"error: a job did not finish its work. From {log}:", *ending]), "red")
             return
 
 
@@ -109,7 +113,7 @@ def runs_table(statuses: list[CheckpointStatus], most: int | None = None) -> Tab
 
 def print_problems(out: Console, scan: Scan, statuses: list[CheckpointStatus]) -> None:
     store = scan.project.store
-    for text in scan.empty_sources:
+    for text in scan.warnings:
         out.print(f"warning: {text}", style="yellow")
     for state in (State.INCOMPLETE, State.LOST, State.STALE, State.FAILED):
         print_grouped(out, statuses, state)

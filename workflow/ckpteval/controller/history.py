@@ -1,16 +1,20 @@
 """All that was ever seen of a run's checkpoints: it outlives them, and shows a fresh start."""
 
+import os
 from collections.abc import Collection
 from typing import Self
 
 from pydantic import BaseModel
 
+from ckpteval.controller.layouts import LAYOUTS
 from ckpteval.controller.layouts.base import Candidate, Contents
 from ckpteval.controller.layouts.tensor_files import sketch
-from ckpteval.controller.parts import Parts, parts_among
-from ckpteval.core.digest import digest
+from ckpteval.controller.parts import ABSENT, PART_FILES, Parts, parts_among
+from ckpteval.core.digest import digest, digest_files
 from ckpteval.core.files import Stamp
 from ckpteval.core.records import FORMAT, Result
+
+_LARGEST_HASHED = 1 << 24  # by the controller, which samples larger files
 
 
 class Version(BaseModel):
@@ -22,12 +26,20 @@ class Version(BaseModel):
     """The files' time when first seen, by the file system's clock."""
     seen_in: int
     """The number of the scan that first saw them. Scans are counted, as clocks may disagree."""
+    run_dir: str = ""
+    """Where the run was at that time."""
+
+    def follows(self, other: "Version") -> bool:
+        """Whether this came about later. Times say nothing of two different folders."""
+        later = self.saved_at > other.saved_at or self.run_dir != other.run_dir
+        return later and self.seen_in > other.seen_in > 0
 
 
 class Sighting(BaseModel):
     """A step, as it was when last seen whole."""
 
     path: str
+    run_dir: str
     layout: str
     epoch: float | None
     files: dict[str, Stamp]
@@ -35,6 +47,10 @@ class Sighting(BaseModel):
     own: Parts
     inputs: dict[str, str] = {}
     """The digests of the parts that it was last given, its own or not."""
+    other_files: str = ABSENT
+    """A digest of the files that only users' code would read."""
+    run_offered: list[str] = []
+    """The parts that the run's folder had while this checkpoint could still be read."""
     versions: list[Version]
     """The current one is last."""
     hashed: bool = False
@@ -62,12 +78,14 @@ class Sighting(BaseModel):
         inputs = {name: value for each in results for name, value in each.inputs.items()}
         return cls(
             path=result.checkpoint,
+            run_dir="",
             layout="",
             epoch=result.epoch,
             files={},
             contents=Contents(model_type="", weights=[]),
             own=Parts(folder=result.checkpoint, files={}, digests={}),
             inputs={k: v for k, v in inputs.items() if k not in ("weights", "dtype")},
+            other_files=inputs.get("other_files", ABSENT),
             versions=[Version(sketch="", digest=result.inputs["weights"], saved_at=0, seen_in=0)],
         )
 
@@ -85,7 +103,11 @@ class Sighting(BaseModel):
     def new_version(self, sampled: str, weights_digest: str | None = None) -> Version:
         saved_at = max(time for _, time in self.weights.values())
         return Version(
-            sketch=sampled, digest=weights_digest, saved_at=saved_at, seen_in=self.changed_in
+            sketch=sampled,
+            digest=weights_digest,
+            saved_at=saved_at,
+            seen_in=self.changed_in,
+            run_dir=self.run_dir,
         )
 
     def make_current(self, version: Version) -> None:
@@ -112,11 +134,13 @@ class History(BaseModel):
         before = self.steps.get(step)
         sighting = Sighting(
             path=candidate.path,
+            run_dir=os.path.abspath(self.run_dir),
             layout=candidate.layout,
             epoch=epoch,
             files=candidate.files,
             contents=contents,
             own=parts_among(candidate.folder, candidate.files),
+            other_files=_digest_of_other_files(candidate, contents),
             versions=before.versions if before else [],
         )
         if before and before.weights == sighting.weights:
@@ -141,9 +165,22 @@ class History(BaseModel):
         newest: tuple[int, Version] | None = None
         for step in sorted(self.steps):
             version = self.steps[step].version
-            if newest is None or version.saved_at >= newest[1].saved_at:
-                newest = step, version
-            elif version.seen_in < newest[1].seen_in and version.saved_at:
+            if newest is not None and newest[1].follows(version):
                 older[step] = newest[0]
+            elif (
+                newest is None
+                or version.follows(newest[1])
+                or version.saved_at >= newest[1].saved_at
+            ):
+                newest = step, version
         first = min((start for step, start in older.items() if step not in present), default=None)
         return {step: at for step, at in older.items() if first is not None and at >= first}
+
+
+def _digest_of_other_files(candidate: Candidate, contents: Contents) -> str:
+    names = candidate.files.keys() - PART_FILES - set(contents.weights)
+    found = {}
+    for name in filter(LAYOUTS[candidate.layout].is_needed, names):
+        size, paths = candidate.files[name][0], [f"{candidate.folder}/{name}"]
+        found[name] = digest_files(paths) if size <= _LARGEST_HASHED else f"{size} {sketch(paths)}"
+    return digest(found) if found else ABSENT

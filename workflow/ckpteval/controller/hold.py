@@ -2,8 +2,10 @@
 
 import contextlib
 import fcntl
+import math
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -21,6 +23,7 @@ from ckpteval.core.store import Store, read_record
 
 _MARKER = ".held.json"
 _FICLONE = 0x40049409
+_COPY_AGAIN_AFTER = 1800.0
 _SMALL_FILE = 1 << 20
 _MOST_SMALL_FILES = 50
 
@@ -54,7 +57,9 @@ class Hold:
     def __init__(self, store: Store) -> None:
         self.root = store.hold_dir()
         self._held: dict[Key, _Held] = {}
-        self._copier = ThreadPoolExecutor(2)
+        # Apart, so that a checkpoint that has just been saved never waits behind a backlog.
+        self._copiers = {"backlog": ThreadPoolExecutor(1), "new": ThreadPoolExecutor(4)}
+        self._copy_failed_at: dict[Key, float] = {}
         self._elsewhere: str | None = None
         self._leftovers = []
         for folder, subfolders, names in os.walk(self.root):
@@ -87,6 +92,10 @@ class Hold:
         copying = self._held[key].copying if key in self._held else None
         return copying is not None and not copying.done()
 
+    def copies(self) -> int:
+        """How many are under way or waiting."""
+        return sum(map(self.is_copying, self._held))
+
     def is_intact(self, key: Key) -> bool:
         """A hard link follows its file, should the trainer write to that after all."""
         held = self._held[key]
@@ -113,10 +122,12 @@ class Hold:
                 os.link(os.path.realpath(f"{source}/{name}"), _made_for(draft / name))
         self._held[history.run, step] = _Held(entry, folder)
 
-    def copy(self, history: History, step: int) -> None:
+    def copy(self, history: History, step: int, *, is_new: bool) -> None:
         """In the background. `failed_copies` reports the outcome."""
         entry, source, folder = self._describe(history, step)
-        copying = self._copier.submit(_copy_checkpoint, source, folder, entry)
+        copying = self._copiers["new" if is_new else "backlog"].submit(
+            _copy_checkpoint, source, folder, entry
+        )
         self._held[history.run, step] = _Held(entry, folder, copying)
 
     def await_copies(self, patience: float | None) -> None:
@@ -130,7 +141,12 @@ class Hold:
         }
         for key in failed:
             self.release(key)
+            self._copy_failed_at[key] = time.monotonic()
         return failed
+
+    def copy_has_just_failed(self, key: Key) -> bool:
+        """If so, the checkpoint is evaluated from its original, and the disk is left in peace."""
+        return time.monotonic() - self._copy_failed_at.get(key, -math.inf) < _COPY_AGAIN_AFTER
 
     def mirror_run_files(self, history: History) -> None:
         """The run's tokenizer, arguments and other small files, for code that looks beside it."""
@@ -174,9 +190,9 @@ class Hold:
     def _describe(self, history: History, step: int) -> tuple[Entry, str, Path]:
         sighting = history.steps[step]
         if self._elsewhere is not None and not self.root.exists():
-            # A folder of its own, since several outputs may be given the same one.
+            # A folder of its own, since outputs may share one; hidden, so that no search finds it.
             target = (
-                Path(self._elsewhere).expanduser().resolve() / f"ckpteval-{uuid.uuid4().hex[:8]}"
+                Path(self._elsewhere).expanduser().resolve() / f".ckpteval-{uuid.uuid4().hex[:8]}"
             )
             target.mkdir(parents=True)
             _made_for(self.root).symlink_to(target)

@@ -18,6 +18,8 @@ class InFlight:
         plans = (read_record(store.plan_file(job), Pack) for job in store.unfinished_jobs())
         self.packs = {pack.id: pack for pack in plans if pack}
         """Those whose files have not been cleared away. At first, an earlier controller's."""
+        self.submitted: set[str] = set()
+        """Those in the hands of a Snakemake that is known to be alive, whatever the locks say."""
         self._receipt_seen: dict[str, float] = {}
         self._landed: set[str] = set()
         self._queue: str | None = None
@@ -43,20 +45,24 @@ class InFlight:
     def clear(self, ended: Collection[Pack]) -> None:
         """Remove these jobs' files, unless a Snakemake has yet to look at them."""
         for pack in ended:
-            if self._store.submission_lock(pack.id).holder() is None:
+            if not self._is_submitted(pack):
                 self._store.clear_job(pack)
                 del self.packs[pack.id]
                 self._landed.discard(pack.id)
                 self._receipt_seen.pop(pack.id, None)
 
     def _is_active(self, pack: Pack) -> bool:
-        locks = (self._store.job_lock(pack.id), self._store.submission_lock(pack.id))
         # Read before the receipt, which a job writes before it lets go of its lock.
-        locked = any(lock.holder() is not None for lock in locks)
+        locked = self._is_submitted(pack) or self._store.job_lock(pack.id).holder() is not None
         if self.has_landed(pack):
             return False
         return (
             locked or pack.id in self._receipt_seen or (pack.on_cluster and self._is_queued(pack))
+        )
+
+    def _is_submitted(self, pack: Pack) -> bool:
+        return (
+            pack.id in self.submitted or self._store.submission_lock(pack.id).holder() is not None
         )
 
     def _is_queued(self, pack: Pack) -> bool:

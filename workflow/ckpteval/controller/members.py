@@ -39,12 +39,14 @@ def member_for(project: Project, hold: Hold, status: CheckpointStatus) -> Member
 def _location(run: Run, step: int, folder: str, run_dir: str) -> Location:
     """The checkpoint as it is found when its files are in `folder`, and its run's in `run_dir`."""
     sighting, parts = run.history.steps[step], run.parts.get(step, {})
+    # Absolute, since users' code may change the working directory.
+    folder, run_dir = os.path.abspath(folder), os.path.abspath(run_dir)
     weights = {f"{folder}/{name}": stamp for name, stamp in sighting.weights.items()}
     stamps, folders = dict(weights), {}
     for name, files in (("config", CONFIG_FILES), ("tokenizer", TOKENIZER_FILES)):
         if supplier := parts.get(name):
             elsewhere = run_dir if supplier.folder == run.history.run_dir else supplier.folder
-            folders[name] = folder if supplier is sighting.own else elsewhere
+            folders[name] = folder if supplier is sighting.own else os.path.abspath(elsewhere)
             stamps |= supplier.at(folders[name]).stamps(files)
     is_file = sighting.path != sighting.folder
     return Location(

@@ -64,7 +64,7 @@ def make_packs(
         for share in _deal(statuses, jobs, free)[: most and most - len(packs)]:
             pack = Pack(
                 id=f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}",
-                output=str(project.store.output),
+                output=str(project.store.output.absolute()),
                 rank=len(packs),
                 resources=resources.model_copy(update={"threads": threads}),
                 needs_weights=needs_weights,

@@ -106,12 +106,20 @@ class PartFinder:
         self._base = _named(settings.base, "model.base", needs="config")
         self._detected: dict[str, Parts | None] = {}
 
-    def find(self, own: Parts) -> dict[str, Parts]:
-        """The supplier of each input that has one."""
+    def run_offers(self) -> list[str]:
+        return sorted(self._run.digests) if self._run else []
+
+    def find(self, own: Parts, from_run: list[str]) -> dict[str, Parts]:
+        """The supplier of each input that has one. The run's folder may supply those named."""
         orders = {
             "config": (own, self._base),
-            "tokenizer": (self._stated, own, self._run, self._base),
-            "run_args": (self._run_with_args_file(), own),
+            "tokenizer": (
+                self._stated,
+                own,
+                self._run if "tokenizer" in from_run else None,
+                self._base,
+            ),
+            "run_args": (self._run_with_args_file() if "run_args" in from_run else None, own),
         }
         found = {
             name: supplier

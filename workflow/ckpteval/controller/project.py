@@ -7,7 +7,7 @@ from pathlib import Path
 from ckpteval.controller.config import Config
 from ckpteval.controller.config_file import ConfigSource
 from ckpteval.core.errors import UserError
-from ckpteval.core.files import Stamp, stamp, write_atomically
+from ckpteval.core.files import Stamp, changed_files, stamp, write_atomically
 from ckpteval.core.records import PlannedTask
 from ckpteval.core.store import Store
 from ckpteval.tasks.base import Example
@@ -48,6 +48,15 @@ class Project:
         if problems:
             raise UserError("\n".join(problems))
         return cls(source, config, store, tasks, examples, stamps)
+
+    def changed_files(self) -> list[str]:
+        """Those that have been edited, deleted or added since this was loaded."""
+        changed = list(changed_files(self.stamps))
+        try:
+            named = (str(file) for task in self.config.tasks.values() for file in task.files())
+            return changed or [file for file in named if file not in self.stamps]
+        except UserError:
+            return changed
 
     def freeze_examples(self) -> None:
         """Store the rendered examples, so that an edit to the data cannot reach a queued job."""

@@ -107,6 +107,8 @@ def _take(hold: Hold, status: CheckpointStatus, *, may_link: bool, may_copy: boo
     sighting = history.steps[step]
     if (history.run, step) in hold.keys():  # noqa: SIM118
         return  # an older version is still being copied
+    if hold.copy_has_just_failed((history.run, step)):
+        return
     sighting.not_held = None
     if may_link and not sighting.contents.rewritten_in_place:
         try:
@@ -115,7 +117,7 @@ def _take(hold: Hold, status: CheckpointStatus, *, may_link: bool, may_copy: boo
         except OSError as error:
             sighting.not_held = f"it could not be linked ({error.strerror or error})"
     if may_copy:
-        hold.copy(history, step)
+        hold.copy(history, step, is_new=status.run.has_news)
     else:
         sighting.not_held = "its run seemed to have ended, so it was not copied (see hold.mode)"
 

@@ -13,7 +13,6 @@ from ckpteval.controller.layouts import LAYOUTS
 from ckpteval.controller.layouts.base import Candidate, Incomplete
 from ckpteval.controller.parts import ABSENT, PartFinder, Parts
 from ckpteval.controller.selection import select
-from ckpteval.core.errors import UserError
 from ckpteval.core.settings import ModelSettings, Select
 from ckpteval.core.store import Store
 
@@ -46,6 +45,8 @@ class Run:
     """The tasks that the selection gives to each step."""
     twins: dict[int, str] = field(default_factory=dict)
     """For a step that two checkpoints claim, the one that is not used."""
+    without_epoch: set[int] = field(default_factory=set)
+    """The steps that a selection by epoch had to pass over."""
     skipped: dict[str, str] = field(default_factory=dict)
     parts: dict[int, dict[str, Parts]] = field(default_factory=dict)
     newly_hashed: list[int] = field(default_factory=list)
@@ -70,14 +71,15 @@ class Run:
         named = (config.tasks if source.tasks is None else source.tasks for source in self.sources)
         return set[str]().union(*named)
 
-    def take_in(self, found: list[tuple[Found, list[Source]]]) -> None:
-        """Sort what discovery found into whole and unfinished checkpoints."""
+    def take_in(self, found: list[tuple[Found, list[Source]]], *, following: bool) -> None:
+        """Sort what discovery found into whole and unfinished. `following`: not the first look."""
         scan = self.history.scans + 1
         earlier = None
         for item, sources in sorted(found, key=lambda entry: _precedence(entry[0])):
             step = self._seen_before(item)
             try:
                 if step is None or step in self.present:
+                    self._refuse_if_being_deleted(item, sources[0], following=following)
                     step = self._inspect(item, earlier, sources[0], scan)
             except (Incomplete, OSError) as error:
                 self._note_unfinished(item, error)
@@ -86,7 +88,7 @@ class Run:
                     self.present[step] = sources
                     self.unfinished.pop(step, None)
             earlier = item.candidate
-        self.has_news = self.history.scans == scan > 1
+        self.has_news = following and self.history.scans == scan
         self._paths_found = {item.candidate.path for item, _ in found}
         self._note_abandoned(found)
 
@@ -95,6 +97,19 @@ class Run:
         known, now = self.history.steps, (item.candidate.path, item.candidate.files)
         steps = reversed(known) if item.step is None else [item.step] if item.step in known else []
         return next((step for step in steps if (known[step].path, known[step].files) == now), None)
+
+    def _refuse_if_being_deleted(self, item: Found, source: Source, *, following: bool) -> None:
+        """Rotation removes one file at a time, and what is left can pass for another model."""
+        known, candidate = self.history.steps, item.candidate
+        before = known.get(item.step) if item.step is not None else None
+        if before is None or not (following or item.step != max(known)):
+            return
+        if before.path == candidate.path and candidate.files.items() < before.files.items():
+            lost = filter(
+                LAYOUTS[candidate.layout].is_needed, before.files.keys() - candidate.files
+            )
+            if any(lost) and _is_recent(os.stat(candidate.folder).st_mtime_ns, source):
+                raise Incomplete("its files are being deleted")
 
     def _note_abandoned(self, found: list[tuple[Found, list[Source]]]) -> None:
         for item, _ in found if self.unfinished else ():
@@ -112,7 +127,7 @@ class Run:
     ) -> int | None:
         candidate = item.candidate
         contents = LAYOUTS[candidate.layout].inspect(candidate, earlier)
-        if not contents.proved and abs(time.time() - _last_change(candidate) / 1e9) < source.settle:
+        if not contents.proved and _is_recent(_last_change(candidate), source):
             raise Incomplete(f"the trainer may still be writing it; waiting {source.settle:g} s")
         step = contents.step if item.step is None else item.step
         if step is None:
@@ -148,7 +163,9 @@ class Run:
             if is_held:
                 self.held.add(step)
         if all(source.detect_restarts for source in self.sources):
-            self.superseded = self.history.superseded(self.history.steps.keys() - self.gone)
+            here = os.path.abspath(self.history.run_dir)
+            in_place = {step for step, each in self.history.steps.items() if each.run_dir == here}
+            self.superseded = self.history.superseded((in_place - self.gone) | self.present.keys())
         if self.sources:
             self.history.dtype = self.model.dtype
             self._find_parts(hold)
@@ -180,13 +197,16 @@ class Run:
             self.model, run_dir if os.path.isdir(run_dir) else str(hold.run_dir(self.name))
         )
         for step, sighting in self.history.steps.items():
-            self.parts[step] = found = finder.find(sighting.own)
+            # A tokenizer that is saved when training ends says nothing of checkpoints now gone.
+            if self.is_readable(step):
+                sighting.run_offered = finder.run_offers()
+            self.parts[step] = found = finder.find(sighting.own, sighting.run_offered)
             # A part that vanished together with the checkpoint has not changed.
             vanished = {} if self.is_readable(step) else sighting.inputs
             sighting.inputs = {
                 name: found[name].digests[name] if name in found else vanished.get(name, ABSENT)
                 for name in _SMALL_INPUTS
-            }
+            } | {"other_files": sighting.other_files}
 
     def _select(self, config: Config) -> None:
         wanted: dict[int, set[str]] = defaultdict(set)
@@ -202,12 +222,10 @@ class Run:
             hoped_for = whole | {step: each.epoch for step, each in self.unfinished.items()}
             for name in config.tasks if source.tasks is None else source.tasks:
                 rules = (source.select, config.tasks[name].select)
-                try:
-                    chosen = _select_by(rules, whole, present)
-                except UserError as error:
-                    raise UserError(f"run {self.name}: {error}") from None
+                chosen = _select_by(rules, whole, present)
                 if any(rule and rule.by == "epoch" for rule in rules):
                     chosen |= self.unfinished.keys()  # their epochs are not known yet
+                    self.without_epoch |= {step for step in present if whole.get(step, 0) is None}
                 elif self.unfinished:
                     available = present | self.unfinished.keys()
                     chosen |= _select_by(rules, hoped_for, available) & self.unfinished.keys()
@@ -222,6 +240,10 @@ def _select_by(
     for rule in rules:
         epochs = {step: epochs[step] for step in select(rule, epochs, present)}
     return set(epochs)
+
+
+def _is_recent(nanoseconds: int, source: Source) -> bool:
+    return abs(time.time() - nanoseconds / 1e9) < source.settle
 
 
 def _last_change(candidate: Candidate) -> int:

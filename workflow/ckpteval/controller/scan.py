@@ -15,7 +15,7 @@ from ckpteval.controller.hold import Hold
 from ckpteval.controller.project import Project
 from ckpteval.controller.requests import standing_requests
 from ckpteval.controller.runs import Run
-from ckpteval.core.errors import UserError
+from ckpteval.core.errors import UserError, some_of
 from ckpteval.core.files import write_if_changed
 from ckpteval.core.store import Store, read_record
 
@@ -33,12 +33,11 @@ class Scan:
     requests: set[tuple[str, int]]
     runs: dict[str, Run] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
-    empty_sources: list[str] = field(default_factory=list)
-    """A description of each source that matches no checkpoint."""
+    warnings: list[str] = field(default_factory=list)
 
     def require_checkpoints(self) -> None:
         if not any(run.steps() for run in self.runs.values()):
-            raise UserError("\n".join(self.empty_sources))
+            raise UserError("\n".join(self.warnings))
 
     def save(self) -> None:
         """Only the holder of the controller's lock may call this."""
@@ -76,9 +75,12 @@ def scan(project: Project, hold: Hold, previous: Scan | None = None) -> Scan:
             )
         run = result.runs[name] = Run(history, sources)
         run.requested = {step for each, step in result.requests if each == name}
-        run.take_in(entries)
+        run.take_in(entries, following=previous is not None)
         run.settle_accounts(project.config, store, hold)
         result.skipped |= run.skipped
+        if run.without_epoch:
+            steps = some_of(sorted(run.without_epoch))
+            result.warnings.append(f"`select` goes by epoch, and {name} has none at step {steps}")
     _describe_empty_sources(result)
     return result
 
@@ -150,4 +152,4 @@ def _describe_empty_sources(result: Scan) -> None:
             problem = UserError(
                 f'{place}: no checkpoint matches "{source.path}"', why_nothing(source), *skipped
             )
-            result.empty_sources.append(str(problem))
+            result.warnings.append(str(problem))

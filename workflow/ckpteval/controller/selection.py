@@ -4,7 +4,6 @@ import math
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Mapping
 
-from ckpteval.core.errors import UserError
 from ckpteval.core.settings import LogSpaced, Select
 
 _FUZZ = 1e-6  # epochs such as 2.9999999 are meant as 3
@@ -14,10 +13,13 @@ def select(
     rule: Select | None, epochs: Mapping[int, float | None], present: Collection[int]
 ) -> set[int]:
     """The chosen steps. `epochs` has every known step, so that a deletion shifts no choice."""
-    if rule is None or not epochs:
+    if rule is None:
         return set(epochs)
-    steps = sorted(epochs, key=lambda step: (_position(rule, step, epochs[step]), step))
-    positions = [_position(rule, step, epochs[step]) for step in steps]
+    placed = ((step if rule.by == "step" else epoch, step) for step, epoch in epochs.items())
+    ranked = sorted((position, step) for position, step in placed if position is not None)
+    if not ranked:
+        return set()
+    positions, steps = [position for position, _ in ranked], [step for _, step in ranked]
     places: Iterable[int] = range(len(steps))
     if rule.steps is not None or rule.every or rule.log_spaced:
         places = sorted(_marked(rule, positions))
@@ -26,14 +28,6 @@ def select(
     return set(
         [step for step in chosen if step in present][-rule.latest :] if rule.latest else chosen
     )
-
-
-def _position(rule: Select, step: int, epoch: float | None) -> float:
-    if rule.by == "step":
-        return step
-    if epoch is None:
-        raise UserError(f"`select` goes by epoch, but step {step} has none", "select by step")
-    return epoch
 
 
 def _marked(rule: Select, positions: list[float]) -> set[int]:

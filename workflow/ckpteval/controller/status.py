@@ -167,6 +167,8 @@ class _Assessment:
         remarks = []
         if result.truncated:
             remarks.append(f"{count(result.truncated, 'input')} truncated to fit the window")
+        if unfinished := self._run.unfinished.get(self._step):
+            remarks.append(f"as it was when last whole; now {unfinished.reason}")
         if twin := self._run.twins.get(self._step):
             remarks.append(f"{twin} has the same step and is not used")
         return "; ".join(remarks)

@@ -44,7 +44,7 @@ class Subject(Protocol):
     def run_dir(self) -> Path: ...
 
     def path(self) -> Path:
-        """The checkpoint's own files, all of which then count as read."""
+        """The checkpoint itself. The files directly in it then count as read."""
 
     def seed(self, *, with_torch: bool) -> None:
         """Reset the global random generators."""

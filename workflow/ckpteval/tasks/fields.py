@@ -86,6 +86,12 @@ def answer_indices(
         for name, read in _READINGS.items()
     }
     candidates: list[AnswerFormat] = [stated] if stated else ["index", "letter", "text"]
+    if not stated and isinstance(values[0], bool):
+        raise UserError(
+            f"{rows[0].place}: the answer is {values[0]}, which does not say which choice is meant",
+            "set `answer_format: index` if the first choice stands for false, or `text` if the "
+            "choices are True and False",
+        )
     fitting = [name for name in candidates if None not in readings[name]]
     if "index" in fitting and all(isinstance(value, int) for value in values):
         fitting = ["index"]

@@ -1,5 +1,6 @@
 """The user's own evaluation function."""
 
+import contextlib
 import copy
 import glob
 import math
@@ -109,7 +110,8 @@ class PythonTask(Task):
     def evaluate(self, examples: list[Example], subject: Subject) -> Scores:
         self._require_unchanged(examples[0])
         subject.seed(with_torch=examples[0]["uses_torch"])
-        with UserFunction.find(self.function).load() as function:
+        # The working directory is put back afterwards, in case the function changes it.
+        with contextlib.chdir("."), UserFunction.find(self.function).load() as function:
             # Again, so that the checkpoint whose turn imports the code is treated like the rest.
             subject.seed(with_torch=False)
             returned = function(Context(subject, self.options))
@@ -118,13 +120,15 @@ class PythonTask(Task):
 
     def _require_unchanged(self, planned: Example) -> None:
         """A result must not be stored under the key of other code or data than it used."""
-        if changed_files({path: (size, time) for path, (size, time) in planned["stamps"].items()}):
-            try:
-                same = self.prepare()[0]["content"] == planned["content"]
-            except UserError:
-                same = False
-            if not same:
-                raise InputsChanged(f"{self.function} or a file that it depends on has changed")
+        stamps = {path: (size, time) for path, (size, time) in planned["stamps"].items()}
+        try:
+            added = any(str(file) not in stamps for file in self._data_files())
+            suspect = added or changed_files(stamps)
+            same = not suspect or self.prepare()[0]["content"] == planned["content"]
+        except UserError:
+            same = False
+        if not same:
+            raise InputsChanged(f"{self.function} or a file that it depends on has changed")
 
 
 def _files(pattern: str) -> list[Path]:

@@ -7,7 +7,7 @@ import os
 import socket
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import cache
@@ -62,8 +62,9 @@ class PackRunner:
     def __init__(self, pack: Pack, store: Store, cursor: Cursor, passed_over: set[Work]) -> None:
         self._pack, self._store, self._cursor = pack, store, cursor
         self._passed_over = passed_over
-        self._runtime = Runtime(pack.resources, setting_up=lambda: cursor.at(None))
+        self._runtime = Runtime(pack.resources, setting_up=self._setting_up)
         self._hasher = Hasher(store)
+        self._blame: Callable[[bool], None] = lambda guilty: None
         self._task = cache(self._load_task)
 
     def run(self) -> None:
@@ -91,6 +92,14 @@ class PackRunner:
                         self._attempt(work, checkpoint, lock)
                 checkpoint.close()
 
+    @contextmanager
+    def _setting_up(self) -> Iterator[None]:
+        """Should the job die while it imports torch, the checkpoint at hand is not the cause."""
+        self._blame(False)
+        with self._cursor.at(None):
+            yield
+        self._blame(True)
+
     def _turn(self, name: str) -> tuple[bool, int]:
         """Users' code goes last: the model has to be loaded again after it."""
         return self._task(name)[0].RUNS_USER_CODE, list(self._pack.tasks).index(name)
@@ -117,7 +126,11 @@ class PackRunner:
             reason="the job was killed while it computed this; it may need more memory or time",
             deaths=1 + (failure.deaths if failure else 0),
         )
-        self._store.set_failure(member.run, member.step, planned.key, killed)
+        earlier = failure
+        self._blame = lambda guilty: self._store.set_failure(
+            member.run, member.step, planned.key, killed if guilty else earlier
+        )
+        self._blame(True)
         checkpoint.progress = _Announcer(lock, planned.name)
         try:
             with self._cursor.at(work):
@@ -127,10 +140,9 @@ class PackRunner:
             self._cursor.take()
             if is_job_error(error):
                 raise JobError(str(error)) from error
-            if isinstance(error, InputsChanged) or checkpoint.changed():
-                log.warning(
-                    "%s: left for the next run: %s", planned.name, checkpoint.changed() or error
-                )
+            change = checkpoint.changed() if self._pack.needs_weights else None
+            if isinstance(error, InputsChanged) or change:
+                log.warning("%s: left for the next run: %s", planned.name, change or error)
             else:
                 failure = _failure_from(error, member)
                 log.error("%s failed: %s", planned.name, failure.details or failure.reason)
@@ -155,7 +167,8 @@ class PackRunner:
                 scores = task.rescore(examples, self._store.samples(earlier))
                 read, device = earlier.inputs, earlier.provenance.device
             else:
-                scores = task.evaluate(examples, checkpoint)
+                with self._runtime.own_precision(planned.key):
+                    scores = task.evaluate(examples, checkpoint)
                 read, device = checkpoint.inputs_read(), checkpoint.device_name()
             seconds = time.monotonic() - self._runtime.setup_seconds - started
             result = self._result(planned, member, scores, read, device, seconds)

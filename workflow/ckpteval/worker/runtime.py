@@ -8,7 +8,7 @@ import random
 import sys
 import time
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -41,6 +41,13 @@ def library_versions() -> dict[str, str]:
     return {"ckpteval": ckpteval.__version__, "python": platform.python_version(), **loaded}
 
 
+def _set_precision(dtype: Any, matmul: str, convolutions_in_tf32: bool) -> None:
+    torch = sys.modules["torch"]
+    torch.set_default_dtype(dtype)
+    torch.set_float32_matmul_precision(matmul)
+    torch.backends.cudnn.allow_tf32 = convolutions_in_tf32
+
+
 class Runtime:
     def __init__(
         self, resources: Resources, setting_up: Callable[[], AbstractContextManager[None]]
@@ -48,6 +55,7 @@ class Runtime:
         self.resources = resources
         self.setup_seconds = 0.0
         self._setting_up = setting_up
+        self._precisions: dict[str, tuple[Any, str, bool]] = {}
         self._kept: dict[str, dict[Hashable, Any]] = {}
 
     def keep(self, kind: str, key: Hashable, make: Callable[[], T]) -> T:
@@ -99,6 +107,20 @@ class Runtime:
         np.random.seed(0)
         if (with_torch or "torch" in sys.modules) and self.device:
             sys.modules["torch"].manual_seed(0)
+
+    @contextmanager
+    def own_precision(self, owner: str) -> Iterator[None]:
+        """Users' code may set torch's precision as it is imported. That holds for it alone."""
+        if owner in self._precisions:
+            _set_precision(*self._precisions[owner])
+        try:
+            yield
+        finally:
+            if torch := sys.modules.get("torch"):
+                with suppress(RuntimeError):  # torch cannot report a mix of its old and new flags
+                    flags = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+                    self._precisions[owner] = torch.get_default_dtype(), *flags
+                _set_precision(torch.float32, "highest", False)
 
     def free_memory(self) -> None:
         gc.collect()

@@ -133,6 +133,7 @@ class Checkpoint:
     def path(self) -> Path:
         self._require_unchanged()
         self._files_exposed = True
+        self._reads.add("other_files")
         if self.location.tokenizer == self.location.path:
             self._reads |= {"tokenizer", "chat_template"}
         return Path(self.location.path)

@@ -66,7 +66,7 @@ class _Supervisor:
                 self._note_stop(work)
                 return False
             if work is None:
-                log.error("the worker %s before it reached a checkpoint", _ending(status))
+                log.error("error: the worker %s before it reached a checkpoint", _ending(status))
                 return False
             passed_over.add(work)
             worth_retrying |= self._note_death(work, status)
@@ -116,9 +116,8 @@ class _Supervisor:
             return False
         reason = f"the worker {_ending(status)}"
         log.error("%s@%s %s: %s", member.run, member.step, task.name, reason)
-        if changed_files(
-            member.location().stamps
-        ):  # a mapped file that is cut short ends a process
+        # A mapped file that is cut short ends a process.
+        if self._pack.needs_weights and changed_files(member.location().stamps):
             self._store.set_failure(member.run, member.step, task.key, None)
             return False
         deaths = 0
@@ -139,7 +138,7 @@ class _Supervisor:
         failure = self._store.failures(member.run, member.step).get(task.key)
         if failure is None or failure.deaths == 0:
             return
-        if time.monotonic() > self._deadline:
+        if self._pack.on_cluster and time.monotonic() > self._deadline:
             reason = "the job reached its time limit; raise resources.runtime"
             failure = failure.model_copy(update={"reason": reason})
         else:

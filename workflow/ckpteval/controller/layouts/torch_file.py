@@ -8,7 +8,7 @@ from ckpteval.controller.layouts.base import Candidate, Contents
 from ckpteval.controller.layouts.tensor_files import require_whole
 
 _NOT_WEIGHTS = ("optimizer", "scheduler", "scaler", "rng_state")
-_STEP_KEYS = ("global_step", "step", "iter_num", "iteration")
+_STEP_KEYS = ("global_step", "step", "iter_num", "iteration", "epoch")  # the first that it has
 
 
 class TorchFile:

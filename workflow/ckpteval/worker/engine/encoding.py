@@ -96,7 +96,7 @@ class Encoder:
         context = os.path.commonprefix([opened, whole])  # noqa: RUF071 (these are not paths)
         if request.messages[-1].content.strip()[-20:] not in whole[len(context) :]:
             raise UserError("the chat template does not end with the assistant's message")
-        return context, whole
+        return context.rstrip(" "), whole
 
     def _join(
         self, context: str | None, whole: str, known: dict[str, Tokens]
