@@ -45,5 +45,5 @@ venv: .venv/installed
 
 .venv/installed: pyproject.toml envs/requirements.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --requirement envs/requirements.txt --editable ".[datasets,dev]"
+	$(BIN)/python -m pip install --quiet --requirement envs/requirements.txt --editable ".[datasets,lm-eval,mlflow,dev]"
 	touch $@

@@ -15,15 +15,13 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
+from ckpteval.controller.sources import AnySource, Source
+from ckpteval.controller.trackers.settings import TrackerSettings
 from ckpteval.core.errors import did_you_mean
 from ckpteval.core.settings import (
-    ModelSettings,
-    Regex,
     Resources,
     Seconds,
-    Select,
     Settings,
-    Strings,
 )
 from ckpteval.tasks import TASK_TYPES
 from ckpteval.tasks.base import Task
@@ -34,29 +32,6 @@ _LOWER_IS_BETTER = re.compile(
 _HIGHER_IS_BETTER = re.compile(
     r"(^|[\W_])(acc|accuracy|exact_match|f1|rouge\w*|bleu|chrf|recall|precision|auc)($|[\W_])"
 )
-
-
-class Source(Settings):
-    """A set of checkpoints, and how to treat them."""
-
-    path: Annotated[str, Field(min_length=1)]
-    """A glob of checkpoint folders or of their weight files, or a folder to search."""
-    exclude: Strings = Field(default=[])
-    """Globs of paths or run names to leave out."""
-    name: str | None = None
-    """A prefix for the run names."""
-    step: Regex | None = None
-    """Finds the step in the path, where it is not the name's last number."""
-    settle: Seconds = 20
-    """Seconds without change, only where nothing proves a checkpoint complete."""
-    select: Select | None = None
-    tasks: Strings | None = None
-    """Default: all."""
-    resources: Resources | None = None
-    """Overrides the top-level resources for this source."""
-    model: ModelSettings = Field(default_factory=ModelSettings)
-    detect_restarts: bool = True
-    """Switch off where checkpoints are copied in out of order and then deleted."""
 
 
 class HoldSettings(Settings):
@@ -74,10 +49,6 @@ class HoldSettings(Settings):
 class WatchSettings(Settings):
     poll: Annotated[Seconds, Field(gt=0)] = 10
     """Seconds between looks at the runs. Keep it under half the time between two saves."""
-
-
-def _source(value: Any) -> Any:
-    return {"path": value} if isinstance(value, str) else value
 
 
 def _sources(value: Any) -> Any:
@@ -105,10 +76,9 @@ else:
         Discriminator(_type_tag),
         BeforeValidator(_known_type),
     ]
-AnySource = Annotated[Source, BeforeValidator(_source, json_schema_input_type=Source | str)]
 
 
-class Config(Settings):
+class Config(TrackerSettings):
     """A ckpteval config. Relative paths start at the working directory."""
 
     output: Annotated[str, Field(min_length=1)] = "results"
@@ -169,7 +139,8 @@ class Config(Settings):
         if self.primary is None:
             return None
         task, _, metric = self.primary.partition("/")
-        if (stated := self.tasks[task].higher_is_better) is not None:
+        stated = self.tasks[task].higher_is_better
+        if (stated := stated.get(metric) if isinstance(stated, dict) else stated) is not None:
             return 1 if stated else -1
         lower, higher = (p.search(metric.lower()) for p in (_LOWER_IS_BETTER, _HIGHER_IS_BETTER))
         return None if bool(lower) == bool(higher) else 1 if higher else -1

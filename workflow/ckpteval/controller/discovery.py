@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-from ckpteval.controller.config import Source
 from ckpteval.controller.layouts import LAYOUTS
 from ckpteval.controller.layouts.base import Candidate
+from ckpteval.controller.sources import Source
 from ckpteval.core.errors import UserError, some_of
 from ckpteval.core.files import Stamp, names_in, stamp
 from ckpteval.core.names import RESULTS_PREFIX

@@ -1,5 +1,6 @@
 """The arguments that a trainer saved, read as plain data and with secrets removed."""
 
+import json
 import math
 import re
 from typing import Any
@@ -27,6 +28,17 @@ def read_run_args(path: str) -> dict[str, Any]:
     except Exception as error:  # a damaged pickle can raise anything
         raise ValueError(f"{path} cannot be read: {error!r:.200}") from None
     return arguments if isinstance(arguments, dict) else {}
+
+
+def flattened(arguments: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """One cell's worth for each name: nested names are joined by dots, and lists become JSON."""
+    cells: dict[str, Any] = {}
+    for name, value in arguments.items():
+        if isinstance(value, dict):
+            cells |= flattened(value, f"{prefix}{name}.")
+        else:
+            cells[prefix + name] = json.dumps(value) if isinstance(value, list) else value
+    return cells
 
 
 class _Simplifier:

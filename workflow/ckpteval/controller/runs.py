@@ -1,11 +1,13 @@
 """A run as it stands: its checkpoints on disk, those that are gone, and which are wanted."""
 
+import contextlib
 import os
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from ckpteval.controller.config import Config, Source
+from ckpteval.controller.config import Config
 from ckpteval.controller.discovery import Found
 from ckpteval.controller.history import History
 from ckpteval.controller.hold import Hold
@@ -13,6 +15,7 @@ from ckpteval.controller.layouts import LAYOUTS
 from ckpteval.controller.layouts.base import Candidate, Incomplete
 from ckpteval.controller.parts import ABSENT, PartFinder, Parts
 from ckpteval.controller.selection import select
+from ckpteval.controller.sources import Source
 from ckpteval.core.settings import ModelSettings, Select
 from ckpteval.core.store import Store
 
@@ -31,6 +34,8 @@ class Run:
     history: History
     sources: list[Source]
     """Empty for a run that the config no longer names."""
+    is_reference: bool = False
+    """Whether this is no training run but a fixed model, which has only the step 0."""
     dtype: str | None = None
     present: dict[int, list[Source]] = field(default_factory=dict)
     """The whole checkpoints on disk, each with the sources that name it."""
@@ -59,6 +64,15 @@ class Run:
     @property
     def model(self) -> ModelSettings:
         return self.sources[0].model if self.sources else ModelSettings()
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The trainer's, as of the last step that has any, without secrets."""
+        for step in sorted(self.parts, reverse=True):
+            if supplier := self.parts[step].get("run_args"):
+                with contextlib.suppress(ValueError):
+                    return supplier.run_args()
+        return {}
 
     def steps(self) -> list[int]:
         return sorted(self.history.steps.keys() | self.unfinished.keys())

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from ckpteval.controller.config import Source
 from ckpteval.controller.discovery import Found, discover, why_nothing
 from ckpteval.controller.history import History, Sighting
 from ckpteval.controller.hold import Hold
 from ckpteval.controller.project import Project
 from ckpteval.controller.requests import standing_requests
 from ckpteval.controller.runs import Run
+from ckpteval.controller.sources import Source
 from ckpteval.core.errors import UserError, some_of
 from ckpteval.core.files import write_if_changed
 from ckpteval.core.store import Store, read_record

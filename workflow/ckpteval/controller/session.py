@@ -104,7 +104,7 @@ class Session:
         with self._mutex:
             for status in self.statuses if views else ():
                 update_view(self.store, status)
-            write_tables(self.store, self.statuses)
+            write_tables(self.scan, self.statuses)
             forget_served(self.store, self.statuses)
 
     def plan(self, statuses: Iterable[CheckpointStatus], most: int | None = None) -> list[Pack]:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ckpteval.controller.run_args import flattened
+from ckpteval.controller.scan import Scan
 from ckpteval.controller.status import CheckpointStatus, State
 from ckpteval.core.files import write_if_changed
 from ckpteval.core.store import Store
@@ -16,7 +18,9 @@ STATUS_COLUMNS = ("run", "step", "task", "state", "reason", "checkpoint")
 Row = tuple[Any, ...]
 
 
-def write_tables(store: Store, statuses: list[CheckpointStatus]) -> None:
+def write_tables(scan: Scan, statuses: list[CheckpointStatus]) -> None:
+    store = scan.project.store
+    _write(store, "runs", *_runs(scan))
     _write(store, "metrics", METRIC_COLUMNS, list(_metric_rows(statuses, State.DONE)))
     _write(store, "summary", *_summary(statuses))
     _write(store, "status", STATUS_COLUMNS, list(status_rows(statuses)))
@@ -60,6 +64,14 @@ def _summary(statuses: list[CheckpointStatus]) -> tuple[Sequence[str], list[Row]
     )
     rows = [(s.run.name, s.step, s.epoch, *map(values.get, names)) for s, values in filled]
     return ("run", "step", "epoch", *names), rows
+
+
+def _runs(scan: Scan) -> tuple[Sequence[str], list[Row]]:
+    arguments = {name: flattened(run.arguments) for name, run in scan.runs.items() if run.steps()}
+    names = sorted(set[str]().union(*arguments.values()))
+    rows = [(run, *map(each.get, names)) for run, each in arguments.items()]
+    rows = [(run, *(_defuse(v) if isinstance(v, str) else v for v in rest)) for run, *rest in rows]
+    return ("run", *("args.run" if name == "run" else name for name in names)), rows
 
 
 def _write(store: Store, name: str, columns: Sequence[str], rows: list[Row]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from ckpteval.core.digest import digest
 from ckpteval.core.files import Stamp, changed_files
@@ -30,6 +30,10 @@ class Metric(Record):
     ci_high: float | None = None
     n: int | None = None
     """How many examples the value summarises."""
+    formula: str | None = None
+    """How the value follows from its terms: a name in `estimates.FORMULAS`."""
+    terms: list[list[float]] | None = Field(default=None, exclude=True, repr=False)
+    """A few numbers for each example. They are stored in a file of their own."""
 
 
 class Provenance(Record):
@@ -63,6 +67,8 @@ class Result(Record):
     metrics: dict[str, Metric]
     truncated: int = 0
     """How many examples were cut to fit the model's window."""
+    higher_is_better: dict[str, bool] = {}
+    """The metrics' directions, where only running the task could tell them."""
     provenance: Provenance
 
     @property

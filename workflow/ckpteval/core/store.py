@@ -27,6 +27,7 @@ PROBLEMS = "problems.log"
 _RESULTS = ".results"
 _RESULT = "result.json"
 _SAMPLES = "samples.jsonl"
+_TERMS = "terms.json"
 _HISTORY = "history.json"
 
 
@@ -58,6 +59,17 @@ class Store:
     def table_file(self, name: str) -> Path:
         return self.output / f"{name}.csv"
 
+    def report_file(self) -> Path:
+        return self.output / "report.html"
+
+    def tracker_dir(self) -> Path:
+        """For the ledgers of what has been published, and the trackers' own files."""
+        return self.work / "trackers"
+
+    def cache_file(self, name: str) -> Path:
+        """For what is slow to work out from the results, and can be worked out again."""
+        return self.work / "cache" / name
+
     # Results
 
     def results(self, run: str, step: int) -> list[Result]:
@@ -87,6 +99,11 @@ class Store:
         with open(self.result_file(result).with_name(_SAMPLES), "rb") as lines:
             return [json.loads(line) for line in lines]
 
+    def terms(self, result: Result) -> dict[str, list[list[float]]]:
+        """`Metric.terms` of each metric that has them."""
+        content = files.read_if_present(self.result_file(result).with_name(_TERMS))
+        return dict(json.loads(content)) if content else {}
+
     @contextmanager
     def draft(self, job: str) -> Iterator[Path]:
         """A folder to build a result in. It is removed unless it is committed."""
@@ -102,6 +119,8 @@ class Store:
         if samples:
             lines = "".join(json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples)
             files.write_durably(draft / _SAMPLES, lines.encode(errors="backslashreplace"))
+        if terms := {name: metric.terms for name, metric in result.metrics.items() if metric.terms}:
+            files.write_durably(draft / _TERMS, json.dumps(terms, separators=(",", ":")).encode())
         files.write_durably(draft / _RESULT, result.model_dump_json(indent=2).encode())
         target = self.result_file(result)
         if read_record(target, Result) is None:

@@ -65,8 +65,8 @@ class Task(Settings):
     type: str
     select: Select | None = None
     """Narrows the source's selection for this task."""
-    higher_is_better: bool | None = None
-    """The direction of this task's `primary` metric, where its name does not tell."""
+    higher_is_better: bool | dict[str, bool] | None = None
+    """The direction of all this task's metrics, or of each by name, where names do not tell."""
 
     @abstractmethod
     def files(self) -> list[Path]:

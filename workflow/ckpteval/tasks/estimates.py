@@ -2,11 +2,16 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ckpteval.core.records import Metric
+
+Terms = NDArray[np.float64]
+"""A row for each example."""
 
 _Z = 1.959963984540054
 _RESAMPLES = 500
@@ -19,44 +24,87 @@ def proportion(hits: Sequence[float]) -> Metric:
     centre = (share + weight / 2) / (1 + weight)
     half = _Z * math.sqrt(share * (1 - share) / n + weight / (4 * n)) / (1 + weight)
     low, high = (0.0 if share == 0 else centre - half), (1.0 if share == 1 else centre + half)
-    return metric.model_copy(update={"ci_low": low, "ci_high": high})
+    return metric.model_copy(update={"ci_low": low, "ci_high": high, "formula": "proportion"})
 
 
 def mean(values: Sequence[float]) -> Metric:
-    return ratio(values, [1.0] * len(values))
+    basis = {"formula": "mean", "terms": [[value] for value in values]}
+    return ratio(values, [1.0] * len(values)).model_copy(update=basis)
 
 
 def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Metric:
     """One sum over another, with the delta method's error."""
     n, total = len(numerators), math.fsum(denominators)
-    value = math.fsum(numerators) / total
-    if n < 2:
-        return Metric(value=value, n=n)
-    residuals = np.asarray(numerators, float) - value * np.asarray(denominators, float)
-    return _normal(value, math.hypot(*residuals) * math.sqrt(n / (n - 1)) / total, n)
+    metric = Metric(value=math.fsum(numerators) / total, n=n)
+    if n > 1:
+        residuals = np.asarray(numerators, float) - metric.value * np.asarray(denominators, float)
+        metric = _normal(metric.value, math.hypot(*residuals) * math.sqrt(n / (n - 1)) / total, n)
+    terms = [list(pair) for pair in zip(numerators, denominators, strict=True)]
+    return metric.model_copy(update={"formula": "ratio", "terms": terms})
 
 
 def exponential(metric: Metric) -> Metric:
-    """e to a metric, as a perplexity is of a loss. An overflow gives inf."""
+    """e to a mean or a ratio, as a perplexity is of a loss. An overflow gives inf."""
     value = _exp(metric.value)
-    if metric.stderr is None or metric.ci_low is None or metric.ci_high is None:
-        return Metric(value=value, n=metric.n)
-    stderr = value * metric.stderr if math.isfinite(value) else None
-    low, high = _exp(metric.ci_low), _exp(metric.ci_high)
-    return Metric(value=value, stderr=stderr, ci_low=low, ci_high=high, n=metric.n)
+    update: dict[str, Any] = {"value": value, "formula": f"exp_{metric.formula}"}
+    if metric.stderr is not None and metric.ci_low is not None and metric.ci_high is not None:
+        update["stderr"] = value * metric.stderr if math.isfinite(value) else None
+        update |= {"ci_low": _exp(metric.ci_low), "ci_high": _exp(metric.ci_high)}
+    return metric.model_copy(update=update)
 
 
-def corpus(counts: Sequence[Sequence[float]], score: Callable[[list[float]], float]) -> Metric:
-    """A score of counts summed over the examples, such as BLEU, with a seeded bootstrap."""
-    table: NDArray[np.float64] = np.asarray(counts, float)
-    n, value = len(table), score(table.sum(0).tolist())
+def corpus(formula: str, terms: Sequence[Sequence[float]]) -> Metric:
+    """A score of all the examples together, such as BLEU, with a seeded bootstrap."""
+    table: Terms = np.asarray(terms, float)
+    score, n = FORMULAS[formula], len(table)
+    metric = Metric(value=score(table), n=n, formula=formula, terms=table.tolist())
     if n < 2:
-        return Metric(value=value, n=n)
+        return metric
     generator = np.random.default_rng(0)
-    draws = (table[generator.integers(n, size=n)].sum(0).tolist() for _ in range(_RESAMPLES))
-    scores = np.array([score(draw) for draw in draws])
-    low, high = np.percentile(scores, [2.5, 97.5])
-    return Metric(value=value, stderr=scores.std(ddof=1), ci_low=low, ci_high=high, n=n)
+    scores = np.array([score(table[generator.integers(n, size=n)]) for _ in range(_RESAMPLES)])
+    low, high = np.percentile(scores, [2.5, 97.5]).tolist()
+    spread = {"stderr": float(scores.std(ddof=1)), "ci_low": low, "ci_high": high}
+    return metric.model_copy(update=spread)
+
+
+@cache
+def sacrebleu_metric(name: str) -> Any:
+    import sacrebleu
+
+    return getattr(sacrebleu, name.upper())()
+
+
+def _sacrebleu(name: str, counts: Terms) -> float:
+    return float(sacrebleu_metric(name)._compute_score_from_stats(counts.sum(0).tolist()).score)
+
+
+def _macro_f1(pairs: Terms) -> float:
+    """Of (label, prediction) pairs, over the classes that occur as either."""
+    labels, predictions = pairs.astype(int).T
+    occurrences = np.bincount(np.concatenate([labels, predictions]))
+    hits = np.bincount(labels[labels == predictions], minlength=len(occurrences))
+    return float(np.mean(2 * hits[occurrences > 0] / occurrences[occurrences > 0]))
+
+
+def _mean(terms: Terms) -> float:
+    return float(terms[:, 0].mean())
+
+
+def _ratio(terms: Terms) -> float:
+    return float(terms[:, 0].sum() / terms[:, 1].sum())
+
+
+FORMULAS: dict[str, Callable[[Terms], float]] = {
+    "proportion": _mean,
+    "mean": _mean,
+    "ratio": _ratio,
+    "exp_mean": lambda terms: _exp(_mean(terms)),
+    "exp_ratio": lambda terms: _exp(_ratio(terms)),
+    "bleu": partial(_sacrebleu, "bleu"),
+    "chrf": partial(_sacrebleu, "chrf"),
+    "macro_f1": _macro_f1,
+}
+"""Stored results name these, so the names must not change."""
 
 
 def _normal(value: float, stderr: float, n: int) -> Metric:

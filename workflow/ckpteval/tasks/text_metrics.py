@@ -75,16 +75,13 @@ def _error_rate(
 
 
 def _sacrebleu(name: str, outputs: list[str], targets: list[list[str]]) -> tuple[Metric, list[Any]]:
-    import sacrebleu
-
-    metric = getattr(sacrebleu, name)()
     most = max(map(len, targets))
     streams = [
         [options[i] if i < len(options) else None for options in targets] for i in range(most)
     ]
-    # These two are what sacrebleu's own significance tests resample with.
-    counts = metric._extract_corpus_statistics(outputs, streams)
-    return estimates.corpus(counts, lambda s: metric._compute_score_from_stats(s).score), counts
+    # This is what sacrebleu's own significance tests resample.
+    counts = estimates.sacrebleu_metric(name)._extract_corpus_statistics(outputs, streams)
+    return estimates.corpus(name, counts), counts
 
 
 SCORERS: dict[MetricName, Scorer] = {
@@ -93,8 +90,8 @@ SCORERS: dict[MetricName, Scorer] = {
     ),
     "f1": partial(_best, _f1, estimates.mean),
     "rouge_l": partial(_best, _rouge_l, estimates.mean),
-    "bleu": partial(_sacrebleu, "BLEU"),
-    "chrf": partial(_sacrebleu, "CHRF"),
+    "bleu": partial(_sacrebleu, "bleu"),
+    "chrf": partial(_sacrebleu, "chrf"),
     "wer": partial(_error_rate, str.split),
     "cer": partial(_error_rate, list),
 }

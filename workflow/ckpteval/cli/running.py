@@ -1,4 +1,4 @@
-"""The `ckpteval` command. Each subcommand imports what it needs, so that --help is quick."""
+"""The subcommands that run the workflow, steer it or look at it."""
 
 import json
 from pathlib import Path
@@ -6,40 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-import ckpteval
-from ckpteval.core.errors import count, user_errors
+from ckpteval.cli.app import PASS_ON, ConfigFile, app, load_project
+from ckpteval.core.errors import count
 
 if TYPE_CHECKING:
     from ckpteval.controller.project import Project
 
-app = typer.Typer(
-    help=ckpteval.__doc__,
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
 
-ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The YAML config file.")]
-_PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"ckpteval {ckpteval.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
-    pass
-
-
-@app.command(context_settings=_PASS_ON)
+@app.command(context_settings=PASS_ON)
 def run(context: typer.Context, config: ConfigFile) -> None:
     """Evaluate what is pending. Other options go to Snakemake: --cores 4, --profile slurm, -n."""
     from ckpteval.controller.launch import run_workflow
@@ -52,7 +26,7 @@ def check(config: ConfigFile) -> None:
     """Validate the config, data and templates, and list what would run. Writes nothing."""
     from ckpteval.controller import commands
 
-    commands.check(_project(config))
+    commands.check(load_project(config))
 
 
 @app.command()
@@ -65,20 +39,20 @@ def status(
     """Show the state of every result."""
     from ckpteval.controller import commands
 
-    commands.status(_project(config), as_json=as_json)
+    commands.status(load_project(config), as_json=as_json)
 
 
-@app.command(context_settings=_PASS_ON)
+@app.command(context_settings=PASS_ON)
 def retry(context: typer.Context, config: ConfigFile) -> None:
     """Try the failed results again. Other options go to Snakemake, as for `run`."""
     from ckpteval.controller import commands
 
-    project = _project(config)
+    project = load_project(config)
     print(f"{count(commands.forget_failures(project), 'failed result')} will be tried again.")
     _serve(project, config, context.args)
 
 
-@app.command("eval", context_settings=_PASS_ON)
+@app.command("eval", context_settings=PASS_ON)
 def evaluate(
     context: typer.Context,
     config: ConfigFile,
@@ -87,14 +61,14 @@ def evaluate(
     """Evaluate one checkpoint, whatever the selection and ahead of the backlog."""
     from ckpteval.controller import commands
 
-    project = _project(config)
+    project = load_project(config)
     if target := commands.request(project, checkpoint):
         _serve(project, config, [*context.args, "--", str(target)])
     else:
         print(f"{checkpoint} has not been saved yet. The request stands until it is.")
 
 
-@app.command(context_settings=_PASS_ON)
+@app.command(context_settings=PASS_ON)
 def watch(
     context: typer.Context,
     config: ConfigFile,
@@ -152,15 +126,3 @@ def _serve(project: "Project", config: Path, options: list[str]) -> None:
     print(
         f"Left for {holder}." if holder.watching else f"Left for the command that follows {holder}."
     )
-
-
-def _project(config: Path) -> "Project":
-    from ckpteval.controller.config_file import ConfigSource
-    from ckpteval.controller.project import Project
-
-    return Project.load(ConfigSource([config]))
-
-
-def main() -> None:
-    with user_errors():
-        app(prog_name="ckpteval")

@@ -1,0 +1,1 @@
+"""The subcommands that answer questions about the results."""

@@ -1,0 +1,1 @@
+"""The subcommand that sends results to trackers."""

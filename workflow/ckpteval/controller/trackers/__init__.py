@@ -1,0 +1,1 @@
+"""Publishing results to experiment trackers."""
