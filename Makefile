@@ -5,7 +5,7 @@ export PATH := $(BIN):$(PATH)
 # The folder of public evaluation sets that the benchmarks read: see docs/performance.md.
 DATA ?= ../shared/data
 
-.PHONY: demo test test-slow check format venv schema bench bench-scale published
+.PHONY: demo test test-slow check format venv schema bench bench-scale bench-adapters published
 
 demo: venv
 	python -m ckpteval.demo
@@ -15,6 +15,7 @@ test: venv
 	pytest -m "not slow" -n 2 --dist loadgroup $(ARGS)
 
 test-slow: venv
+	python -m pip install --quiet --requirement envs/requirements-slow.txt
 	pytest -m slow $(ARGS)
 
 check: venv
@@ -37,6 +38,9 @@ bench: venv
 
 bench-scale: venv
 	python benchmarks/scale.py $(ARGS)
+
+bench-adapters: venv
+	python benchmarks/adapters.py $(ARGS)
 
 published: venv
 	python benchmarks/published.py --data $(abspath $(DATA))

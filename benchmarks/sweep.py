@@ -46,17 +46,22 @@ class Bench:
             ],
             self.folder,
         )
-        theirs = json.loads(next(out.rglob("results*.json")).read_text())["results"]
-        ours = read_metrics(self.folder / name)
-        for task in tasks:
-            for metric, their_name in COMPARED[task].items():
-                a, b = ours[step, task, metric], theirs[f"sweep_{task}"][f"{their_name},none"]
-                allowed = 0.005 * b if "perplexity" in metric else 1.001 / len(workload.rows[task])
-                if not abs(a - b) <= allowed:
-                    self.disagreements.append(f"{name} step {step} {task}/{metric}: {a} != {b}")
+        metrics = read_metrics(self.folder / name)
+        ours = {
+            (t, theirs): metrics[step, t, m] for t in tasks for m, theirs in COMPARED[t].items()
+        }
+        self._compare(f"{name} step {step}", ours, out, workload)
         if "gsm8k" in tasks:
             self._compare_text(name, run, step, next(out.rglob("samples_sweep_gsm8k*")))
         return measured
+
+    def _compare(self, label, ours, out, workload):
+        theirs = json.loads(next(out.rglob("results*.json")).read_text())["results"]
+        for (task, metric), a in ours.items():
+            b = theirs[f"sweep_{task}"][f"{metric},none"]
+            allowed = 0.005 * b if "perplexity" in metric else 1.001 / len(workload.rows[task])
+            if not abs(a - b) <= allowed:
+                self.disagreements.append(f"{label} {task}/{metric}: {a} != {b}")
 
     def _compare_text(self, name, run, step, their_file):
         """A small model answers no question, so equal scores alone would show nothing."""
@@ -82,11 +87,12 @@ class Bench:
         self.verdicts.at_most(
             "  peak host memory, ours / lm_eval's", ours.peak_mb / peak, 1, detail
         )
-        return run, model, ours
+        return run, model, ours, total
 
     def case_sweep(self):
         count = self.options.checkpoints
-        run, model, ours = self.against_command("sweep", self.options.model, count, 5)
+        run, model, ours, peer_seconds = self.against_command("sweep", self.options.model, count, 5)
+        self._through_bridge(run, peer_seconds)
         views = (self.folder / "sweep" / run.name).glob("*/metrics.json")
         provenance = [json.loads(view.read_text())["provenance"] for view in views]
         # The jobs run side by side, so a second of one job is a share of a second of the machine.
@@ -115,6 +121,24 @@ class Bench:
             f"({peak / 1e9:.0f} GFLOP/s): {needed * count / ours.seconds / peak:.0%} in all, "
             f"{needed / sum(seconds.values()) / peak:.0%} within tasks"
         )
+
+    def _through_bridge(self, run, peer_seconds):
+        """The peer's own task files, as an `lm_eval` task."""
+        task = {"type": "lm_eval", "include_path": str(self.workload.folder), "max_length": WINDOW}
+        task["tasks"] = [f"sweep_{name}" for name in COMPARED]
+        seconds = self.ours("bridge", run, {"h": task}).seconds
+        detail = f"{peer_seconds:.1f} s / {seconds:.1f} s"
+        self.verdicts.at_least("  as an lm_eval task", peer_seconds / seconds, 3, detail)
+        bridged = read_metrics(self.folder / "bridge")
+        for step in range(1, self.options.checkpoints + 1):
+            ours = {
+                (t, m): bridged[step, f"h.sweep_{t}", m]
+                for t in COMPARED
+                for m in COMPARED[t].values()
+            }
+            self._compare(
+                f"bridge step {step}", ours, self.folder / f"sweep-peer-{step}", self.workload
+            )
 
     def case_second(self):
         self.against_command("second", self.options.second_model, 2, 4)

@@ -84,20 +84,19 @@ def reference_loss(model, tokenizer=None, texts=tuple(SENTENCES)):
     return total / count
 
 
-def train(folder, steps, callbacks=(), **arguments):
+def train(folder, steps, callbacks=(), model=None, **arguments):
     tokenizer = tiny_tokenizer()
     rows = [tokenizer.encode(text)[:10] for text in SENTENCES]
     transformers.Trainer(
-        model=tiny_model(),
+        model=model or tiny_model(),
         args=transformers.TrainingArguments(
             output_dir=str(folder),
             max_steps=steps,
-            learning_rate=1e-2,
             per_device_train_batch_size=3,
             disable_tqdm=True,
             report_to="none",
             use_cpu=True,
-            **arguments,
+            **({"learning_rate": 1e-2} | arguments),
         ),
         train_dataset=[{"input_ids": ids, "labels": ids} for ids in rows],
         data_collator=transformers.default_data_collator,
@@ -115,20 +114,12 @@ def text_task(project, **settings):
 def hub_model(name):
     """The local folder of a public model. Tests are otherwise offline."""
     script = (
-        "import os, sys, huggingface_hub as hub\n"
-        "for file in sys.argv[2:]: path = hub.hf_hub_download(sys.argv[1], file)\n"
-        "print(os.path.dirname(path))"
-    )
-    files = (
-        "config.json",
-        "generation_config.json",
-        "model.safetensors",
-        "tokenizer.json",
-        "tokenizer_config.json",
+        "import sys; from ckpteval.controller import hub, parts\n"
+        "print(hub.local_folder(sys.argv[1], 'model', parts.MODEL_FILES, weights=True))"
     )
     environment = {key: value for key, value in os.environ.items() if key != "HF_HUB_OFFLINE"}
     done = subprocess.run(
-        [sys.executable, "-c", script, name, *files],
+        [sys.executable, "-c", script, name],
         env=environment,
         capture_output=True,
         text=True,

@@ -108,7 +108,7 @@ def test_answers_that_could_be_misread(project):
         answers(project, ["0", "1", "w"])
     with pytest.raises(UserError, match="line 1: the answer -1"):
         answers(project, [-1, 0])
-    with pytest.raises(UserError, match="does not say which choice"):
+    with pytest.raises(UserError, match="names no choice"):
         answers(project, [True, False], choices=["True", "False"])
     assert answers(project, [True, False], choices=["True", "False"], answer_format="text") == [
         0,

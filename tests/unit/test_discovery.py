@@ -92,7 +92,7 @@ def test_of_two_checkpoints_at_one_step_the_later_is_used(project):
     run = look(project).runs["a"]
     assert (run.history.steps[1].path, run.twins) == (
         "runs/a/checkpoint-1-v",
-        {1: "runs/a/checkpoint-1"},
+        {1: ["runs/a/checkpoint-1"]},
     )
 
 

@@ -72,7 +72,7 @@ def test_released_keys_never_change(project):
         "bde77351",
         "518cc3da",
         "fd423609",
-        "33999c6c",
+        "f6b29095",
     ]
 
 

@@ -145,7 +145,7 @@ def test_code_named_by_a_config_does_not_run(project, folder):
     (folder / "config.json").write_text(
         json.dumps({"model_type": "evil", "auto_map": {"AutoConfig": "evil.C"}})
     )
-    assert "config.json cannot be used" in outcome(project)
+    assert "needs code of its own" in outcome(project)
     assert not (project.root / "sprung").exists()
 
 
@@ -155,7 +155,7 @@ def test_a_model_that_is_not_causal_is_refused(project, folder):
     )
     transformers.BertForMaskedLM(config).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
-    assert "needs a causal language model" in outcome(project)
+    assert "needs a language model that writes text" in outcome(project)
 
 
 def test_a_generation_budget_larger_than_the_window_fails(project, folder):

@@ -5,23 +5,29 @@ import glob
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
 from ckpteval.controller.layouts import LAYOUTS
 from ckpteval.controller.layouts.base import Candidate
+from ckpteval.controller.layouts.mistral import FOLDERS as CONSOLIDATED
+from ckpteval.controller.layouts.naming import WEIGHT_SUFFIXES, is_step_folder, numbers_in
+from ckpteval.controller.layouts.weight_sets import PRETRAINED
 from ckpteval.controller.sources import Source
-from ckpteval.core.errors import UserError, some_of
-from ckpteval.core.files import Stamp, names_in, stamp
+from ckpteval.core.errors import some_of
+from ckpteval.core.files import Stamp, names_in
 from ckpteval.core.names import RESULTS_PREFIX
 from ckpteval.core.text import what_is_near
+from ckpteval.formats.dcp import METADATA
 
-_LAST_NUMBER = re.compile(r"(\d+)\D*$")
-_EPOCH = re.compile(r"epoch[-_=]?(\d+)")
-_STEP = re.compile(r"step[-_=]?(\d+)")
 _MAX_DEPTH = 8
+# Where DeepSpeed and FSDP put the weights, within a trainer's folder for the step.
+_INNER_FOLDER = re.compile(r"global_step\d+|checkpoint|(pytorch_)?model(_fsdp_0|_and_optim)?")
+_SHARD_FILE = re.compile(r".*(\.distcp|_states\.pt)|\.metadata")
+_INSIDE = (*WEIGHT_SUFFIXES, ".distcp", ".index.json")
+_UNKNOWN = "not a checkpoint of a known layout"
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,13 +52,13 @@ def discover(source: Source) -> Discovery:
     base, pattern = _split(source.path)
     runs: dict[str, tuple[str, str]] = {}
     for candidate in _Search(source, discovery.skipped).candidates(base, pattern):
-        parent = os.path.dirname(candidate.path)
+        parent = os.path.dirname(candidate.named_by)
         if parent not in runs:
             runs[parent] = _run_of(Path(parent), base)
         run, run_dir = runs[parent]
         if not _excluded(source, run):
             name = f"{source.name}/{run}" if source.name else run
-            numbers = _numbers_in(candidate.path, source.step)
+            numbers = numbers_in(candidate.named_by, source.step)
             discovery.found.append(Found(candidate, name, run_dir, *numbers))
     return discovery
 
@@ -90,6 +96,7 @@ class _Search:
         self._skipped = skipped
         self._seen: set[tuple[int, int]] = set()
         self._links: list[tuple[str, int]] = []
+        self._listing = cache(list_folder)
 
     def candidates(self, base: Path, pattern: str) -> Iterator[Candidate]:
         @cache
@@ -109,15 +116,55 @@ class _Search:
 
     def _file(self, path: str) -> Iterator[Candidate]:
         folder, name = os.path.dirname(path) or ".", os.path.basename(path)
-        if _layout_of("", [name]):  # the weights inside a checkpoint's folder
-            yield from self._visit(folder, _MAX_DEPTH)
-        elif (layout := _layout_of(name, None)) is None or not path.isprintable():
-            self._skipped[ascii(path).strip("'")] = "not a checkpoint of a known layout"
-        elif not _excluded(self._source, path) and (found := stamp(path)):
-            yield Candidate(path, layout, folder, {name: found})
+        try:
+            files = self._listing(folder)[0]
+        except OSError:
+            return
+        # The weights inside a checkpoint's folder stand for the folder.
+        if _layout_of(os.path.basename(folder), [name]) and _has_weights([name]):
+            inner = _INNER_FOLDER.fullmatch(os.path.basename(folder)) and _SHARD_FILE.match(name)
+            outer = os.path.dirname(folder)
+            holds_step = inner and is_step_folder(os.path.basename(outer))
+            yield from self._visit(outer if holds_step else folder, _MAX_DEPTH)
+        elif name not in files:
+            self._skipped[ascii(path).strip("'")] = _UNKNOWN
+        else:
+            yield from self._loose_files(folder, files, [name], say_why=True)
+
+    def _loose_files(
+        self, folder: str, files: dict[str, Stamp], names: Iterable[str], *, say_why: bool
+    ) -> Iterator[Candidate]:
+        """Those that are each a checkpoint. In a step's folder, its small files are theirs."""
+        for name in names:
+            path = os.path.normpath(os.path.join(folder, name))
+            if _excluded(self._source, path):
+                continue
+            if (layout := _layout_of(name, None)) is None:
+                if say_why or name.endswith(WEIGHT_SUFFIXES):
+                    self._skipped[path] = _UNKNOWN
+            elif os.path.islink(path) and os.path.basename(os.path.realpath(path)) in (
+                files.keys() - {name}
+            ):
+                self._skipped[path] = "a link to another checkpoint"
+            elif self._names_step(folder, name):
+                small = {n: each for n, each in files.items() if not n.endswith(WEIGHT_SUFFIXES)}
+                yield Candidate(path, layout, folder, small | {name: files[name]}, folder)
+            else:
+                yield Candidate(path, layout, folder, {name: files[name]}, path)
+
+    def _names_step(self, folder: str, file_name: str) -> bool:
+        """Whether a file's step is in its folder's name, as in it_100/model.pt."""
+        name, stated = os.path.basename(folder), self._source.step
+        if stated is not None:
+            return not re.search(stated, file_name) and bool(re.search(stated, name))
+        # A folder whose name is a bare number may be a run, called after its seed or its job.
+        is_run = name.isdecimal() and file_name.endswith(("ckpt.pt", ".ckpt"))
+        return is_step_folder(name) and not is_run and numbers_in(file_name) == (None, None)
 
     def _visit(self, folder: str, depth: int) -> Iterator[Candidate]:
-        if _excluded(self._source, folder) or os.path.basename(folder).startswith(RESULTS_PREFIX):
+        # Some versions of the Trainer stage a save under the second name.
+        is_ours = os.path.basename(folder).startswith((RESULTS_PREFIX, "tmp-checkpoint-"))
+        if is_ours or _excluded(self._source, folder):
             return
         if not os.path.islink(folder):
             yield from self._walk(folder, depth)
@@ -125,12 +172,13 @@ class _Search:
             self._links.append((folder, depth))
 
     def _walk(self, folder: str, depth: int) -> Iterator[Candidate]:
+        name = os.path.basename(folder)
         try:
             status = os.stat(folder)
             if (status.st_dev, status.st_ino) in self._seen:
                 return
             self._seen.add((status.st_dev, status.st_ino))
-            files, subfolders = list_folder(folder)
+            files, subfolders = _list_with_shards(folder)
             folder.encode()
         except FileNotFoundError:  # rotated away just now
             return
@@ -138,20 +186,47 @@ class _Search:
             printable = folder.encode(errors="backslashreplace").decode()
             self._skipped[printable] = getattr(error, "strerror", "the name is not valid UTF-8")
             return
-        layout = _layout_of(os.path.basename(folder), list(files))
+        layout = _layout_of(name, files)
         inner = subfolders if depth < _MAX_DEPTH else []
         below = [c for sub in inner for c in self._visit(os.path.join(folder, sub), depth + 1)]
+        if layout is None:
+            below += self._loose_files(folder, files, sorted(files), say_why=False)
+        elif layout == "huggingface" and not is_step_folder(name):
+            others = sorted(each for each in files if not PRETRAINED.fullmatch(each))
+            below += self._loose_files(folder, files, others, say_why=False)
         # A run's folder often holds the final model too, beside its numbered checkpoints.
-        numbered = [c for c in below if _LAST_NUMBER.search(os.path.basename(c.path)) and c.files]
-        if layout is None or numbered:
+        numbered = (c for c in below if c.files and numbers_in(c.named_by) != (None, None))
+        if layout is None or (any(numbered) and not (is_step_folder(name) and _has_weights(files))):
             yield from below
             if not below and depth == 0 and not subfolders:
-                self._skipped[folder] = "not a checkpoint of a known layout"
+                self._skipped[folder] = _UNKNOWN
         elif files or not subfolders:
-            yield Candidate(folder, layout, folder, files)
+            named_by = os.path.dirname(folder) if name in CONSOLIDATED else folder
+            yield Candidate(folder, layout, folder, files, named_by)
+        else:
+            yield from below
 
 
-def _layout_of(name: str, file_names: list[str] | None) -> str | None:
+def _has_weights(files: Iterable[str]) -> bool:
+    return any(name.endswith(_INSIDE) for name in files)
+
+
+def _list_with_shards(folder: str) -> tuple[dict[str, Stamp], list[str]]:
+    """As `list_folder`; but in a step's folder, a subfolder of shards counts among the files."""
+    files, subfolders = list_folder(folder)
+    if subfolders and is_step_folder(os.path.basename(folder)):
+        inners = list(filter(_INNER_FOLDER.fullmatch, subfolders))
+        for inner in inners if len(inners) == 1 else ():  # with several, the folder is a run
+            shards = list_folder(f"{folder}/{inner}")[0]
+            # A run whose name is a bare number may have just one checkpoint so far.
+            is_run = inner.startswith("global_step") and os.path.basename(folder).isdecimal()
+            if any(map(_SHARD_FILE.fullmatch, shards)) and not is_run:
+                files |= {f"{inner}/{name}": each for name, each in shards.items()}
+                subfolders = []
+    return files, subfolders
+
+
+def _layout_of(name: str, file_names: Collection[str] | None) -> str | None:
     return next(
         (key for key, layout in LAYOUTS.items() if layout.recognise(name, file_names)), None
     )
@@ -162,7 +237,7 @@ def list_folder(folder: str) -> tuple[dict[str, Stamp], list[str]]:
     files, subfolders = {}, []
     with os.scandir(folder) as entries:
         for entry in entries:
-            if entry.name.startswith("."):
+            if entry.name.startswith(".") and entry.name != METADATA:
                 continue
             try:
                 status = entry.stat()
@@ -192,16 +267,3 @@ def _run_of(parent: Path, base: Path) -> tuple[str, str]:
     below = folder.relative_to(base).parts if folder.is_relative_to(base) else ()
     name = "/".join(part for part in below if part != "checkpoints")
     return name or Path(os.path.abspath(folder)).name or "run", str(folder)
-
-
-def _numbers_in(path: str, step_pattern: str | None) -> tuple[int | None, float | None]:
-    name = os.path.basename(path)
-    epoch = _EPOCH.search(name)
-    if step_pattern is None:
-        step = (epoch and _STEP.search(name)) or _LAST_NUMBER.search(name)
-    else:
-        step = re.search(step_pattern, name) or re.search(step_pattern, path)
-    digits = step and next(filter(None, step.groups() or [step[0]]), "")
-    if digits is not None and not digits.isdecimal():
-        raise UserError(f'`step` finds "{digits}" in {path}', r"it must capture digits: 'it_(\d+)'")
-    return int(digits) if digits else None, float(epoch[1]) if epoch else None

@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Collection
-from typing import Self
+from itertools import filterfalse
+from typing import Literal, Self
 
 from pydantic import BaseModel
 
-from ckpteval.controller.layouts import LAYOUTS
-from ckpteval.controller.layouts.base import Candidate, Contents
+from ckpteval.controller.layouts.base import Candidate, Contents, is_for_resuming
 from ckpteval.controller.layouts.tensor_files import sketch
-from ckpteval.controller.parts import ABSENT, PART_FILES, Parts, parts_among
+from ckpteval.controller.parts import PART_FILES, Parts, RunArgs, parts_among
 from ckpteval.core.digest import digest, digest_files
 from ckpteval.core.files import Stamp
-from ckpteval.core.records import FORMAT, Result
+from ckpteval.core.records import ABSENT, FORMAT, Result
+from ckpteval.formats.manifest import MANIFEST
 
 _LARGEST_HASHED = 1 << 24  # by the controller, which samples larger files
 
@@ -49,6 +50,10 @@ class Sighting(BaseModel):
     """The digests of the parts that it was last given, its own or not."""
     other_files: str = ABSENT
     """A digest of the files that only users' code would read."""
+    embedded_args: str | None = None
+    """The digest of the arguments in its weights' file."""
+    base_weights: str | None = None
+    """The digest of its base model's weights, when that was last known."""
     run_offered: list[str] = []
     """The parts that the run's folder had while this checkpoint could still be read."""
     versions: list[Version]
@@ -71,6 +76,14 @@ class Sighting(BaseModel):
     def weights(self) -> dict[str, Stamp]:
         return {name: self.files[name] for name in self.contents.weights}
 
+    @property
+    def needed_files(self) -> dict[str, Stamp]:
+        """What evaluation may read. Files of arguments with secrets are never taken elsewhere."""
+        others = (
+            n for n in self.files if not is_for_resuming(n) and n not in self.own.secret_files
+        )
+        return {name: self.files[name] for name in others} | self.weights
+
     @classmethod
     def from_results(cls, results: list[Result]) -> Self:
         """What results tell of their checkpoint, for when the history file is missing."""
@@ -84,7 +97,10 @@ class Sighting(BaseModel):
             files={},
             contents=Contents(model_type="", weights=[]),
             own=Parts(folder=result.checkpoint, files={}, digests={}),
-            inputs={k: v for k, v in inputs.items() if k not in ("weights", "dtype")},
+            inputs={
+                k: v for k, v in inputs.items() if k not in ("weights", "base_weights", "dtype")
+            },
+            base_weights=inputs.get("base_weights"),
             other_files=inputs.get("other_files", ABSENT),
             versions=[Version(sketch="", digest=result.inputs["weights"], saved_at=0, seen_in=0)],
         )
@@ -125,7 +141,13 @@ class History(BaseModel):
     """`model.dtype` at that time."""
     scans: int = 0
     """How many scans have seen new weights."""
+    counts: Literal["step", "epoch"] | None = None
+    """What its steps are. A run that knows only epochs goes by those, and keeps to them."""
     steps: dict[int, Sighting] = {}
+    arguments: dict[str, RunArgs] = {}
+    """The trainer's, without secrets, by their digests."""
+    bases: dict[str, str] = {}
+    """The digests of base models' weights, by their files' stamp and by their sketch."""
 
     def observe(
         self, step: int, epoch: float | None, candidate: Candidate, contents: Contents, scan: int
@@ -143,8 +165,15 @@ class History(BaseModel):
             other_files=_digest_of_other_files(candidate, contents),
             versions=before.versions if before else [],
         )
+        if "run_args" in sighting.own.digests:
+            self.arguments[sighting.own.digests["run_args"]] = sighting.own.run_args
+        if contents.run_args:
+            sighting.embedded_args = digest(contents.run_args)
+            self.arguments[sighting.embedded_args] = contents.run_args
+        sighting.own = sighting.own.model_copy(update={"run_args": {}})
+        sighting.contents = contents.model_copy(update={"run_args": {}})
         if before and before.weights == sighting.weights:
-            sighting.inputs = before.inputs
+            sighting.inputs, sighting.base_weights = before.inputs, before.base_weights
             sighting.hashed, sighting.changed_in = before.hashed, before.changed_in
         else:
             sampled = sketch(f"{candidate.folder}/{name}" for name in contents.weights)
@@ -178,9 +207,9 @@ class History(BaseModel):
 
 
 def _digest_of_other_files(candidate: Candidate, contents: Contents) -> str:
-    names = candidate.files.keys() - PART_FILES - set(contents.weights)
-    found = {}
-    for name in filter(LAYOUTS[candidate.layout].is_needed, names):
+    names = candidate.files.keys() - PART_FILES - {*contents.weights, MANIFEST}
+    found = {"": contents.rest} if contents.rest else {}
+    for name in filterfalse(is_for_resuming, names):
         size, paths = candidate.files[name][0], [f"{candidate.folder}/{name}"]
         found[name] = digest_files(paths) if size <= _LARGEST_HASHED else f"{size} {sketch(paths)}"
     return digest(found) if found else ABSENT

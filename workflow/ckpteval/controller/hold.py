@@ -12,10 +12,13 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 
+import yaml
+
 from ckpteval.controller.discovery import list_folder
 from ckpteval.controller.history import History
-from ckpteval.controller.layouts import LAYOUTS
-from ckpteval.controller.parts import PART_FILES
+from ckpteval.controller.layouts.base import is_for_resuming
+from ckpteval.controller.layouts.naming import WEIGHT_SUFFIXES
+from ckpteval.controller.parts import PART_FILES, arguments_of
 from ckpteval.core.files import Stamp, changed_files, partial_path, stamp
 from ckpteval.core.names import run_folder, safe_name
 from ckpteval.core.records import Record
@@ -85,7 +88,7 @@ class Hold:
         held = self._held.get((history.run, step))
         if held is None:
             return False
-        needed = _needed_files(history, step)
+        needed = history.steps[step].needed_files
         return all(held.entry.files.get(name) == needed[name] for name in needed)
 
     def is_copying(self, key: Key) -> bool:
@@ -152,18 +155,13 @@ class Hold:
         """The run's tokenizer, arguments and other small files, for code that looks beside it."""
         with contextlib.suppress(OSError):  # the run may be gone, or a log may be growing
             files = list_folder(history.run_dir)[0]
-            weights = {os.path.basename(sighting.path) for sighting in history.steps.values()}
-            small = [
-                n
-                for n, (size, _) in sorted(files.items())
-                if size < _SMALL_FILE and n not in weights
-            ]
+            small = [n for n, (size, _) in sorted(files.items()) if size < _SMALL_FILE]
             for name in [*(PART_FILES & files.keys()), *small[:_MOST_SMALL_FILES]]:
-                target = self.run_dir(history.run) / name
-                if stamp(target) != files[name]:
+                target, modified = self.run_dir(history.run) / name, files[name][1]
+                if not name.endswith(WEIGHT_SUFFIXES) and (stamp(target) or (0, 0))[1] != modified:
                     partial = _made_for(partial_path(target))
-                    shutil.copyfile(f"{history.run_dir}/{name}", partial)
-                    os.utime(partial, ns=(files[name][1],) * 2)
+                    _copy_without_secrets(f"{history.run_dir}/{name}", partial)
+                    os.utime(partial, ns=(modified,) * 2)
                     os.replace(partial, target)
 
     def release(self, key: Key) -> None:
@@ -172,6 +170,11 @@ class Hold:
             return  # next time
         del self._held[key]
         _remove(held.folder)
+        with contextlib.suppress(OSError):
+            for parent in held.folder.parents:
+                if self.run_dir(key[0]) not in parent.parents:
+                    break
+                parent.rmdir()
 
     def forget_empty_runs(self, runs: set[str]) -> None:
         """Remove the small files of those of these runs that have nothing held any more."""
@@ -181,8 +184,6 @@ class Hold:
                 for entry in folder.iterdir():
                     if entry.is_file():
                         entry.unlink()
-                    elif not any(entry.iterdir()):
-                        entry.rmdir()
                 while folder != self.root:
                     folder.rmdir()
                     folder = folder.parent
@@ -198,32 +199,33 @@ class Hold:
             _made_for(self.root).symlink_to(target)
         place = Path(os.path.relpath(sighting.path, history.run_dir))
         # A path that is written again and again needs a name for each step.
-        name = place.name if str(step) in place.name else f"{place.stem}-{step}"
+        name = place.name if str(step) in str(place) else f"{place.stem}-{step}"
         folder = self.run_dir(history.run) / place.parent / safe_name(name)
-        files = _needed_files(history, step) | _nested_files(history, step)
+        files = sighting.needed_files | _nested_files(history, step)
         return Entry(run=history.run, step=step, files=files), sighting.folder, folder
 
 
 def size_to_hold(history: History, step: int) -> int:
-    return sum(size for size, _ in _needed_files(history, step).values())
-
-
-def _needed_files(history: History, step: int) -> dict[str, Stamp]:
-    sighting = history.steps[step]
-    is_needed = LAYOUTS[sighting.layout].is_needed
-    return {name: each for name, each in sighting.files.items() if is_needed(name)}
+    return sum(size for size, _ in history.steps[step].needed_files.values())
 
 
 def _nested_files(history: History, step: int) -> dict[str, Stamp]:
     """Those in subfolders, which only users' code reads."""
-    sighting = history.steps[step]
-    is_needed, found = LAYOUTS[sighting.layout].is_needed, {}
+    sighting, found = history.steps[step], {}
     for folder, subfolders, names in os.walk(sighting.path):
-        subfolders[:] = [name for name in subfolders if is_needed(name) and name[0] != "."]
-        for name in filter(is_needed, names if folder != sighting.path else ()):
-            if each := stamp(f"{folder}/{name}"):
+        subfolders[:] = [n for n in subfolders if not is_for_resuming(n) and n[0] != "."]
+        for name in names if folder != sighting.path else ():
+            if not is_for_resuming(name) and (each := stamp(f"{folder}/{name}")):
                 found[os.path.relpath(f"{folder}/{name}", sighting.path)] = each
     return found
+
+
+def _copy_without_secrets(source: str, target: Path) -> None:
+    arguments, has_secrets = arguments_of(source) if source.endswith(".yaml") else ({}, False)
+    if has_secrets:
+        target.write_text(yaml.safe_dump(arguments))
+    else:
+        shutil.copyfile(source, target)
 
 
 @contextlib.contextmanager

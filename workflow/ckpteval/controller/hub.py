@@ -1,15 +1,21 @@
 """Turning a Hub id into a local folder, once, so that jobs need no network."""
 
 import re
-from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 
 from ckpteval.core.errors import UserError
 from ckpteval.core.text import what_is_near
 
+_WEIGHTS = (
+    re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"),
+    re.compile(r"(pytorch|adapter)_model(-\d+-of-\d+)?\.bin(\.index\.json)?"),
+)
 
-def local_folder(reference: str, setting: str, wanted: frozenset[str]) -> str:
+
+def local_folder(
+    reference: str, setting: str, wanted: frozenset[str], *, weights: bool = False
+) -> str:
     """The folder that `reference` names; for a Hub id, one that holds its `wanted` files."""
     path = Path(reference).expanduser()
     if path.exists():
@@ -17,17 +23,17 @@ def local_folder(reference: str, setting: str, wanted: frozenset[str]) -> str:
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?", reference):
         raise UserError(f'{setting}: "{reference}" does not exist', what_is_near(path))
     try:
-        return _download(reference, wanted)
+        return _download(reference, wanted, weights)
     except Exception as error:  # network errors come from several libraries
         raise UserError(
             f'{setting}: "{reference}" is not a folder, and cannot be had from the Hub',
-            f"{type(error).__name__}: {str(error).strip().splitlines()[0]}",
+            f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0]}",
             what_is_near(path),
         ) from None
 
 
 @cache
-def _download(reference: str, wanted: Collection[str]) -> str:
+def _download(reference: str, wanted: frozenset[str], weights: bool) -> str:
     import huggingface_hub as hub
 
     repository, _, named = reference.partition("@")
@@ -40,7 +46,11 @@ def _download(reference: str, wanted: Collection[str]) -> str:
         if not paths:
             raise
     else:
-        names = [file.rfilename for file in info.siblings or () if file.rfilename in wanted]
+        there = [file.rfilename for file in info.siblings or ()]
+        # Code is only fetched: it runs where `trust_remote_code` is set.
+        names = [name for name in there if name in wanted or re.fullmatch(r"\w+\.py", name)]
+        forms = (list(filter(form.fullmatch, there)) for form in _WEIGHTS if weights)
+        names += next(filter(None, forms), [])
         paths = [hub.hf_hub_download(repository, name, revision=revision) for name in names]
     if not paths:
         raise FileNotFoundError("the repository has no config or tokenizer")

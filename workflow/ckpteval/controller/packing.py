@@ -11,6 +11,7 @@ from ckpteval.controller.config import Config
 from ckpteval.controller.hold import Hold
 from ckpteval.controller.machine import Machine
 from ckpteval.controller.members import member_for
+from ckpteval.controller.parts import RunArgs
 from ckpteval.controller.scan import Scan
 from ckpteval.controller.status import CheckpointStatus
 from ckpteval.core.records import Pack
@@ -71,10 +72,17 @@ def make_packs(
                 on_cluster=needs_weights and machine.cluster_jobs is not None,
                 shared_gpus=machine.gpus,
                 tasks=project.tasks,
-                members=[member_for(project, hold, status) for status in share],
+                members=[member_for(hold, status) for status in share],
+                arguments=_arguments(share),
             )
             packs.append(pack)
     return packs
+
+
+def _arguments(statuses: list[CheckpointStatus]) -> dict[str, RunArgs]:
+    histories = ((status.run.history, status.step) for status in statuses)
+    keys = ((history, history.steps[step].inputs.get("run_args")) for history, step in histories)
+    return {key: history.arguments.get(key, {}) for history, key in keys if key}
 
 
 def _alike(
@@ -95,8 +103,12 @@ def _alike(
 
 
 def largest_weights(statuses: Iterable[CheckpointStatus]) -> int:
-    sightings = (status.run.history.steps[status.step] for status in statuses)
-    return max((sum(size for size, _ in each.weights.values()) for each in sightings), default=0)
+    def size(status: CheckpointStatus) -> int:
+        base = status.run.base(status.step)
+        files = status.run.history.steps[status.step].weights | (base.weights if base else {})
+        return sum(size for size, _ in files.values())
+
+    return max(map(size, statuses), default=0)
 
 
 def newest_first(statuses: list[CheckpointStatus]) -> list[CheckpointStatus]:

@@ -36,6 +36,7 @@ class Project:
             try:
                 stamps |= {str(file): stamp(file) for file in task.files()}
                 examples[name] = task.prepare()
+                stamps |= {file: stamp(file) for file in task.files_named_in(examples[name])}
             except UserError as error:
                 problems.append(f"{source.locate(('tasks', name))}: {error}")
                 continue

@@ -73,11 +73,13 @@ def scan(project: Project, hold: Hold, previous: Scan | None = None) -> Scan:
                 f"run {name} is named by two sources with different `model` settings",
                 "make them equal, or give one source a `name` so that the runs are kept apart",
             )
-        run = result.runs[name] = Run(history, sources)
+        run = result.runs[name] = Run(history=history, sources=sources)
         run.requested = {step for each, step in result.requests if each == name}
-        run.take_in(entries, following=previous is not None)
+        run.take_in(history, entries, following=previous is not None)
         run.settle_accounts(project.config, store, hold)
         result.skipped |= run.skipped
+        result.warnings += run.warnings
+        _check_results_in_run(run)
         if run.without_epoch:
             steps = some_of(sorted(run.without_epoch))
             result.warnings.append(f"`select` goes by epoch, and {name} has none at step {steps}")
@@ -113,6 +115,17 @@ def _discover_all(project: Project, result: Scan) -> dict[str, Entries]:
                 )
             runs[item.run].setdefault(path, (item, []))[1].append(source)
     return runs
+
+
+def _check_results_in_run(run: Run) -> None:
+    for step, sources in run.present.items():
+        sighting = run.history.steps[step]
+        if sighting.contents.owns_run_folder and any(s.results_in_run for s in sources):
+            raise UserError(
+                f"results_in_run: the trainer of {run.name} would take a folder in "
+                f"{run.history.run_dir} for a checkpoint, and delete it or resume from it",
+                "leave it out: the same files are under `output`",
+            )
 
 
 def _names_run(source: Source, history: History, entries: list[tuple[Found, list[Source]]]) -> bool:

@@ -34,6 +34,8 @@ class Source(Settings):
     resources: Resources | None = None
     """Overrides the top-level resources for this source."""
     model: ModelSettings = Field(default_factory=ModelSettings)
+    results_in_run: bool = False
+    """Also write <run folder>/eval-results-<step>."""
     detect_restarts: bool = True
     """Switch off where checkpoints are copied in out of order and then deleted."""
 

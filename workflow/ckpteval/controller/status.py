@@ -75,7 +75,9 @@ def outcomes_in(
 def failure_state(run: Run, step: int) -> str:
     """A failure stands until this changes."""
     settings = run.model.model_dump(exclude_defaults=True)
-    return digest([run.history.weights_stamp(step), run.history.steps[step].inputs, settings])
+    base = run.base(step)
+    stamps = [run.history.weights_stamp(step), base and base.stamp]
+    return digest([stamps, run.history.steps[step].inputs, settings])
 
 
 class _Assessment:
@@ -109,7 +111,7 @@ class _Assessment:
             return self._owed(task, "rescore", "the stored outputs will be scored again")
         if run.is_readable(step) and wanted:
             return self._owed(task, "evaluate", self._why_outdated(task, old) if old else "")
-        if run.is_readable(step) and old and "weights" not in self._inputs:
+        if old and run.awaits_hash(step):
             return self._owed(task, "hash", self._why_outdated(task, old))
         if step in run.unfinished and wanted:
             return Outcome(State.INCOMPLETE, run.unfinished[step].reason)
@@ -148,11 +150,7 @@ class _Assessment:
 
     def _why_outdated(self, task: PlannedTask, old: Result) -> str:
         changed = ["task"] * (old.task_key != task.key) + old.changed_inputs(self._inputs)
-        if (
-            changed == ["weights"]
-            and "weights" not in self._inputs
-            and self._run.is_readable(self._step)
-        ):
+        if set(changed) <= {"weights", "base_weights"} and self._run.awaits_hash(self._step):
             return "the weight files changed on disk; their content will be compared"
         return f"the {' and '.join(changed).replace('_', ' ')} changed"
 
@@ -169,6 +167,6 @@ class _Assessment:
             remarks.append(f"{count(result.truncated, 'input')} truncated to fit the window")
         if unfinished := self._run.unfinished.get(self._step):
             remarks.append(f"as it was when last whole; now {unfinished.reason}")
-        if twin := self._run.twins.get(self._step):
+        for twin in self._run.twins.get(self._step, ()):
             remarks.append(f"{twin} has the same step and is not used")
         return "; ".join(remarks)

@@ -1,15 +1,17 @@
 """An eval-results directory as people see it: metrics.json, and a link to each task's result."""
 
 import contextlib
+import json
 import os
 import re
+import shutil
 from pathlib import Path
 
 from pydantic_core import to_json
 
 from ckpteval.controller.status import CheckpointStatus, State
-from ckpteval.core.files import names_in, partial_path, write_if_changed
-from ckpteval.core.names import safe_name
+from ckpteval.core.files import names_in, partial_path, read_if_present, write_if_changed
+from ckpteval.core.names import RESULTS_PREFIX, safe_name
 from ckpteval.core.records import FORMAT
 from ckpteval.core.store import METRICS, PROBLEMS, Store
 
@@ -18,6 +20,8 @@ def update_view(store: Store, status: CheckpointStatus, *, even_if_empty: bool =
     folder = store.results_dir(status.run.name, status.step)
     results = status.results()
     _update_problems(folder / PROBLEMS, status)
+    if any(source.results_in_run for source in status.run.sources):
+        _update_view_in_run(store, status)
     if results or even_if_empty:
         if not write_if_changed(folder / METRICS, _metrics_json(store, status)):
             return
@@ -27,6 +31,34 @@ def update_view(store: Store, status: CheckpointStatus, *, even_if_empty: bool =
     if not (results or even_if_empty):
         with contextlib.suppress(OSError):
             folder.rmdir()
+
+
+def _update_view_in_run(store: Store, status: CheckpointStatus) -> None:
+    """Real files, so that the run's folder can be archived or moved with its results."""
+    run_dir, results = Path(status.run.history.run_dir), status.results()
+    folder = run_dir / f"{RESULTS_PREFIX}{status.step}"
+    own = store.results_dir(status.run.name, status.step)
+    content = _metrics_json(store, status) if results else None
+    before = read_if_present(folder / METRICS)
+    if content == before or not run_dir.is_dir() or folder.resolve() == own.resolve():
+        return
+    for task in _tasks_named_in(before):
+        shutil.rmtree(folder / safe_name(task), ignore_errors=True)
+    for task, result in results.items():
+        source = store.result_file(result).parent
+        shutil.copytree(source, folder / safe_name(task), dirs_exist_ok=True)
+    if content is not None:
+        write_if_changed(folder / METRICS, content)
+    elif _tasks_named_in(before):
+        (folder / METRICS).unlink()
+
+
+def _tasks_named_in(metrics_json: bytes | None) -> list[str]:
+    """None, if the file is not ours: the run's own evaluation may use the same folder."""
+    try:
+        return list(json.loads(metrics_json or b"")["provenance"])
+    except (ValueError, LookupError, TypeError):
+        return []
 
 
 def _update_problems(log: Path, status: CheckpointStatus) -> None:

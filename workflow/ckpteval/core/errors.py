@@ -9,8 +9,21 @@ from contextlib import contextmanager
 class UserError(Exception):
     """Bad input. The message says where it is, what was found and what to do."""
 
+    details = ""
+    """What is too long for the message, and goes to a log."""
+
     def __init__(self, problem: str, *hints: str) -> None:
         super().__init__("\n  ".join((problem, *filter(None, hints))))
+
+
+class Unsuited(UserError):
+    """A task was given a model of a kind that it cannot evaluate."""
+
+    def __init__(self, needed: str, found: str) -> None:
+        super().__init__(
+            f"needs {needed}, and this model is a {found}",
+            "name the tasks that suit it under the source's `tasks`",
+        )
 
 
 class InputsChanged(Exception):

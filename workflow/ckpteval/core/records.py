@@ -7,10 +7,13 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ckpteval.core.digest import digest
 from ckpteval.core.files import Stamp, changed_files
-from ckpteval.core.settings import Resources
+from ckpteval.core.settings import ModelSettings, Resources
 
 FORMAT = 1
 """The version of the stored format. docs/results.md describes it."""
+
+ABSENT = "none"
+"""In place of the digest of a part that a checkpoint does not have."""
 
 MAX_DEATHS = 3
 """A result fails once this many jobs have been killed while computing it."""
@@ -77,7 +80,7 @@ class Result(Record):
 
     def changed_inputs(self, inputs: Mapping[str, str]) -> list[str]:
         """Which of the things that this result read are different now."""
-        return [name for name, value in self.inputs.items() if inputs.get(name) != value]
+        return [name for name, value in self.inputs.items() if inputs.get(name, ABSENT) != value]
 
 
 class Failure(Record):
@@ -128,11 +131,18 @@ class Location(Record):
     path: str
     run_dir: str
     weights: list[str]
-    config: str | None
-    """The folder that holds config.json."""
-    tokenizer: str | None
+    parts: dict[str, str]
+    """The folder that supplies each of config, adapter, tokenizer and image_processor."""
     stamps: dict[str, Stamp]
     """Every file that loading it reads, as the controller saw it."""
+
+
+class Base(Record):
+    """The weights of the model on which an adapter was trained."""
+
+    weights: dict[str, Stamp]
+    stamp: str
+    """Names this version of the files until a worker has hashed them."""
 
 
 class Member(Record):
@@ -144,17 +154,19 @@ class Member(Record):
     checkpoint: str
     """The path under which the trainer saved it."""
     model_type: str
-    fast: bool
+    model: ModelSettings
+    base: Base | str | None
+    """For an adapter: its base, or why that cannot be had."""
     locations: list[Location]
     """The held copy, if there is or will be one, then the original."""
     weights_stamp: str
     """Names this version of the weight files until a worker has hashed them."""
     inputs: dict[str, str]
-    """As in `Result`. Lacks "weights" until they are hashed, and "dtype" until it is fixed."""
+    """As in `Result`. Lacks the weights' digests until they are hashed, and "dtype" until fixed."""
     state: str
     """Changes with anything that could turn a failure into a success."""
-    run_args: dict[str, Any] | str
-    """The trainer's arguments, or why they cannot be read."""
+    logged: dict[str, float]
+    only_trainable: bool
     tasks: list[str]
     hash_for: list[str] = []
     """Tasks that are not to run, but whose stored results wait for the weights' hash."""
@@ -180,6 +192,8 @@ class Pack(Record):
     """The devices to take turns on, where no scheduler assigns them."""
     tasks: dict[str, PlannedTask]
     members: list[Member]
+    arguments: dict[str, dict[str, Any] | str]
+    """The trainers' arguments, or why they cannot be read, by the members' input "run_args"."""
 
 
 class Receipt(Record):

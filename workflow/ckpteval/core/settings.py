@@ -146,12 +146,28 @@ class Resources(Settings):
 class ModelSettings(Settings):
     """How to turn a checkpoint into a model. What is left out is detected."""
 
-    type: Literal["hf"] | None = None
+    type: Literal["hf", "peft", "mistral", "grok", "graphcore_clip", "python"] | None = None
     base: str | None = None
-    """A folder or Hub id that supplies the config and tokenizer where a checkpoint has none."""
+    """A folder or Hub id: an adapter's base model, or the config and tokenizer for bare weights."""
     tokenizer: str | None = None
-    """A folder or Hub id, used in place of the checkpoint's own tokenizer."""
+    """A folder or Hub id, used in place of the checkpoint's tokenizer; or CLIP's merges file."""
     dtype: Literal["float32", "float16", "bfloat16", "float64"] | None = None
     """Default: the saved tensors' on a GPU, float32 on a CPU, fixed at the run's first result."""
+    factory: str | None = None
+    """file.py:build or module:build, where build(run_args) returns a torch.nn.Module."""
+    weights_key: str | None = None
+    """Where the weights are within the checkpoint, such as "ema" or "state_dict.teacher"."""
+    rename: dict[Regex, str | None] = Field(default={})
+    """Regular expressions and their replacements in the weights' names. null drops a weight."""
+    trust_pickle: bool = False
+    """Load the weights with plain `torch.load`, which runs whatever code the file names."""
+    trust_remote_code: bool = False
+    """Let transformers run the model's and the tokenizer's own code."""
     fast: bool = True
     """False evaluates with plain forward passes only."""
+
+    @model_validator(mode="after")
+    def _check_factory(self) -> Self:
+        if self.type is not None and (self.type == "python") != (self.factory is not None):
+            raise ValueError("`type: python` and `factory` go together")
+        return self

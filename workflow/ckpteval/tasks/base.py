@@ -9,9 +9,10 @@ from typing import Any, ClassVar, Protocol
 from ckpteval.core.digest import digest
 from ckpteval.core.records import Member, Metric
 from ckpteval.core.settings import Select, Settings
-from ckpteval.tasks.requests import Engine
+from ckpteval.tasks.requests import Classifier, Embedder, Engine
 
 Example = dict[str, Any]
+"""Keys that start with "_" say where something is, and are no part of the task's key."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Scores:
     samples: list[dict[str, Any]] = field(default_factory=list)
     """One per example, with all that it takes to compute the metrics again."""
     truncated: int = 0
+    higher_is_better: dict[str, bool] = field(default_factory=dict)
 
 
 class Subject(Protocol):
@@ -29,6 +31,15 @@ class Subject(Protocol):
     output_dir: Path
 
     def engine(self, *, chat: bool) -> Engine: ...
+
+    def classifier(self) -> Classifier: ...
+
+    def embedder(self) -> Embedder: ...
+
+    def logged(self) -> dict[str, float]: ...
+
+    def unload(self) -> None:
+        """Leave the device's memory to another process."""
 
     def model(self) -> Any:
         """The model, for code that may change it: later tasks get a fresh one."""
@@ -83,12 +94,17 @@ class Task(Settings):
     def preview(self, examples: list[Example]) -> dict[str, str]:
         """What `ckpteval check` shows of the task."""
 
+    def files_named_in(self, examples: list[Example]) -> list[str]:
+        """Further files that `prepare` has read, such as images."""
+        return []
+
     def metric_names(self) -> Collection[str] | None:
         """None where only running the task tells."""
         return None
 
     def key(self, examples: list[Example]) -> str:
-        return self._key(examples, leave_out=self.NOT_IN_KEY)
+        content = [{k: v for k, v in each.items() if k[0] != "_"} for each in examples]
+        return self._key(content, leave_out=self.NOT_IN_KEY)
 
     def outputs_key(self, examples: list[Example]) -> str | None:
         """The key of what the model produces, for tasks that can score it again later."""

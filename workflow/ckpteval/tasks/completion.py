@@ -88,7 +88,7 @@ class Completion(PromptedTask):
             return self.continuations(example, [example["target"]])
         turns = self._turns(example)
         added = len(turns) - len(example["messages"])
-        return [Reply(turns[: added + index + 1]) for index in example["scored"]]
+        return [Reply(turns, added + index) for index in example["scored"]]
 
 
 def _sample(parts: list[Likelihood]) -> dict[str, Any]:
@@ -103,12 +103,18 @@ def _sample(parts: list[Likelihood]) -> dict[str, Any]:
 
 
 def _conversation(row: Row, field: str) -> Example:
-    turns = list_field(row, field, "messages")
+    # "interactions", "text" and "only_last" are mistral-finetune's.
+    other = field == "messages" and row.fields.get(field) is None and "interactions" in row.fields
+    turns = list_field(row, "interactions" if other else field, "messages")
     for number, turn in enumerate(turns, 1):
+        if isinstance(turn, dict) and turn.get("content") is None:
+            turn = turns[number - 1] = turn | {"content": turn.get("text")}
         keys = ("role", "content")
         if not (isinstance(turn, dict) and all(isinstance(turn.get(key), str) for key in keys)):
             raise UserError(f'{row.place}: message {number} needs a "role" and a "content" text')
-    scored = [i for i, t in enumerate(turns) if t["role"] == "assistant" and t.get("weight") != 0]
+    replies = [i for i, turn in enumerate(turns) if turn["role"] == "assistant"]
+    wanted = replies[-1:] if row.fields.get("only_last") is True else replies
+    scored = [i for i in wanted if turns[i].get("weight") != 0]
     if not scored or scored[0] == 0:
         raise UserError(
             f"{row.place}: the conversation has no assistant turn to score, or starts with one",

@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, Literal
 
 from ckpteval.core.errors import UserError
@@ -64,8 +65,12 @@ def _by_letter(value: object, choices: list[str]) -> int | None:
 
 
 def _by_text(value: object, choices: list[str]) -> int | None:
-    stripped, text = [choice.strip() for choice in choices], str(value).strip()
-    return stripped.index(text) if text in stripped else None
+    return _places(tuple(choices)).get(str(value).strip())
+
+
+@lru_cache(maxsize=4)  # every row may have the same thousand classes
+def _places(choices: tuple[str, ...]) -> dict[str, int]:
+    return {choice.strip(): i for i, choice in reversed(list(enumerate(choices)))}
 
 
 _READINGS: dict[AnswerFormat, Callable[[object, list[str]], int | None]] = {
@@ -77,10 +82,14 @@ _READINGS: dict[AnswerFormat, Callable[[object, list[str]], int | None]] = {
 
 
 def answer_indices(
-    rows: list[Row], field: str, choices: list[list[str]], stated: AnswerFormat | None
+    rows: list[Row],
+    field: str,
+    choices: list[list[str]],
+    stated: AnswerFormat | None,
+    setting: str = "answer",
 ) -> list[int]:
     """Each row's right choice. The whole column decides how its answers are written."""
-    values = [row.get(field, "answer") for row in rows]
+    values = [row.get(field, setting) for row in rows]
     readings = {
         name: [read(value, options) for value, options in zip(values, choices, strict=True)]
         for name, read in _READINGS.items()
@@ -88,8 +97,8 @@ def answer_indices(
     candidates: list[AnswerFormat] = [stated] if stated else ["index", "letter", "text"]
     if not stated and isinstance(values[0], bool):
         raise UserError(
-            f"{rows[0].place}: the answer is {values[0]}, which does not say which choice is meant",
-            "set `answer_format: index` if the first choice stands for false, or `text` if the "
+            f"{rows[0].place}: the {setting} is {values[0]}, which names no choice",
+            f"set `{setting}_format: index` if the first choice stands for false, or `text` if the "
             "choices are True and False",
         )
     fitting = [name for name in candidates if None not in readings[name]]
@@ -97,9 +106,9 @@ def answer_indices(
         fitting = ["index"]
     if not fitting and not stated and None not in readings["one_based"]:
         raise UserError(
-            f'{rows[readings["index"].index(None)].place}: the answers in "{field}" seem to count '
-            "from 1, and an index counts from 0",
-            "if they do, set `answer_format: one_based`",
+            f'{rows[readings["index"].index(None)].place}: the {setting}s in "{field}" seem to '
+            "count from 1, and an index counts from 0",
+            f"if they do, set `{setting}_format: one_based`",
         )
     indices = []
     for i, row in enumerate(rows):
@@ -110,16 +119,16 @@ def answer_indices(
         if len(found) > 1:
             names = " or ".join(name for name, index in meanings.items() if index is not None)
             raise UserError(
-                f"{row.place}: the answer {values[i]!r} could be meant as {names}",
-                "say which with `answer_format`",
+                f"{row.place}: the {setting} {values[i]!r} could be meant as {names}",
+                f"say which with `{setting}_format`",
             )
         if not found:
             likeliest = min(candidates, key=lambda name: readings[name].count(None))
             bad = readings[likeliest].index(None)
             raise UserError(
-                f"{rows[bad].place}: the answer {values[bad]!r} is none of its choices: "
+                f"{rows[bad].place}: the {setting} {values[bad]!r} is none of its choices: "
                 f"{choices[bad]!r:.200}",
-                "write every answer as an index from 0, as a letter, or as the choice's text",
+                f"write every {setting} as an index from 0, as a letter, or as the choice's text",
             )
         indices.append(found.pop())
     return indices

@@ -1,7 +1,9 @@
 """What a task may ask of an engine. Tasks deal in text; only engines tokenise and batch."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
 
 
 class Message(NamedTuple):
@@ -27,9 +29,10 @@ class Document(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """Score the last of these messages, with the tokens that close its turn."""
+    """Score one message of a conversation, with the tokens that close its turn."""
 
     messages: tuple[Message, ...]
+    turn: int
 
 
 Request = Continuation | Document | Reply
@@ -66,3 +69,34 @@ class Engine(Protocol):
     def generate(
         self, prompts: Sequence[Prompt], decoding: Decoding, max_length: int | None
     ) -> list[Generated]: ...
+
+
+class Picture(NamedTuple):
+    path: str
+    digest: str
+
+
+class Vectors(NamedTuple):
+    values: NDArray[Any]
+    """A row for each input."""
+    truncated: list[bool]
+
+
+class Encoding(Protocol):
+    def of_texts(self, texts: Sequence[Sequence[str]], max_length: int | None) -> Vectors:
+        """Each input is one text, or a pair of them."""
+
+    def of_images(self, pictures: Sequence[Picture]) -> Vectors: ...
+
+
+class Classifier(Encoding, Protocol):
+    """Its vectors are logits."""
+
+    def classes(self) -> list[str]: ...
+
+
+class Embedder(Encoding, Protocol):
+    """Its vectors are embeddings, not normalised."""
+
+    def scale(self) -> float:
+        """What a cosine is multiplied by to give a logit."""

@@ -34,6 +34,10 @@ def render(template: str, row: Row, setting: str) -> str:
     """Render the template that `setting` holds. A field's bare name stands for that field."""
     if template in row.fields:
         return str(row.get(template, setting))
+    return render_template(template, row, setting)
+
+
+def render_template(template: str, row: Row, setting: str) -> str:
     try:
         return _compile(template).render({**row.fields, "row": row.fields})
     except jinja2.TemplateSyntaxError as error:

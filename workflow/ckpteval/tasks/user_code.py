@@ -80,7 +80,7 @@ class UserFunction:
         bound = {n.id for n in ast.walk(tree) if isinstance(n, ast.Name)}
         bound |= {n.asname or n.name for n in ast.walk(tree) if isinstance(n, ast.alias)}
         if not {self.name, "*"} & (names | bound):
-            hint = did_you_mean(self.name, names) if names else f"define {self.name}(ctx) in it"
+            hint = did_you_mean(self.name, names) if names else f"define {self.name} in it"
             raise UserError(f'{self.file} defines no "{self.name}"', hint)
 
     def digest(self) -> str:

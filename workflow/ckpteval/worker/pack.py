@@ -14,14 +14,24 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from ckpteval.core.errors import InputsChanged, UserError
+from ckpteval.core.errors import InputsChanged, Unsuited, UserError
 from ckpteval.core.locks import Lock
-from ckpteval.core.records import Failure, Member, Pack, PlannedTask, Provenance, Receipt, Result
+from ckpteval.core.records import (
+    Base,
+    Failure,
+    Member,
+    Pack,
+    PlannedTask,
+    Provenance,
+    Receipt,
+    Result,
+)
 from ckpteval.core.store import Store
 from ckpteval.tasks import TASK_TYPES
 from ckpteval.tasks.base import Example, Scores, Task
+from ckpteval.worker.hasher import Hasher
 from ckpteval.worker.runtime import JobError, Runtime, is_job_error, library_versions
-from ckpteval.worker.subject import Checkpoint, Hasher
+from ckpteval.worker.subject import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +96,9 @@ class PackRunner:
                 "[%d/%d] %s@%s", len(members) - len(order), len(members), member.run, member.step
             )
             with self._store.checkpoint_lock(member.run, member.step) as lock:
-                checkpoint = Checkpoint(member, self._runtime, self._hasher, self._store)
+                checkpoint = Checkpoint(
+                    member, self._pack, self._runtime, self._hasher, self._store
+                )
                 for name in sorted([*member.tasks, *member.hash_for], key=self._turn):
                     if (work := Work(index, name)) not in self._passed_over:
                         self._attempt(work, checkpoint, lock)
@@ -144,8 +156,10 @@ class PackRunner:
             if isinstance(error, InputsChanged) or change:
                 log.warning("%s: left for the next run: %s", planned.name, change or error)
             else:
-                failure = _failure_from(error, member)
-                log.error("%s failed: %s", planned.name, failure.details or failure.reason)
+                failure = _failure_from(error, member, planned)
+                log.error(
+                    "%s failed: %s", planned.name, f"{failure.reason}\n{failure.details}".strip()
+                )
         finally:
             self._store.set_failure(member.run, member.step, planned.key, failure)
         if failure and self._runtime.cuda_is_broken():
@@ -203,6 +217,7 @@ class PackRunner:
             inputs=inputs,
             metrics=scores.metrics,
             truncated=scores.truncated,
+            higher_is_better=scores.higher_is_better,
             provenance=Provenance(
                 definition=planned.settings,
                 device=device,
@@ -234,14 +249,17 @@ def receipt_for(pack: Pack, store: Store) -> Receipt:
         results = (r for r in store.results(member.run, member.step) if r.provenance.job == pack.id)
         notes = (store.failures_file(member.run, member.step), store.dtype_file(member.run))
         files |= {*map(store.result_file, results), *filter(Path.exists, notes)}
-        if known := store.weights_digest(member.weights_stamp):
-            hashes[member.weights_stamp] = known
+        base = [member.base.stamp] if isinstance(member.base, Base) else []
+        for stamp in (member.weights_stamp, *base):
+            if known := store.weights_digest(stamp):
+                hashes[stamp] = known
     return Receipt(files=sorted(map(str, files)), hashes=hashes)
 
 
-def _failure_from(error: BaseException, member: Member) -> Failure:
+def _failure_from(error: BaseException, member: Member, task: PlannedTask) -> Failure:
     if isinstance(error, UserError):
-        return Failure(state=member.state, reason=str(error))
+        named = f'the {task.settings["type"]} task "{task.name}" ' * isinstance(error, Unsuited)
+        return Failure(state=member.state, reason=f"{named}{error}", details=error.details)
     reason = f"{type(error).__name__}: {error}"[:1000]
     return Failure(
         state=member.state, reason=reason, details="".join(traceback.format_exception(error))

@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import importlib
 import logging
 import platform
 import random
@@ -21,7 +22,7 @@ T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
-_LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "numpy", "sacrebleu")
+_LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "lm_eval", "numpy", "sacrebleu")
 _KEPT_OF_EACH_KIND = 4
 
 
@@ -36,7 +37,9 @@ def is_job_error(error: BaseException) -> bool:
 
 def library_versions() -> dict[str, str]:
     loaded = {
-        name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules
+        name: str(getattr(sys.modules[name], "__version__", ""))
+        for name in _LIBRARIES
+        if name in sys.modules
     }
     return {"ckpteval": ckpteval.__version__, "python": platform.python_version(), **loaded}
 
@@ -57,6 +60,7 @@ class Runtime:
         self._setting_up = setting_up
         self._precisions: dict[str, tuple[Any, str, bool]] = {}
         self._kept: dict[str, dict[Hashable, Any]] = {}
+        self._resident: tuple[Hashable, Any] | None = None
 
     def keep(self, kind: str, key: Hashable, make: Callable[[], T]) -> T:
         """Something that checkpoints can share. Only the few most recent of a kind are kept."""
@@ -66,6 +70,26 @@ class Runtime:
         if len(kept) > _KEPT_OF_EACH_KIND:
             del kept[next(iter(kept))]
         return value
+
+    def resident(self, key: Hashable, load: Callable[[], T], serves: Callable[[T], bool]) -> T:
+        """The one model that stays on the device between checkpoints."""
+        if not (self._resident and self._resident[0] == key and serves(self._resident[1])):
+            self.evict_resident()
+            self._resident = key, load()
+        model: T = self._resident[1]
+        return model
+
+    def evict_resident(self) -> None:
+        if self._resident is not None:
+            self._resident = None
+            self.free_memory()
+
+    def library(self, name: str) -> Any:
+        """One whose import is slow, and whose failure is no checkpoint's fault."""
+        if name not in sys.modules:
+            with self._setup():
+                importlib.import_module(name)
+        return sys.modules[name]
 
     @cached_property
     def device(self) -> str:
@@ -146,7 +170,7 @@ class Runtime:
             with self._setting_up():
                 yield
         except Exception as error:
-            raise JobError(f"torch and transformers cannot be set up here: {error!r}") from error
+            raise JobError(f"the libraries cannot be set up here: {error!r}") from error
         finally:
             gc.freeze()
             gc.enable()

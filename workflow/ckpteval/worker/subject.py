@@ -2,64 +2,35 @@
 
 import copy
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ckpteval.core.digest import digest_files
 from ckpteval.core.errors import InputsChanged, UserError
-from ckpteval.core.files import changed_files, write_atomically
-from ckpteval.core.records import Member
+from ckpteval.core.files import changed_files
+from ckpteval.core.records import ABSENT, Member, Pack
 from ckpteval.core.store import Store
-from ckpteval.tasks.requests import Engine
+from ckpteval.tasks.requests import Classifier, Embedder, Engine
+from ckpteval.worker.hasher import Hasher
 from ckpteval.worker.runtime import Runtime
 
 if TYPE_CHECKING:
     from ckpteval.worker.models.base import Loader
 
-
-class Hasher:
-    """Hashes weights in the background, which draws the next checkpoint into the page cache."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._pool = ThreadPoolExecutor(1)
-        self._started: dict[str, Future[str]] = {}
-
-    def start(self, member: Member) -> None:
-        if "weights" not in member.inputs and member.weights_stamp not in self._started:
-            self._started[member.weights_stamp] = self._pool.submit(self._hash, member)
-
-    def digest(self, member: Member) -> str:
-        self.start(member)
-        if known := member.inputs.get("weights"):
-            return known
-        if self._started[member.weights_stamp].exception():  # it may have been held since
-            del self._started[member.weights_stamp]
-            self.start(member)
-        return self._started[member.weights_stamp].result()
-
-    def _hash(self, member: Member) -> str:
-        if known := self._store.weights_digest(member.weights_stamp):
-            return known
-        location = member.location()
-        weights_digest = digest_files(location.weights)
-        if changed_files({path: location.stamps[path] for path in location.weights}):
-            raise InputsChanged("the weights changed after the job was planned")
-        path = self._store.hash_file(member.weights_stamp)
-        write_atomically(path, weights_digest.encode(), durable=False)
-        return weights_digest
+_OF_A_MODEL = frozenset({"dtype", "weight_names", "adapter", "base_weights", "model_code"})
 
 
 class Checkpoint:
     output_dir: Path
     progress: Callable[[float], None]
 
-    def __init__(self, member: Member, runtime: Runtime, hasher: Hasher, store: Store) -> None:
+    def __init__(
+        self, member: Member, pack: Pack, runtime: Runtime, hasher: Hasher, store: Store
+    ) -> None:
         self.member = member
         self.location = member.location()
         self._runtime, self._hasher = runtime, hasher
+        self._run_args = pack.arguments.get(member.inputs.get("run_args", ABSENT), {})
         self._dtype = member.inputs.get("dtype") or store.fixed_dtype(member.run)
         self._model: Any = None
         self._model_error: UserError | None = None
@@ -67,7 +38,7 @@ class Checkpoint:
         self._model_exposed = self._files_exposed = False
 
     def inputs(self) -> dict[str, str]:
-        inputs = self.member.inputs | {"weights": self._hasher.digest(self.member)}
+        inputs = self.member.inputs | self._hasher.digests(self.member)
         return inputs | ({"dtype": self._dtype} if self._dtype else {})
 
     def inputs_read(self) -> dict[str, str]:
@@ -76,7 +47,9 @@ class Checkpoint:
         if self._files_exposed and any(changed_files(self.location.stamps).values()):
             raise InputsChanged("the checkpoint was rewritten while the task read it")
         inputs = self.inputs()
-        return {name: inputs[name] for name in sorted({"weights", "config", *self._reads})}
+        return {
+            name: inputs.get(name, ABSENT) for name in sorted({"weights", "config", *self._reads})
+        }
 
     def changed(self) -> str | None:
         for path, now in changed_files(self.location.stamps).items():
@@ -88,7 +61,7 @@ class Checkpoint:
 
     def end_task(self) -> None:
         if self._model_exposed:
-            self.close()
+            self.unload()
         self._reads = set()
         self._model_exposed = self._files_exposed = False
 
@@ -102,17 +75,42 @@ class Checkpoint:
     def engine(self, *, chat: bool) -> Engine:
         model = self._shared_model()
         self._reads |= {"tokenizer", "chat_template"} if chat else {"tokenizer"}
-        return self._loader.engine(model, self.progress)
+        from ckpteval.worker import engines
+
+        return engines.language(self._loader, model, self.progress)
+
+    def classifier(self) -> Classifier:
+        model = self._shared_model()
+        self._reads |= {"tokenizer", "image_processor"}
+        from ckpteval.worker import engines
+
+        return engines.classifier(self._loader, model, self.progress)
+
+    def embedder(self) -> Embedder:
+        model = self._shared_model()
+        self._reads |= {"tokenizer", "image_processor"}
+        from ckpteval.worker import engines
+
+        return engines.embedder(self._loader, model, self.progress)
 
     def model(self) -> Any:
         self._model_exposed = True
         return self._shared_model()
+
+    def unload(self) -> None:
+        self.close()
+        self._runtime.evict_resident()
+
+    def logged(self) -> dict[str, float]:
+        self._reads.add("logged")
+        return self.member.logged
 
     def tokenizer(self) -> Any:
         self._reads |= {"tokenizer", "chat_template"}
         return copy.deepcopy(self._loader.tokenizer())
 
     def state_dict(self) -> dict[str, Any]:
+        self._reads.add("weight_names")
         tensors = self._loader.state_dict()
         self._require_unchanged()
         return tensors
@@ -122,9 +120,9 @@ class Checkpoint:
 
     def run_args(self) -> dict[str, Any]:
         self._reads.add("run_args")
-        if isinstance(self.member.run_args, str):
-            raise UserError(self.member.run_args)
-        return copy.deepcopy(self.member.run_args)
+        if isinstance(self._run_args, str):
+            raise UserError(self._run_args)
+        return copy.deepcopy(self._run_args)
 
     def run_dir(self) -> Path:
         original = Path(self.member.locations[-1].run_dir)
@@ -133,8 +131,8 @@ class Checkpoint:
     def path(self) -> Path:
         self._require_unchanged()
         self._files_exposed = True
-        self._reads.add("other_files")
-        if self.location.tokenizer == self.location.path:
+        self._reads |= {"other_files", "adapter"}
+        if self.location.parts.get("tokenizer") == self.location.path:
             self._reads |= {"tokenizer", "chat_template"}
         return Path(self.location.path)
 
@@ -144,9 +142,10 @@ class Checkpoint:
     @cached_property
     def _loader(self) -> "Loader":
         assert self._runtime.device  # sets torch up, where a failure is the job's
-        from ckpteval.worker.models import loader_for
+        from ckpteval.worker.models import MODEL_TYPES
 
-        return loader_for(self.member, self.location, self._runtime)
+        kind = MODEL_TYPES[self.member.model_type]
+        return kind(self.member, self.location, self._runtime, self.run_args)
 
     def _shared_model(self) -> Any:
         if self._model_error is not None:
@@ -159,7 +158,9 @@ class Checkpoint:
                 raise
             self._require_unchanged()
             self._model, self._dtype = model, dtype
-        self._reads.add("dtype")
+        self._reads |= _OF_A_MODEL | self._loader.READS
+        if self.member.model.trust_remote_code:
+            self._reads.add("other_files")
         return self._model
 
     def _require_unchanged(self) -> None:

@@ -1,11 +1,21 @@
 """The contract of a layout."""
 
-from collections.abc import Sequence
+import json
+import os
+import re
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
+
+from pydantic import Field
 
 from ckpteval.core.files import Stamp
 from ckpteval.core.records import Record
+
+_FOR_RESUMING = re.compile(
+    r"(optim|optimizer|scheduler|sampler|scaler|rng_state|random_states|dl_state_dict)(\b|_)"
+    r"|global_step\d+\b|.*_optim_states\.pt$|.*\.distcp$"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,36 +27,74 @@ class Candidate:
     folder: str
     """The path itself; or its parent, where the checkpoint is one file."""
     files: dict[str, Stamp]
-    """Its files in that folder, by name."""
+    """Its files, by their paths within that folder."""
+    named_by: str
+    """The path whose name has the step: itself, or the folder that it lies in."""
+
+    @property
+    def last_change(self) -> int:
+        return max((modified for _, modified in self.files.values()), default=0)
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        with open(os.path.join(self.folder, name), "rb") as file:
+            try:
+                content = json.load(file)
+            except (ValueError, RecursionError):
+                content = None
+        if not isinstance(content, dict):
+            raise Incomplete(f"{name} is cut off or is not a JSON object")
+        return content
 
 
 class Contents(Record):
     """What a layout finds in a whole checkpoint."""
 
-    model_type: str
+    model_type: str = "hf"
     weights: list[str]
     """The names of the files that hold the tensors."""
     step: int | None = None
     epoch: float | None = None
     proved: bool = True
     """False where the files cannot show that the trainer is done, so `settle` has to."""
-    rewritten_in_place: bool = False
-    """Whether the trainer may write a later step into the same file, which a link would follow."""
+    may_link: bool = True
+    """False where the trainer may write into the same file again, or may go by its ctime."""
+    owns_run_folder: bool = False
+    """Whether the trainer takes all that lies beside its checkpoints for more of them."""
+    only_trainable: bool = False
+    """Whether frozen weights were left out on purpose, for the user's factory to supply."""
+    evaluate: bool = False
+    """Whether the trainer asks for its evaluation, whatever the selection."""
+    logged: dict[str, float] = Field(default={})
+    """The trainer's own numbers for this step."""
+    rest: str | None = None
+    """A digest of what the weights' file holds besides tensors."""
+    run_args: dict[str, Any] = Field(default={}, exclude=True)
+    """Those in the weights' file, without secrets. The history keeps one copy for all steps."""
+
+    @property
+    def rewritten_in_place(self) -> bool:
+        return not self.may_link
 
 
 class Incomplete(Exception):
     """The message says what the trainer has yet to write, in words for status.csv."""
 
 
+class NotACheckpoint(Exception):
+    """The file is whole, and is something else. The message says what."""
+
+
 class Layout(Protocol):
-    def recognise(self, name: str, file_names: Sequence[str] | None) -> bool:
+    def recognise(self, name: str, file_names: Collection[str] | None) -> bool:
         """Whether a folder with these files (None: a file) is a checkpoint. Opens nothing."""
 
     def inspect(self, candidate: Candidate, earlier: Candidate | None) -> Contents:
-        """Prove the checkpoint whole, or raise `Incomplete`. Reads no tensors.
+        """Prove the checkpoint whole, or raise `Incomplete`. Reads no weights.
 
         `earlier` is the run's previous checkpoint, which shows what this trainer writes.
         """
 
-    def is_needed(self, name: str) -> bool:
-        """Whether to hold a file or subfolder of this name: not if it only serves to resume."""
+
+def is_for_resuming(name: str) -> bool:
+    """Whether a file or subfolder holds optimizer or other state, unless it holds the weights."""
+    return bool(_FOR_RESUMING.match(name))

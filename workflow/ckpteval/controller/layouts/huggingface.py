@@ -1,85 +1,61 @@
-"""Folders written by the Hugging Face Trainer or by `save_pretrained`."""
+"""Folders written by the Hugging Face Trainer or by `save_pretrained`, of a model or an adapter."""
 
-import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import Any
 
-from ckpteval.controller.layouts.base import Candidate, Contents, Incomplete
-from ckpteval.controller.layouts.tensor_files import require_whole
-from ckpteval.core.errors import some_of
+from ckpteval.controller.layouts.base import Candidate, Contents, Incomplete, is_for_resuming
+from ckpteval.controller.layouts.naming import WEIGHT_SUFFIXES, series
+from ckpteval.controller.layouts.tensor_files import numbers_among, progress_among
+from ckpteval.controller.layouts.weight_sets import has_pretrained_files, weights_of
 
-_WEIGHTS = re.compile(
-    r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
-    r"|pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?"
-)
 _STEP_FOLDER = re.compile(r"(checkpoint|ckpt|step)[-_]?\d+")
-_OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp")
-_FOR_RESUMING = re.compile(r"(optimizer|scheduler|scaler|rng_state)(\b|_)|global_step\d+$")
-_STATE = "trainer_state.json"
-_TRAINER_FILES = {"training_args.bin", "optimizer.pt", "scheduler.pt", "rng_state.pth", _STATE}
+_ARGUMENTS, _STATE = "training_args.bin", "trainer_state.json"
+_TRAINER_FILES = {_ARGUMENTS, "optimizer.pt", "scheduler.pt", "rng_state.pth", _STATE}
 
 
 class HuggingFace:
-    def recognise(self, name: str, file_names: Sequence[str] | None) -> bool:
-        # Some versions of the Trainer stage a save under this name.
-        if file_names is None or name.startswith("tmp-checkpoint-"):
+    def recognise(self, name: str, file_names: Collection[str] | None) -> bool:
+        if file_names is None:
             return False
-        if any(map(_WEIGHTS.fullmatch, file_names)):
+        if has_pretrained_files(file_names):
             return True
-        foreign = (f.endswith(_OTHER_WEIGHTS) and f not in _TRAINER_FILES for f in file_names)
-        return bool(_STEP_FOLDER.fullmatch(name)) and not any(foreign)
+        others = [f for f in file_names if f.endswith((*WEIGHT_SUFFIXES, ".distcp"))]
+        by_trainer = _ARGUMENTS in file_names or _STATE in file_names
+        if by_trainer and any("/" in each for each in others):  # under DeepSpeed or FSDP
+            return True
+        # A save that has only just begun.
+        bare = all(f == _ARGUMENTS or _is_loose_state(f) for f in others)
+        return bare and bool(_STEP_FOLDER.fullmatch(name))
 
     def inspect(self, candidate: Candidate, earlier: Candidate | None) -> Contents:
-        weights = _weight_files(candidate)
-        for name in weights:
-            require_whole(f"{candidate.path}/{name}")
-        for name in ("config.json", "tokenizer_config.json"):
-            if name in candidate.files:
-                _read_json(candidate, name)
-        if _TRAINER_FILES.isdisjoint(candidate.files):
-            # Either save_pretrained is done, or the Trainer is about to write the rest.
-            by_trainer = earlier is not None and _STATE in earlier.files
-            return Contents(model_type="hf", weights=weights, proved=not by_trainer)
-        if _STATE not in candidate.files:
+        contents = weights_of(candidate)
+        if _STATE in candidate.files:
+            progress = _progress(candidate.read_json(_STATE))
+            return contents.model_copy(update={**progress, "proved": True})
+        # Where the files so far are those of save_pretrained, the one before shows what is to come.
+        alike = earlier is not None and series(earlier.path) == series(candidate.path)
+        for last in (_STATE, "random_states_0.pkl"):
+            if earlier and alike and last in earlier.files:
+                raise Incomplete(f"the trainer has not written {last}, its last file")
+        if _ARGUMENTS in candidate.files:
             raise Incomplete(f"the Trainer has not written {_STATE}, its last file")
-        state = _read_json(candidate, _STATE)
-        step, epoch = state.get("global_step"), state.get("epoch")
-        return Contents(
-            model_type="hf",
-            weights=weights,
-            step=step if isinstance(step, int) else None,
-            epoch=epoch if isinstance(epoch, int | float) else None,
+        # A plain loop may save an optimizer.pt too; and Accelerate starts with the bare weights.
+        bare = "config.json" not in candidate.files and contents.model_type == "hf"
+        unsure = not _TRAINER_FILES.isdisjoint(candidate.files) or (
+            bare and series(candidate.path) == "checkpoint_0"
         )
-
-    def is_needed(self, name: str) -> bool:
-        return not _FOR_RESUMING.match(name)
+        return contents.model_copy(update={"proved": contents.proved and not unsure})
 
 
-def _weight_files(candidate: Candidate) -> list[str]:
-    """The files that `from_pretrained` would read, in its order of preference."""
-    for whole in ("model.safetensors", "pytorch_model.bin"):
-        if whole in candidate.files:
-            return [whole]
-        if (index := f"{whole}.index.json") in candidate.files:
-            weight_map = _read_json(candidate, index).get("weight_map")
-            if not isinstance(weight_map, dict) or not weight_map:
-                raise Incomplete(f"{index} lists no shards")
-            shards = sorted(set(map(str, weight_map.values())))
-            if missing := [shard for shard in shards if shard not in candidate.files]:
-                raise Incomplete(f"missing shard: {some_of(missing, 3)}")
-            return shards
-    if any(map(_WEIGHTS.fullmatch, candidate.files)):
-        raise Incomplete("there are shards, but not yet their index")
-    raise Incomplete("there is no weights file")
+def _is_loose_state(name: str) -> bool:
+    return is_for_resuming(name) and not name.endswith(("_states.pt", ".distcp"))
 
 
-def _read_json(candidate: Candidate, name: str) -> dict[str, Any]:
-    with open(f"{candidate.path}/{name}", "rb") as file:
-        try:
-            content = json.load(file)
-        except (ValueError, RecursionError):
-            content = None
-    if not isinstance(content, dict):
-        raise Incomplete(f"{name} is cut off or is not a JSON object")
-    return content
+def _progress(state: dict[str, Any]) -> dict[str, Any]:
+    numbers = numbers_among({key: state.get(key) for key in ("global_step", "epoch")})
+    history, logged = state.get("log_history"), dict[str, float]()
+    for entry in history if isinstance(history, list) else ():
+        if isinstance(entry, dict) and entry.get("step") == numbers.get("global_step"):
+            logged |= numbers_among(entry)
+    return progress_among(logged | numbers)

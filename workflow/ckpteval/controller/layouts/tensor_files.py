@@ -1,88 +1,78 @@
-"""Telling a whole weights file from one that is cut off, without reading its tensors.
+"""Telling a whole weights file from one that is cut off, and what else it says of itself.
 
 A file that is damaged in some other way passes here, and fails in the worker with its cause.
 """
 
 import json
+import math
 import os
-import pickletools
 import zipfile
 from collections.abc import Iterable
-from typing import BinaryIO
+from functools import lru_cache
+from typing import Any
 
 from ckpteval.controller.layouts.base import Incomplete
 from ckpteval.core.digest import digest
+from ckpteval.core.files import Stamp, stamp
+from ckpteval.formats import safetensors_file
+from ckpteval.formats.inert import Damaged, mapping, opened
+from ckpteval.formats.torch_file import CutOff, StoredTensor, TorchFile
 
-_LARGEST_HEADER = 100_000_000  # safetensors' own limit
-_LEGACY_START = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
-_ITEM_SIZES = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 2, "Short": 2}
+_STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iter_num", "iteration", "iter")
 
 
 def require_whole(path: str) -> None:
-    with open(path, "rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        check = _safetensors_is_cut if path.endswith(".safetensors") else _torch_file_is_cut
-        if check(file, size):
-            raise Incomplete(f"{os.path.basename(path)} is cut off at {size:,} bytes")
+    if path.endswith(safetensors_file.SUFFIXES) or not zipfile.is_zipfile(path):
+        read_saved(path)
 
 
-def _safetensors_is_cut(file: BinaryIO, size: int) -> bool:
-    length = int.from_bytes(file.read(8), "little")
-    if size < 8 or length == 0:  # zeros: preallocated, and not yet filled
-        return True
-    if length > _LARGEST_HEADER:
-        return False
-    if size < 8 + length:
-        return True
+def read_saved(path: str) -> tuple[Any, str | None]:
+    """What the file holds, without the tensors' values, and a digest of that.
+
+    Raises `Incomplete` if it is cut off. One that is otherwise damaged gives None for both.
+    """
+    return _read_saved(path, stamp(path))
+
+
+@lru_cache(maxsize=8)
+def _read_saved(path: str, _: Stamp | None) -> tuple[Any, str | None]:
     try:
-        tensors = (v for k, v in json.loads(file.read(length)).items() if k != "__metadata__")
-        return size < 8 + length + max((int(t["data_offsets"][1]) for t in tensors), default=0)
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
-        return False
+        if path.endswith(safetensors_file.SUFFIXES):
+            metadata = safetensors_file.read_metadata(path)
+            return {key: _parsed(text) for key, text in metadata.items()}, None
+        file = TorchFile(path)
+        return file.content, file.pickle_digest
+    except CutOff:
+        name, size = os.path.basename(path), os.path.getsize(path)
+        raise Incomplete(f"{name} is cut off at {size:,} bytes") from None
+    except Damaged:
+        return None, None
 
 
-def _torch_file_is_cut(file: BinaryIO, size: int) -> bool:
-    start = file.read(len(_LEGACY_START))
-    if _LEGACY_START.startswith(start):
-        return _legacy_file_is_cut(file, size)
-    looks_like_zip = b"PK\x03\x04".startswith(start[:4]) or not any(start)
-    return looks_like_zip and not zipfile.is_zipfile(file)
-
-
-def _legacy_file_is_cut(file: BinaryIO, size: int) -> bool:
-    """Before torch 1.6: five pickles, then each storage as a count and that many items."""
-    file.seek(0)
+def _parsed(text: Any) -> Any:
     try:
-        *_, state, keys = (list(pickletools.genops(file)) for _ in range(5))
-    except ValueError:
-        return True
-    item_sizes = _legacy_item_sizes((op.name, argument) for op, argument, _ in state)
-    for key in (argument for op, argument, _ in keys if op.name == "BINUNICODE"):
-        count = file.read(8)
-        end = file.tell() + int.from_bytes(count, "little") * item_sizes.get(str(key), 1)
-        if len(count) < 8 or end > size:
-            return True
-        file.seek(end)
-    return False
+        return json.loads(text)
+    except (ValueError, TypeError, RecursionError):
+        return None
 
 
-def _legacy_item_sizes(operations: Iterable[tuple[str, object]]) -> dict[str, int]:
-    """A storage is named by its class, perhaps from the pickle's memo, and then by its key."""
-    sizes: dict[str, int] = {}
-    memo: dict[object, int | None] = {}
-    item_size = None
-    for name, argument in operations:
-        if name.endswith("BINPUT"):
-            memo[argument] = item_size
-        elif name.endswith("BINGET"):
-            item_size = memo.get(argument)
-        elif name == "GLOBAL" and str(argument).endswith("Storage"):
-            item_size = _ITEM_SIZES.get(str(argument).split()[-1].removesuffix("Storage"), 1)
-        else:
-            if name == "BINUNICODE" and item_size:
-                sizes[str(argument)] = item_size
-            item_size = None
-    return sizes
+def numbers_among(fields: Any) -> dict[str, float]:
+    """The entries that are one finite number."""
+    numbers = {}
+    for name, saved in mapping(fields).items():
+        value = saved.number() if isinstance(saved, StoredTensor) else opened(saved)
+        is_named = isinstance(name, str) and name.isprintable() and not isinstance(value, bool)
+        if is_named and isinstance(value, int | float) and abs(value) < 1e300:
+            numbers[name] = value
+    return numbers
+
+
+def progress_among(numbers: dict[str, float]) -> dict[str, Any]:
+    """The fields of `Contents` that a trainer's saved numbers give."""
+    steps = (numbers[key] for key in _STEP_KEYS if key in numbers)
+    step = next((int(s) for s in steps if 0 <= s < 1e18 and s == math.floor(s)), None)
+    logged = {name: value for name, value in numbers.items() if name not in (*_STEP_KEYS, "epoch")}
+    return {"step": step, "epoch": numbers.get("epoch"), "logged": logged}
 
 
 def sketch(paths: Iterable[str]) -> str:

@@ -48,7 +48,7 @@ class Encoder:
     def prompts(self, prompts: Sequence[Prompt]) -> list[Tokens]:
         key = tuple(prompts)
         if key not in self._prompts:
-            texts = [self._text(prompt) for prompt in prompts]
+            texts = [self.text(prompt) for prompt in prompts]
             known = self._encode_all(texts, special=True)
             opened = (self._without_end(known[text], text) for text in texts)
             self._prompts[key] = [t if len(t) else self._after_start(t) for t in opened]
@@ -88,13 +88,13 @@ class Encoder:
         if isinstance(request, Document):
             return None, request.text
         if isinstance(request, Continuation):
-            context = self._text(request.prompt)
+            context = self.text(request.prompt)
             # Trailing space goes with the answer, since tokens carry the space before a word.
             return context.rstrip(), context + request.text
-        whole = self._chat(request.messages, open_reply=False)
-        opened = self._chat(request.messages[:-1], open_reply=True)
+        whole = self._chat(request.messages[: request.turn + 1], open_reply=False)
+        opened = self._chat(request.messages[: request.turn], open_reply=True)
         context = os.path.commonprefix([opened, whole])  # noqa: RUF071 (these are not paths)
-        if request.messages[-1].content.strip()[-20:] not in whole[len(context) :]:
+        if request.messages[request.turn].content.strip()[-20:] not in whole[len(context) :]:
             raise UserError("the chat template does not end with the assistant's message")
         return context.rstrip(" "), whole
 
@@ -127,7 +127,7 @@ class Encoder:
                     known[text] = np.array(ids, dtype=np.int32)
         return known
 
-    def _text(self, prompt: Prompt) -> str:
+    def text(self, prompt: Prompt) -> str:
         return prompt if isinstance(prompt, str) else self._chat(prompt, open_reply=True)
 
     def _chat(self, messages: Sequence[Message], *, open_reply: bool) -> str:
@@ -175,7 +175,7 @@ class Encoder:
         """EOS, if the tokenizer adds it."""
         end = self.tokenizer.eos_token_id
         with_special, without = (
-            self.tokenizer.encode("a", add_special_tokens=s) for s in (True, False)
+            self.tokenizer.encode("0", add_special_tokens=s) for s in (True, False)
         )
         return int(end) if with_special[-1:] == [end] and without[-1:] != [end] else None
 

@@ -16,7 +16,7 @@ from ckpteval.worker.engine import plain, tree
 from ckpteval.worker.engine.attention import Unsupported, require_pure_attention
 from ckpteval.worker.engine.budget import Budget
 from ckpteval.worker.engine.encoding import Encoded, Encoder
-from ckpteval.worker.engine.model import LanguageModel
+from ckpteval.worker.engine.model import LanguageModel, window_of
 from ckpteval.worker.engine.spans import Span, Tokens, TokenScores
 from ckpteval.worker.engine.writing import Writer, require_finite
 
@@ -51,7 +51,7 @@ class LanguageEngine:
     @torch.inference_mode()
     def score(self, requests: Sequence[Request], max_length: int | None) -> list[Likelihood]:
         encoded = self.encoder.requests(requests, self._window(max_length))
-        self._require_known(encoded.highest_token)
+        self.model.require_known(encoded.highest_token)
         fast = partial(self._score_tree, encoded)
         scores = self._if_trusted("prefix trees", id(encoded), fast) or plain.score(
             self.model, encoded.spans, self.budget, self.progress
@@ -78,7 +78,7 @@ class LanguageEngine:
             )
         whole = self.encoder.prompts(prompts)
         fitted = [tokens[-room:] for tokens in whole]
-        self._require_known(max(int(tokens.max()) for tokens in fitted))
+        self.model.require_known(max(int(tokens.max()) for tokens in fitted))
         inputs = id(whole), decoding, room
         writer = (
             self._if_trusted(
@@ -92,16 +92,7 @@ class LanguageEngine:
         return [Generated(writer.text(row), len(tokens) > room) for row, tokens in enumerate(whole)]
 
     def _window(self, max_length: int | None) -> int:
-        own = self.model.window(self.encoder.tokenizer)
-        return min(own, max_length or own)
-
-    def _require_known(self, token: int) -> None:
-        if token >= self.model.vocabulary:
-            raise UserError(
-                f"the tokenizer gives the id {token}, but the model knows only "
-                f"{self.model.vocabulary} tokens",
-                "set model.tokenizer to the one that it was trained with",
-            )
+        return window_of(self.model.config, self.encoder.tokenizer, max_length)
 
     def _if_trusted(
         self, path: str, inputs: Hashable, run: Callable[[], tuple[T, Evidence]]

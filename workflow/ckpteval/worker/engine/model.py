@@ -7,7 +7,12 @@ from typing import Any
 
 import torch
 
-_WINDOW_KEYS = ("n_positions", "max_position_embeddings", "n_ctx", "max_seq_len")
+from ckpteval.core.errors import UserError
+
+WINDOW_KEYS = (
+    *("n_positions", "max_position_embeddings", "n_ctx", "max_seq_len"),
+    *("block_size", "context_length"),
+)
 _UNSET_LENGTH = 10**9  # tokenizers say 1e30 where they do not know
 _DEFAULT_WINDOW = 2048
 
@@ -52,14 +57,16 @@ class LanguageModel:
         takes_one = simple and len(inspect.signature(blocks[0].forward).parameters) == 1
         return blocks[0] if takes_one and not hasattr(blocks[0], "experts") else None
 
+    def require_known(self, token: int) -> None:
+        if token >= self.vocabulary:
+            raise UserError(
+                f"the tokenizer gives the id {token}, but the model knows only "
+                f"{self.vocabulary} tokens",
+                "set model.tokenizer to the one that it was trained with",
+            )
+
     def accepts(self, argument: str) -> bool:
         return argument in self._parameters
-
-    def window(self, tokenizer: Any) -> int:
-        """The most tokens in one forward pass, found as lm-evaluation-harness finds it."""
-        stated = (getattr(self.config, key, None) for key in _WINDOW_KEYS)
-        lengths = (*stated, tokenizer.model_max_length)
-        return next((int(n) for n in lengths if n and 0 < n < _UNSET_LENGTH), _DEFAULT_WINDOW)
 
     def depends_on_neighbours(self, length: int) -> bool:
         """Some rotary embeddings change for a whole batch once one sequence in it is this long."""
@@ -70,6 +77,13 @@ class LanguageModel:
 
     def tensor(self, values: Any) -> torch.Tensor:
         return torch.as_tensor(values, dtype=torch.long).to(self.device, non_blocking=True)
+
+
+def window_of(config: Any, tokenizer: Any, max_length: int | None) -> int:
+    """The most tokens in one forward pass, found as lm-evaluation-harness finds it."""
+    lengths = (*(getattr(config, key, None) for key in WINDOW_KEYS), tokenizer.model_max_length)
+    own = next((int(n) for n in lengths if n and 0 < n < _UNSET_LENGTH), None)
+    return min(filter(None, (own, max_length)), default=_DEFAULT_WINDOW)
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:

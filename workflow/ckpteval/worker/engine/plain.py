@@ -90,7 +90,12 @@ def _generate_batch(
 ) -> None:
     ids, seen = np.zeros((2, len(prompts), len(prompts[0])), np.int64)
     for row, prompt in enumerate(prompts):
-        ids[row, -len(prompt) :], seen[row, -len(prompt) :] = prompt, 1
+        own = (
+            slice(len(prompt))
+            if model.module.config.is_encoder_decoder
+            else slice(-len(prompt), None)
+        )
+        ids[row, own], seen[row, own] = prompt, 1
 
     def choose(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         chosen = writer.extend(rows, logits)
@@ -102,7 +107,9 @@ def _generate_batch(
     writer.begin(rows)
     # The saved one is replaced, not overridden: its repetition penalty would still apply.
     saved = model.module.generation_config
-    model.module.generation_config = GenerationConfig(pad_token_id=0, use_cache=True)
+    model.module.generation_config = GenerationConfig(
+        pad_token_id=0, use_cache=True, **_starts(model)
+    )
     try:
         model.module.generate(
             input_ids=model.tensor(ids),
@@ -114,3 +121,10 @@ def _generate_batch(
         )
     finally:
         model.module.generation_config = saved
+
+
+def _starts(model: LanguageModel) -> dict[str, Any]:
+    """The tokens with which a separate decoder begins."""
+    names = ("decoder_start_token_id", "bos_token_id", "forced_bos_token_id")
+    saved = model.module.generation_config
+    return {name: getattr(saved, name) for name in names if model.module.config.is_encoder_decoder}

@@ -1,14 +1,18 @@
 """Model types: each turns a checkpoint's files into something that an engine can run."""
 
-from collections.abc import Callable
-
-from ckpteval.core.records import Location, Member
+from ckpteval.worker.models.adapter import AdapterLoader
 from ckpteval.worker.models.base import Loader
+from ckpteval.worker.models.factory import FactoryLoader
+from ckpteval.worker.models.graphcore_clip import GraphcoreClipLoader
+from ckpteval.worker.models.grok import GrokLoader
 from ckpteval.worker.models.huggingface import HuggingFaceLoader
-from ckpteval.worker.runtime import Runtime
+from ckpteval.worker.models.mistral import MistralLoader
 
-MODEL_TYPES: dict[str, Callable[[Member, Location, Runtime], Loader]] = {"hf": HuggingFaceLoader}
-
-
-def loader_for(member: Member, location: Location, runtime: Runtime) -> Loader:
-    return MODEL_TYPES[member.model_type](member, location, runtime)
+MODEL_TYPES: dict[str, type[Loader]] = {
+    "hf": HuggingFaceLoader,
+    "peft": AdapterLoader,
+    "mistral": MistralLoader,
+    "grok": GrokLoader,
+    "graphcore_clip": GraphcoreClipLoader,
+    "python": FactoryLoader,
+}

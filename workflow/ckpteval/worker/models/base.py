@@ -1,20 +1,141 @@
-"""The contract of a model type."""
+"""The contract of a model type, and what most types do alike."""
 
+import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
-from ckpteval.tasks.requests import Engine
+from ckpteval.core.errors import InputsChanged, UserError
+from ckpteval.core.files import changed_files
+from ckpteval.core.records import ABSENT, Base, Location, Member
+from ckpteval.core.settings import ModelSettings
+from ckpteval.worker.runtime import Runtime
+from ckpteval.worker.weights.names import renamed, unwrapped
+from ckpteval.worker.weights.reading import Tensors, main_dtype, read_tensors
+
+Preprocess = Callable[[Any], Any]
+"""From a PIL image to the tensor that the model takes."""
 
 
-class Loader(Protocol):
+@dataclass
+class Loader(ABC):
     """Loads one checkpoint. What does not fit raises `UserError`; nothing is ever left random."""
 
-    def state_dict(self) -> dict[str, Any]:
-        """The saved tensors, copied to the CPU."""
+    READS: ClassVar[frozenset[str]] = frozenset()
+    """The inputs that go into the model, beyond its weights and its configs."""
 
+    member: Member
+    files: Location
+    runtime: Runtime
+    run_args: Callable[[], dict[str, Any]]
+
+    @abstractmethod
     def model(self, dtype: str | None) -> tuple[Any, str]:
         """The model, on the job's devices and in evaluation mode, and the dtype that it has."""
 
-    def tokenizer(self) -> Any: ...
+    def runnable(self, model: Any) -> Any:
+        """The module that engines are to call."""
+        return model
 
-    def engine(self, model: Any, progress: Callable[[float], None]) -> Engine: ...
+    def tensors(self, *, copy: bool | None = None) -> Tensors:
+        """Moving to a GPU copies them anyway, and a large model need not fit in host memory."""
+        copy = self.runtime.device == "cpu" if copy is None else copy
+        settings = self.member.model
+        return renamed(read_tensors(self.files.weights, settings, copy=copy), settings.rename)
+
+    def state_dict(self) -> Tensors:
+        return unwrapped(self.tensors(copy=True))
+
+    def base_tensors(self, *, copy: bool) -> Tensors:
+        if not isinstance(self.member.base, Base):
+            raise UserError(self.member.base or "this checkpoint is no adapter")
+        settings = ModelSettings(trust_pickle=self.member.model.trust_pickle)
+        return read_tensors(list(self.member.base.weights), settings, copy=copy)
+
+    def default_dtype(self, tensors: Tensors) -> str:
+        return "float32" if self.runtime.device == "cpu" else main_dtype(tensors)
+
+    def input(self, *names: str) -> tuple[str, ...]:
+        """The digests of these parts, as a key for what checkpoints can share."""
+        return self.member.model_type, *(self.member.inputs.get(name, ABSENT) for name in names)
+
+    def tokenizer(self) -> Any:
+        key = self.input("tokenizer", "chat_template", "config")
+        return self.runtime.keep("tokenizer", key, self._checked_tokenizer)
+
+    def load_tokenizer(self) -> Any:
+        folder = self.tokenizer_path()
+        has_config = os.path.exists(f"{folder}/config.json") or "config" not in self.files.parts
+        try:
+            tokenizer = self.runtime.transformers.AutoTokenizer.from_pretrained(
+                folder,
+                trust_remote_code=self.member.model.trust_remote_code,
+                **({} if has_config else {"config": self.config()}),
+            )
+        except Exception as error:  # the tokenizers library raises the bare base class
+            raise UserError(f"the tokenizer in {folder} cannot be loaded: {gist(error)}") from None
+        # With its vocabulary missing, transformers makes an empty tokenizer without a word.
+        if not set(tokenizer.get_vocab().values()) - set(tokenizer.all_special_ids):
+            raise UserError(
+                f"the tokenizer in {folder} has no vocabulary: its files are incomplete",
+                "set model.tokenizer to a folder or Hub id",
+            )
+        return tokenizer
+
+    def tokenizer_path(self) -> str:
+        if "tokenizer" not in self.files.parts:
+            raise UserError(
+                "no tokenizer files in the checkpoint, its run's folder or its base model",
+                "set model.tokenizer to a folder or Hub id",
+            )
+        return self.files.parts["tokenizer"]
+
+    def preprocess(self) -> Preprocess:
+        if (folder := self.files.parts.get("image_processor")) is None:
+            raise UserError(
+                "no preprocessor_config.json in the checkpoint, its run's folder or its base model",
+                "set model.base to a folder or Hub id that has one",
+            )
+        processor = self.runtime.transformers.AutoImageProcessor.from_pretrained(
+            folder, trust_remote_code=self.member.model.trust_remote_code
+        )
+        return lambda image: processor(image.convert("RGB"), return_tensors="pt").pixel_values[0]
+
+    def config(self) -> Any:
+        if (folder := self.files.parts.get("config")) is None:
+            raise UserError(
+                "the checkpoint has no config.json, so its architecture is unknown",
+                "set model.base to a folder or Hub id that has the config, or model.factory to a "
+                "function that builds the model",
+            )
+        try:
+            return self.runtime.transformers.AutoConfig.from_pretrained(
+                folder, trust_remote_code=self.member.model.trust_remote_code
+            )
+        except Exception as error:  # validators of every architecture's own
+            if "trust_remote_code" in str(error):
+                raise UserError(
+                    f"the model in {folder} needs code of its own",
+                    "if you trust it, set `model.trust_remote_code: true`",
+                ) from None
+            raise UserError(f"{folder}/config.json cannot be used: {gist(error)}") from None
+
+    def arguments(self, *names: str) -> list[Any]:
+        """Those of the run's arguments from which the model is rebuilt."""
+        given = self.run_args()
+        if missing := [name for name in names if given.get(name) is None]:
+            kind = self.member.model_type
+            raise UserError(f"a {kind} checkpoint's arguments must have {', '.join(missing)}")
+        return [given[name] for name in names]
+
+    def _checked_tokenizer(self) -> Any:
+        tokenizer, place = self.load_tokenizer(), self.files.parts.get("tokenizer")
+        own = {p: each for p, each in self.files.stamps.items() if place and p.startswith(place)}
+        if changed_files(own):
+            raise InputsChanged(f"{place} changed after the job was planned")
+        return tokenizer
+
+
+def gist(error: Exception) -> str:
+    return " ".join(str(error).split())[:300] or repr(error)

@@ -1,0 +1,220 @@
+"""Every trainer's checkpoints: found, proved whole, held and loaded."""
+
+import os
+import shutil
+
+import pytest
+import torch
+
+from ckpteval.controller.hold import Hold
+from ckpteval.controller.project import Project
+from ckpteval.controller.scan import scan
+from support import savers
+from support.inprocess import CONFIG, evaluate
+from support.models import reference_loss, text_task, tiny_model, tiny_tokenizer
+
+LAYOUTS = [
+    pytest.param(name, marks=[pytest.mark.slow] * name.startswith("zero")) for name in savers.SAVERS
+]
+
+
+def configure(project, tasks=None, **source):
+    tiny_model().save_pretrained("base")
+    tiny_tokenizer().save_pretrained("base")
+    source = {"path": "runs", "settle": 0, "model": {"base": "base"}} | source
+    project.configure(checkpoints=[source], tasks=tasks or {"t": text_task(project)})
+
+
+def look():
+    loaded = Project.load(CONFIG)
+    return scan(loaded, Hold(loaded.store))
+
+
+def whole_steps():
+    return sorted(step for run in look().runs.values() for step in run.present)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_save_counts_only_once_whole_and_then_gives_the_models_loss(project, layout):
+    if layout.startswith("zero"):
+        pytest.importorskip("deepspeed", reason="`make test-slow` installs DeepSpeed")
+    written = savers.SAVERS[layout](project.root / "runs/a")
+    configure(project)
+    contents = {file: file.read_bytes() for file in written}
+    for file in written:
+        if file.name == "latest":
+            file.write_bytes(contents[file].replace(b"2", b"1"))
+            os.utime(file, (0, 0))
+        else:
+            file.unlink()
+    for file, content in contents.items():
+        assert whole_steps() == [1], f"before {file.name}"
+        for size in {0, len(content) // 2, len(content) - 2} if file.name != "latest" else {0}:
+            file.write_bytes(content[:size])
+            assert whole_steps() == [1], f"{file.name} at {size} bytes"
+        file.write_bytes(content)
+
+    # Jobs read from the hold, so the whole run may go as soon as it has been seen.
+    evaluate(before_jobs=lambda: shutil.rmtree("runs"))
+    expected = pytest.approx(reference_loss(tiny_model()), rel=1e-6)
+    assert project.values("t", "loss") == {1: expected, 2: expected}, project.table("status")
+    assert project.held() == []
+
+
+def test_lightnings_aliases_and_twins(project):
+    run = project.root / "runs/a"
+    savers.lightning(run, save_last=True)
+    savers.lightning(run)
+    os.symlink("epoch=0-step=1.ckpt", run / "checkpoints/best.ckpt")
+    configure(project, {"t": text_task(project), "own": {"type": "logged"}})
+    evaluate()
+    rows = [row for row in project.table("status") if row["task"] == "t"]
+    assert [os.path.basename(row["checkpoint"]) for row in rows] == [
+        "epoch=0-step=1-v1.ckpt",
+        "epoch=1-step=2-v1.ckpt",
+    ]
+    assert "step=2.ckpt has the same step" in rows[1]["reason"]
+    assert "last.ckpt has the same step" in rows[1]["reason"]
+    assert project.values("own", "score") == {1: 10, 2: 11}
+    assert project.table("runs") == [{"run": "a", "data": "some/where", "width": "32"}]
+
+    # What is left of step 2 is a file with other bytes but the same weights.
+    before = project.stored()
+    for twin in run.glob("checkpoints/epoch=1*"):
+        twin.unlink()
+    configure(project)
+    evaluate()
+    assert project.states("t") == {1: "done", 2: "done"}
+    assert project.stored() == before
+
+
+@pytest.mark.parametrize(
+    ("files", "steps", "epochs"),
+    [
+        ({"epoch=5.ckpt": {"global_step": 90, "epoch": 6}}, [90], [5]),
+        ({"epoch_3.ckpt": {}, "resnet50_epoch10.pt": {}}, [3, 10], [3, 10]),
+        ({"epoch=2-step=40-val_loss=0.31.ckpt": {"global_step": 41}}, [40], [2]),
+        ({"ckpt.pt": {"iter_num": 250}, "model_bf16.pt": {}}, [250], [None]),
+        ({"model_100.pt": {}, "ema_100.pt": {}, "epoch_7.pt": {}}, [100], [None]),
+        ({"seed0/ckpt.pt": {"step": torch.tensor(12)}}, [12], [None]),
+        ({"checkpoints/300/model.pt": {}, "checkpoints/300/optimizer.pt": {}}, [300], [None]),
+    ],
+)
+def test_steps_and_epochs(project, files, steps, epochs):
+    for name, fields in files.items():
+        torch.save({"model": {"w": torch.ones(1)}} | fields, project.write(f"runs/a/{name}", ""))
+    configure(project)
+    (run,) = look().runs.values()
+    assert sorted(run.present) == steps
+    assert [run.history.steps[step].epoch for step in steps] == epochs
+    assert "ema" not in run.history.steps[steps[0]].path
+
+
+def test_a_run_that_goes_by_epochs_keeps_to_them(project):
+    def save(name, **fields):
+        torch.save(
+            {"model": tiny_model().state_dict()} | fields, project.write(f"runs/a/{name}", "")
+        )
+
+    save("epoch_1.pt")
+    configure(project)
+    evaluate()
+    save("epoch_2.pt", step=500)
+    save("step_900.pt")
+    evaluate()
+    assert list(project.values("t", "loss")) == [1, 2]
+    assert "step_900.pt: it has no epoch" in " ".join(look().warnings)
+
+
+def test_other_files_are_skipped_and_listed(project):
+    savers.SAVERS["step folders"](project.root / "runs/a")
+    run = project.root / "runs/a"
+    shutil.copy(run / "checkpoints/it_2/hypermod.pt", run)
+    project.write("runs/a/train_1.bin", bytes(range(1, 200)))
+    torch.save(torch.arange(5), run / "tokens_7.pt")
+    torch.save({"sampler": savers.optimizer_of(tiny_model()).state_dict()}, run / "adam_9.pt")
+    torch.save({"w": torch.ones(1)}, run / "optimizer_8.pt")
+    configure(project)
+    assert whole_steps() == [1, 2]
+    listing = project.ckpteval("check")
+    for name in ("hypermod.pt", "train_1.bin", "tokens_7.pt", "adam_9.pt", "optimizer_8.pt"):
+        assert f"skipped runs/a/{name}" in listing
+
+
+def test_loose_files_are_never_linked(project):
+    """A link changes the ctime, by which loops choose the file to resume from."""
+    (file,) = savers.SAVERS["epoch files"](project.root / "runs/a")
+    configure(project)
+    before = file.stat().st_ctime_ns
+    evaluate(before_jobs=lambda: None if project.held() else pytest.fail("nothing is held"))
+    assert file.stat().st_ctime_ns == before
+
+
+def test_shards_within_a_trainers_folder(project):
+    import torch.distributed.checkpoint as dcp
+
+    savers.trainer(project.root / "runs/a")
+    for folder in (project.root / "runs/a").glob("checkpoint-*"):
+        (folder / "model.safetensors").unlink()
+        saved = {"model": tiny_model().state_dict()}
+        dcp.save(saved, checkpoint_id=folder / "pytorch_model_fsdp_0", no_dist=True)
+        dcp.save({"state": torch.ones(2)}, checkpoint_id=folder / "optimizer_0", no_dist=True)
+    configure(project, model={})
+    evaluate(before_jobs=lambda: shutil.rmtree("runs"))
+    expected = pytest.approx(reference_loss(tiny_model()))
+    assert project.values("t", "loss") == {1: expected, 2: expected}
+
+
+@pytest.mark.parametrize("layout", ["vall-e sft", "trainer"])
+def test_results_in_run_only_where_the_trainer_leaves_them_alone(project, layout):
+    savers.SAVERS[layout](project.root / "runs/a")
+    configure(project, results_in_run=True)
+    if layout == "trainer":
+        evaluate()
+        folder = project.root / "runs/a/eval-results-2"
+        assert (folder / "metrics.json").read_text() == (
+            project.output / "a/eval-results-2/metrics.json"
+        ).read_text()
+        assert (folder / "t/samples.jsonl").is_file()
+        assert whole_steps() == [1, 2]
+    else:
+        assert "would take a folder in runs/a/ckpt/ar" in project.ckpteval("check", status=1)
+
+
+def test_secrets_reach_nothing_under_the_output(project, trained):
+    project.write(
+        "runs/a/args.yaml",
+        "wandb: {key: secret-1, project: p}\nuri: https://me:secret-2@host/db\nlr: 1e-4\n"
+        "argv: [--hub_token=secret-3]\nmode: !!python/object/apply:some.Enum [steps]\n",
+    )
+    project.write("show.py", "def evaluate(ctx):\n    raise ValueError(ctx.run_args)\n")
+    configure(project, {"t": {"type": "python", "function": "show.py:evaluate"}})
+
+    def search():
+        files = [file for file in project.output.rglob("*") if file.is_file()]
+        assert any(file.name == "args.yaml" for file in files)  # a failed checkpoint stays held
+        assert [
+            f for f in files if b"secret-" in f.read_bytes() or b"hf_secret" in f.read_bytes()
+        ] == []
+
+    evaluate(before_jobs=search)
+    search()
+    assert "'mode': 'steps'" in project.states("t", "reason")[2]
+    assert project.table("runs")[0] | {"argv": ""} == {
+        "run": "a",
+        "argv": "",
+        "lr": "0.0001",
+        "mode": "steps",
+        "uri": "https://host/db",
+        "wandb.project": "p",
+    }
+
+
+def test_the_trainers_own_numbers(project):
+    savers.train(project.root / "runs/a", steps=3, save_steps=1, logging_steps=2)
+    configure(project, {"own": {"type": "logged"}})
+    evaluate()
+    assert project.states("own") == {1: "done", 2: "done", 3: "done"}
+    state = (project.root / "runs/a/checkpoint-2/trainer_state.json").read_text()
+    assert list(project.values("own", "loss")) == [2]
+    assert f'"loss": {project.values("own", "loss")[2]}' in state

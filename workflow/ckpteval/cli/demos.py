@@ -1,0 +1,25 @@
+"""The subcommands that train something to try the pipeline on."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ckpteval.cli.app import app
+
+demo = typer.Typer(help="Train a small model, to try the pipeline on.", no_args_is_help=True)
+app.add_typer(demo, name="demo")
+
+
+@demo.command()
+def grok(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The run's folder.")],
+    steps: Annotated[int, typer.Option(min=0, help="Train up to this step.")] = 6000,
+    save_every: Annotated[int, typer.Option(min=0, help="0 saves only at the end.")] = 100,
+    keep: Annotated[int | None, typer.Option(min=1, help="Keep only the last few.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the last step.")] = False,
+) -> None:
+    """Train a transformer on sums modulo 97, with a console. Evaluate it with `arithmetic`."""
+    from ckpteval.demo.grok import train
+
+    train(folder, steps, save_every, keep, resume)

@@ -1,0 +1,24 @@
+"""Folders written by Accelerate's `save_state`."""
+
+from collections.abc import Collection
+
+from ckpteval.controller.layouts.base import Candidate, Contents, Incomplete
+from ckpteval.controller.layouts.tensor_files import require_whole
+from ckpteval.controller.layouts.weight_sets import weights_of
+
+_LAST = "random_states_0.pkl"
+_TRAINER_FILES = {"trainer_state.json", "training_args.bin"}
+
+
+class Accelerate:
+    def recognise(self, name: str, file_names: Collection[str] | None) -> bool:
+        if file_names is None or not _TRAINER_FILES.isdisjoint(file_names):
+            return False
+        return not {_LAST, "optimizer.bin", "scheduler.bin"}.isdisjoint(file_names)
+
+    def inspect(self, candidate: Candidate, earlier: Candidate | None) -> Contents:
+        contents = weights_of(candidate)
+        if _LAST not in candidate.files:
+            raise Incomplete(f"Accelerate has not written {_LAST}, its last file")
+        require_whole(f"{candidate.folder}/{_LAST}")
+        return contents.model_copy(update={"proved": True})

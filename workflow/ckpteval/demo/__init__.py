@@ -1,0 +1,1 @@
+"""Small real trainings, to try the pipeline on."""

@@ -1,0 +1,73 @@
+"""The arguments that a trainer saved, as plain data and with secrets removed."""
+
+import math
+import re
+from typing import Any, NamedTuple
+
+from ckpteval.formats.inert import Damaged, opened, read_yaml
+from ckpteval.formats.torch_file import StoredTensor, TorchFile
+
+RUN_FILES = ("args.yaml", "hparams.yaml")
+CHECKPOINT_FILES = ("training_args.bin",)
+
+_SECRET_NAME = re.compile(
+    r"(.*[\W_])?((hub|hf|auth|access|api)[\W_]?(token|key)|secret\w*|passw(or)?d|credentials?)"
+    r"|token|key|(wandb|mlflow|neptune|comet)[\W_](\w+_)?(key|token)",
+    re.IGNORECASE,
+)
+_SECRET_TEXT = re.compile(
+    r"(?<=://)[^/\s]*@|\bhf_[A-Za-z0-9]{30,}"
+    r"|(?:(?<=token=)|(?<=password=)|(?<=api_key=)|(?<=api-key=)|(?<=secret=))[^&\s]+"
+)
+_MAX_DEPTH = 12
+_MAX_ITEMS = 100_000
+
+
+class Arguments(NamedTuple):
+    values: dict[str, Any]
+    had_secrets: bool
+
+
+def read_run_args(path: str) -> Arguments:
+    """Raises `Damaged` if the file cannot be read. No code in it runs."""
+    return cleaned(read_yaml(path) if path.endswith(".yaml") else TorchFile(path).content)
+
+
+def cleaned(saved: Any) -> Arguments:
+    simplifier = _Simplifier()
+    values = simplifier.plain(saved, 0)
+    return Arguments(values if isinstance(values, dict) else {}, simplifier.removed)
+
+
+class _Simplifier:
+    """Makes JSON data. Aliases can make a small file expand without end, so items are counted."""
+
+    def __init__(self) -> None:
+        self._items = 0
+        self.removed = False
+
+    def plain(self, value: Any, depth: int) -> Any:
+        self._items += 1
+        if self._items > _MAX_ITEMS:
+            raise Damaged(f"it has more than {_MAX_ITEMS:,} values")
+        value = value.number() if isinstance(value, StoredTensor) else opened(value)
+        if value is None or depth > _MAX_DEPTH or callable(value):
+            return None
+        if isinstance(value, dict):
+            named = {_text(str(k)): v for k, v in value.items() if isinstance(k, str | int | float)}
+            secret = {name for name in named if _SECRET_NAME.fullmatch(name)}
+            self.removed |= any(named[name] for name in secret)
+            return {k: self.plain(v, depth + 1) for k, v in named.items() if k not in secret}
+        if isinstance(value, set | frozenset):
+            return sorted((self.plain(item, depth + 1) for item in value), key=str)
+        if isinstance(value, list | tuple):
+            return [self.plain(item, depth + 1) for item in value]
+        if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+            return value
+        text, secrets = _SECRET_TEXT.subn("", str(value))
+        self.removed |= secrets > 0
+        return _text(text)
+
+
+def _text(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

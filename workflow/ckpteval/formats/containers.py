@@ -1,0 +1,101 @@
+"""Finding the weights among all else that a trainer has saved with them."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ckpteval.formats.dcp import Sharded
+from ckpteval.formats.inert import Damaged, Inert, mapping, opened
+from ckpteval.formats.torch_file import Opaque, StoredTensor
+
+CONTAINERS = ("state_dict", "model_state_dict", "model", "module", "model_state", "net", "weights")
+"""Where the weights are, if a checkpoint has several of these: in the first."""
+
+_FOR_RESUMING = re.compile(
+    r"opt|(\w*_)?(optim|optimizer|scheduler|scaler|rng)s?(_\w*)?|callbacks|loops|train_state"
+    r"|dataloader"
+)
+_OPAQUE = re.compile(r"torch\.(_utils\._rebuild|distributed\..*Tensor$)")
+_MAX_DEPTH = 64
+_MAX_VALUES = 2_000_000
+
+IsTensor = Callable[[Any], bool]
+Place = tuple[str, ...]
+
+
+def is_stored_tensor(value: Any) -> bool:
+    """Or something that was a tensor, and that only its own code could rebuild."""
+    if isinstance(value, Sharded):
+        return value.shape is not None
+    is_opaque = isinstance(value, Inert) and bool(_OPAQUE.match(value.name))
+    return is_opaque or isinstance(value, StoredTensor | Opaque)
+
+
+def tensors_in(content: Any, is_tensor: IsTensor = is_stored_tensor) -> dict[Place, Any]:
+    """Every tensor but those that only serve to resume, by the keys that lead to it."""
+    visited = 0
+
+    def walk(value: Any, place: Place) -> Iterator[tuple[Place, Any]]:
+        nonlocal visited
+        if (visited := visited + 1) > _MAX_VALUES or len(place) > _MAX_DEPTH:
+            raise Damaged("its values are too many or too deeply nested")
+        if is_tensor(value):
+            yield place, value
+        elif id(value) not in around:
+            around.add(id(value))
+            for key, inner in _members(value):
+                if is_tensor(inner) or not _is_for_resuming(key, inner):
+                    yield from walk(inner, (*place, key))
+            around.remove(id(value))
+
+    around: set[int] = set()  # objects often point back at their owners
+    return dict(walk(content, ()))
+
+
+def state_dict_among(tensors: dict[Place, Any]) -> dict[str, Any]:
+    """Those in the container, or all of them where there is none."""
+    while any(len(place) > 1 for place in tensors):
+        outer = {place[0] for place in tensors if len(place) > 1}
+        alone = len(outer) == 1 and not any(len(p) == 1 and "." in p[0] for p in tensors)
+        container = next((key for key in CONTAINERS if key in outer), min(outer) if alone else None)
+        if container is None:
+            break
+        tensors = {p[1:]: each for p, each in tensors.items() if p[0] == container and p[1:]}
+    return by_dotted_name(tensors)
+
+
+def by_dotted_name(tensors: dict[Place, Any]) -> dict[str, Any]:
+    return {".".join(place): tensor for place, tensor in tensors.items()}
+
+
+def _members(value: Any) -> Iterator[tuple[str, Any]]:
+    value = opened(value)
+    if isinstance(value, dict) and "_parameters" in value and "_modules" in value:
+        yield from _module_members(value, "", 0)
+    elif isinstance(value, dict):
+        yield from ((str(k), v) for k, v in value.items() if isinstance(k, str | int))
+    elif isinstance(value, list | tuple):
+        yield from (
+            (str(i), v) for i, v in enumerate(value) if not isinstance(v, str | int | float)
+        )
+
+
+def _module_members(fields: dict[str, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
+    """The state dict of a module that was pickled whole."""
+    if depth > _MAX_DEPTH:
+        raise Damaged("its modules are too deeply nested")
+    transient = opened(fields.get("_non_persistent_buffers_set"))
+    for name, tensor in (
+        mapping(fields.get("_parameters")) | mapping(fields.get("_buffers"))
+    ).items():
+        if not (isinstance(transient, list | set) and name in transient):
+            yield f"{prefix}{name}", tensor
+    for name, module in mapping(fields.get("_modules")).items():
+        yield from _module_members(mapping(module), f"{prefix}{name}.", depth + 1)
+
+
+def _is_for_resuming(key: str, value: Any) -> bool:
+    fields = mapping(value)
+    if "fp32_flat_groups" in fields:  # ZeRO-3 keeps the weights nowhere but in its optimizer
+        return False
+    return bool(_FOR_RESUMING.fullmatch(key)) or {"state", "param_groups"} <= fields.keys()

@@ -1,0 +1,76 @@
+"""torch.distributed.checkpoint: `.metadata` says where the pieces of each value lie."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ckpteval.formats.inert import Damaged, Unpickler, mapping, opened
+from ckpteval.formats.torch_file import Extent, TorchFile
+
+METADATA = ".metadata"
+
+
+class Piece(NamedTuple):
+    corner: tuple[int, ...]
+    """Where it belongs in the whole tensor."""
+    extent: Extent
+
+    def content(self) -> Any:
+        """Each piece is a whole `torch.save` file."""
+        return TorchFile(self.extent.path, self.extent).content
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Sharded:
+    shape: tuple[int, ...] | None
+    """None for a value that is no tensor."""
+    pieces: list[Piece]
+
+
+class Index:
+    """Raises `Damaged`."""
+
+    def __init__(self, path: str) -> None:
+        with open(path, "rb") as file:
+            metadata = mapping(Unpickler(file).read_all())
+        self.values: dict[str, Sharded] = {}
+        self.content: dict[Any, Any] = {}
+        """The values, nested as they were when they were saved."""
+        try:
+            self._read(metadata, os.path.dirname(path))
+        except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
+            raise Damaged("it is not the metadata of a distributed checkpoint") from None
+
+    def _read(self, metadata: dict[str, Any], folder: str) -> None:
+        places = mapping(metadata.get("planner_data"))
+        for name, entry in mapping(metadata["state_dict_metadata"]).items():
+            fields = mapping(entry)
+            self.values[name] = Sharded(_numbers(fields["size"]) if fields else None, [])
+            *outer, last = places.get(name) or [name]
+            level = self.content
+            for key in outer:
+                level = level.setdefault(key, {})
+            level[last] = self.values[name]
+        for index, entry in mapping(metadata["storage_data"]).items():
+            which, where = mapping(index), mapping(entry)
+            if where.get("transform_descriptors"):
+                raise Damaged("its shards are compressed or otherwise transformed")
+            shard = os.path.join(folder, os.path.basename(where["relative_path"]))
+            extent = Extent(shard, *_numbers((where["offset"], where["length"])))
+            self.values[which["fqn"]].pieces.append(Piece(_numbers(which.get("offset")), extent))
+
+    def shard_sizes(self) -> dict[str, int]:
+        """How long each shard must be, by name."""
+        sizes: dict[str, int] = {}
+        for value in self.values.values():
+            for _, (path, start, size, _) in value.pieces:
+                name = os.path.basename(path)
+                sizes[name] = max(sizes.get(name, 0), start + size)
+        return sizes
+
+
+def _numbers(value: Any) -> tuple[int, ...]:
+    numbers = tuple(opened(value) or ())
+    if not all(type(number) is int and 0 <= number < 1 << 48 for number in numbers):
+        raise ValueError("not a size")
+    return numbers

@@ -1,0 +1,23 @@
+"""The file that `ckpteval.training` puts in each checkpoint, and that the pipeline reads."""
+
+from typing import Any
+
+from pydantic import Field
+
+from ckpteval.core.records import Record
+
+MANIFEST = "ckpteval.json"
+
+
+class Manifest(Record):
+    format: int = 1
+    step: int
+    epoch: float | None = None
+    metrics: dict[str, float] = Field(default={})
+    args: dict[str, Any] = Field(default={})
+    """As they were at this step. The run's args.yaml keeps those that it started with."""
+    files: dict[str, int] = Field(default={})
+    """The size of each other file."""
+    only_trainable: bool = False
+    evaluate: bool = False
+    """Whether the pipeline is to evaluate it whatever its selection."""

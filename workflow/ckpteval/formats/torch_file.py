@@ -1,0 +1,237 @@
+"""What `torch.save` writes: a pickle, and the bytes of each tensor's storage."""
+
+import io
+import math
+import os
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import IO, Any, NamedTuple
+
+import xxhash
+
+from ckpteval.formats.inert import Damaged, Inert, Unpickler, opened
+
+ZIP_START = b"PK\x03\x04"
+LEGACY_START = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+
+_LARGEST_PICKLE = 1 << 28
+_STORAGES = {
+    "Double": ("float64", "d"),
+    "Float": ("float32", "f"),
+    "Half": ("float16", "e"),
+    "BFloat16": ("bfloat16", "2s"),
+    "Long": ("int64", "q"),
+    "Int": ("int32", "i"),
+    "Short": ("int16", "h"),
+    "Char": ("int8", "b"),
+    "Byte": ("uint8", "B"),
+    "Bool": ("bool", "?"),
+    "ComplexFloat": ("complex64", "8s"),
+    "ComplexDouble": ("complex128", "16s"),
+}
+_CODES = dict(_STORAGES.values())
+
+
+class CutOff(Damaged):
+    """The file ends too soon, so it may still be being written."""
+
+
+class Extent(NamedTuple):
+    """Some bytes of a file."""
+
+    path: str
+    start: int
+    size: int
+    crc: int = 0
+    """0 where there is no checksum."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class StoredTensor:
+    """Where a tensor's values lie. Nothing of them has been read."""
+
+    extent: Callable[[], Extent]
+    dtype: str
+    offset: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+
+    def number(self) -> float | None:
+        """The value, if the tensor holds just one."""
+        if math.prod(self.shape) != 1 or self.dtype not in _CODES:
+            return None
+        extent, item = self.extent(), struct.Struct(f"<{_CODES[self.dtype]}")
+        with open(extent.path, "rb") as file:
+            content = os.pread(file.fileno(), item.size, extent.start + self.offset * item.size)
+        if self.dtype == "bfloat16":
+            content, item = b"\0\0" + content, struct.Struct("<f")
+        value = item.unpack(content)[0] if len(content) == item.size else None
+        return value if isinstance(value, int | float) else None
+
+
+class TorchFile:
+    """Raises `Damaged`. `within` is for a file that is embedded in another."""
+
+    def __init__(self, path: str, within: Extent | None = None) -> None:
+        self._path, self._origin = path, within.start if within else 0
+        self._entries: dict[str, zipfile.ZipInfo] = {}
+        self._extents: dict[str, Extent] = {}
+        with open(path, "rb") as whole:
+            file = _Window(whole, self._origin, within.size if within else None)
+            self._size, start = file.size, file.read(len(LEGACY_START))
+            if LEGACY_START.startswith(start):
+                self.content, pickled = self._read_legacy(io.BufferedReader(file))
+            elif ZIP_START.startswith(start[:4]) or not any(start):  # zeros: not yet filled
+                self.content, pickled = self._read_zip(file)
+            else:
+                raise Damaged("it was not written by torch.save")
+        self.pickle_digest = xxhash.xxh3_128_hexdigest(pickled)
+
+    def _read_zip(self, file: Any) -> tuple[Any, bytes]:
+        try:
+            archive = zipfile.ZipFile(file)
+        except Exception:  # a damaged directory can raise anything
+            raise CutOff("its zip directory is missing") from None
+        self._entries = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+        extent = self._extent_of("data.pkl")
+        if extent.size > _LARGEST_PICKLE:
+            raise Damaged(f"its pickle is larger than {_LARGEST_PICKLE >> 20} MiB")
+        file.seek(extent.start - self._origin)
+        pickled = file.read(extent.size)
+        require_checksum(extent, pickled)
+        return _TensorUnpickler(io.BytesIO(pickled), self._storage).read_all(), pickled
+
+    def _read_legacy(self, file: IO[bytes]) -> tuple[Any, bytes]:
+        """Before torch 1.6: five pickles, then each storage as a count and that many items."""
+        file.seek(0)
+        readers = [_TensorUnpickler(file, self._extents.__getitem__) for _ in range(5)]
+        try:
+            *_, content, keys = (reader.read_all() for reader in readers)
+        except Damaged as error:
+            raise (error if file.read(1) else CutOff("it ends within its pickle")) from None
+        end = position = file.tell()
+        for key in keys if isinstance(keys, list) else ():
+            if not isinstance(key, str):
+                raise Damaged("its list of storages is not one")
+            file.seek(position)
+            item = struct.calcsize(_CODES[readers[3].dtypes.get(key, "uint8")])
+            size = int.from_bytes(file.read(8), "little") * item
+            self._extents[key] = Extent(self._path, self._origin + position + 8, size)
+            if (position := position + 8 + size) > self._size:
+                raise CutOff("it ends within a tensor")
+        file.seek(0)
+        return content, file.read(end)
+
+    def _storage(self, key: str) -> Extent:
+        if key not in self._extents:
+            self._extents[key] = self._extent_of(f"data/{key}")
+        return self._extents[key]
+
+    def _extent_of(self, name: str) -> Extent:
+        info = self._entries.get(name)
+        if info is None or not 0 <= info.header_offset < self._size:
+            raise Damaged(f"its archive has no {name}")
+        if info.compress_type != zipfile.ZIP_STORED:
+            raise Damaged("its archive has been compressed, which torch.save never does")
+        with open(self._path, "rb") as file:
+            lengths = os.pread(file.fileno(), 4, self._origin + info.header_offset + 26)
+        start = info.header_offset + 30 + sum(struct.unpack("<HH", lengths.ljust(4, b"\0")))
+        if start + info.file_size > self._size:
+            raise Damaged(f"{name} lies outside its archive")
+        return Extent(self._path, self._origin + start, info.file_size, info.CRC)
+
+
+def require_checksum(extent: Extent, content: bytes | memoryview) -> None:
+    if extent.crc and zlib.crc32(content) != extent.crc:
+        raise Damaged(f"the checksum of its bytes from {extent.start:,} on is wrong")
+
+
+class _Storage(NamedTuple):
+    extent: Callable[[], Extent]
+    dtype: str
+
+
+class _TensorUnpickler(Unpickler):
+    def __init__(self, file: IO[bytes], locate: Callable[[str], Extent]) -> None:
+        super().__init__(file)
+        self._locate = locate
+        self.dtypes: dict[str, str] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        rebuild = _REBUILDERS.get(name) if module in ("torch._utils", "torch._tensor") else None
+        return partial(rebuild) if rebuild else super().find_class(module, name)
+
+    def persistent_load(self, reference: Any) -> Any:
+        if reference[0] != "storage":  # the source of a class, in old files
+            return reference[1]
+        kind, key = reference[1].name.rpartition(".")[2].removesuffix("Storage"), reference[2]
+        self.dtypes[key] = _STORAGES.get(kind, _STORAGES["Byte"])[0]
+        return _Storage(partial(self._locate, key), self.dtypes[key])
+
+
+def _tensor(
+    storage: _Storage, offset: int, shape: Any, stride: Any, *_: Any, dtype: str | None = None
+) -> StoredTensor:
+    shape, stride = tuple(opened(shape) or ()), tuple(stride)
+    if not all(type(n) is int and 0 <= n < 1 << 48 for n in (offset, *shape, *stride)):
+        raise ValueError("not a tensor's shape")
+    return StoredTensor(storage.extent, dtype or storage.dtype, offset, shape, stride)
+
+
+def _subclass(rebuild: Any, kind: Any, arguments: Any, *_: Any) -> Any:
+    """A tensor with attributes is still a tensor. A subclass may mean anything by its values."""
+    if kind.name in ("torch.Tensor", "torch.nn.parameter.Parameter"):
+        return rebuild(*arguments)
+    return type("StandIn", (Opaque,), {"name": kind.name})()
+
+
+class Opaque(Inert):
+    """A tensor that only its own class can rebuild."""
+
+    def data(self) -> None:
+        return None
+
+
+_REBUILDERS: dict[str, Callable[..., Any]] = {
+    "_rebuild_tensor": _tensor,
+    "_rebuild_tensor_v2": _tensor,
+    "_rebuild_tensor_v3": lambda *given: _tensor(*given, dtype=given[6].name.partition(".")[2]),
+    "_rebuild_parameter": lambda tensor, *_: tensor,
+    "_rebuild_parameter_with_state": lambda tensor, *_: tensor,
+    "_rebuild_from_type_v2": _subclass,
+}
+
+
+class _Window(io.RawIOBase):
+    """A stretch of a file, as a file. No read allocates more than the stretch has left."""
+
+    def __init__(self, file: IO[bytes], start: int, size: int | None) -> None:
+        self._descriptor, self._start, self._position = file.fileno(), start, 0
+        left = max(0, os.fstat(self._descriptor).st_size - start)
+        self.size = left if size is None else min(size, left)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = max(0, offset + (0, self._position, self.size)[whence])
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(0, self.size - self._position)
+        wanted = left if size < 0 else min(size, left)
+        content = os.pread(self._descriptor, wanted, self._start + self._position) if left else b""
+        self._position += len(content)
+        return content
+
+    def readinto(self, buffer: Any) -> int:
+        content = self.read(len(buffer))
+        buffer[: len(content)] = content
+        return len(content)

@@ -1,0 +1,108 @@
+"""Whether a classifier picks the right class for a text or an image."""
+
+from collections.abc import Collection
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+from pydantic import model_validator
+
+from ckpteval.core.errors import UserError
+from ckpteval.tasks import estimates
+from ckpteval.tasks.base import Example, Scores, Subject
+from ckpteval.tasks.data import Row
+from ckpteval.tasks.fields import AnswerFormat, answer_indices
+from ckpteval.tasks.images import ImageTask, picture_of
+from ckpteval.tasks.templates import render_varying
+
+
+class Classification(ImageTask):
+    """Runs a sequence or image classifier, and compares its likeliest class with the label."""
+
+    NOT_IN_KEY: ClassVar = ImageTask.NOT_IN_KEY | {"text", "text_pair", "label"}
+
+    type: Literal["classification"]
+    text: str | None = None
+    text_pair: str | None = None
+    """A second text, as for entailment."""
+    image: str | None = None
+    """A template for the image's path, in place of `text`."""
+    label: str
+    """The field that holds the class: its index from 0, or its name."""
+    label_format: AnswerFormat | None = None
+    """Needed only where the labels can be read in two ways, or count from 1."""
+    classes: list[str] | None = None
+    """The names of the model's classes, in its order. Default: those in its config."""
+
+    @model_validator(mode="after")
+    def _one_input(self) -> Self:
+        if (self.text is None) == (self.image is None) or (self.text_pair and self.image):
+            raise ValueError("give either `text` or `image`")
+        return self
+
+    def prepare(self) -> list[Example]:
+        rows = self.rows()
+        if self.image is not None:
+            examples = self.images(self.image, rows)
+        else:
+            templates = {k: t for k, t in (("text", self.text), ("text_pair", self.text_pair)) if t}
+            examples = [
+                {k: render_varying(t, row, k) for k, t in templates.items()} for row in rows
+            ]
+        for example, row in zip(examples, rows, strict=True):
+            label = row.get(self.label, "label")
+            example |= {
+                "label": label if isinstance(label, int) else str(label),
+                "_place": row.place,
+            }
+        if self.classes:
+            self._labels(examples, self.classes)
+        return examples
+
+    def preview(self, examples: list[Example]) -> dict[str, str]:
+        first = examples[0]
+        shown = {"text": first["text"]} if "text" in first else {"image": first["_path"]}
+        return shown | {"label": str(first["label"])}
+
+    def metric_names(self) -> Collection[str]:
+        return ("acc", "macro_f1", "loss")
+
+    def evaluate(self, examples: list[Example], subject: Subject) -> Scores:
+        classifier = subject.classifier()
+        classes = self.classes or classifier.classes()
+        if len(classes) != (known := len(classifier.classes())):
+            raise UserError(f"`classes` names {len(classes)} classes, and the model has {known}")
+        labels = self._labels(examples, classes)
+        if self.image is not None:
+            logits, truncated = classifier.of_images(list(map(picture_of, examples)))
+        else:
+            texts = [[each[k] for k in ("text", "text_pair") if k in each] for each in examples]
+            logits, truncated = classifier.of_texts(texts, self.max_length)
+        losses = np.logaddexp.reduce(logits.astype(float), 1) - logits[range(len(labels)), labels]
+        pairs = list(zip(labels, logits.argmax(1).tolist(), strict=True))
+        samples: list[dict[str, Any]] = [
+            {
+                "label": label,
+                "predicted": predicted,
+                "acc": int(label == predicted),
+                "loss": loss,
+                "truncated": cut,
+            }
+            for (label, predicted), loss, cut in zip(pairs, losses.tolist(), truncated, strict=True)
+        ]
+        metrics = {
+            "acc": estimates.proportion([sample["acc"] for sample in samples]),
+            "macro_f1": estimates.corpus("macro_f1", pairs),
+            "loss": estimates.mean(losses.tolist()),
+        }
+        return Scores(metrics, samples, sum(truncated))
+
+    def _labels(self, examples: list[Example], classes: list[str]) -> list[int]:
+        """Configs often have their classes in capitals."""
+        names = [name.casefold() for name in classes]
+        fold = str.casefold if len(set(names)) == len(names) else str
+        values = (fold(v) if isinstance(v := each["label"], str) else v for each in examples)
+        rows = [
+            Row({self.label: v}, each["_place"]) for v, each in zip(values, examples, strict=True)
+        ]
+        choices = [list(map(fold, classes))] * len(rows)
+        return answer_indices(rows, self.label, choices, self.label_format, "label")

@@ -1,0 +1,174 @@
+"""Building the harness's tasks and their requests, as its own command does.
+
+As a program, it reads a task's settings and prints the example that `HarnessTask.prepare` returns.
+"""
+
+import contextlib
+import json
+import os
+import random
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import lm_eval
+import numpy as np
+from lm_eval.tasks import TaskManager
+
+from ckpteval.core.digest import digest
+from ckpteval.core.errors import UserError, count, did_you_mean, some_of
+from ckpteval.core.files import read_if_present, write_atomically
+from ckpteval.tasks.base import Example
+from ckpteval.tasks.harness.task import HarnessTask
+
+_SHIPPED = Path(lm_eval.__file__).parent / "tasks"
+_WHERE_DATA_IS = {"dataset_path", "dataset_kwargs", "metadata", "task_alias", "tag"}
+
+
+@dataclass(frozen=True)
+class Built:
+    loaded: dict[str, Any]
+    folders: list[str]
+    """Those of the harness's own folders in which the tasks are defined."""
+
+    def identity(self) -> dict[str, str]:
+        """Each task's version, config, documents and requests, and how groups combine them."""
+        tasks = {name: _identity_of(task) for name, task in self.loaded["tasks"].items()}
+        groups = {
+            name: digest([group.child_names, _plain(group.aggregate_metric_list)])
+            for name, group in self.loaded["groups"].items()
+        }
+        return tasks | groups
+
+
+def build(settings: HarnessTask, folders: list[str] | None = None) -> Built:
+    manager, folders = _manager(settings, folders)
+    random.seed(0)
+    np.random.seed(1234)
+    loaded = manager.load(list(settings.tasks))
+    for name, task in loaded["tasks"].items():
+        if getattr(task, "UNSAFE_CODE", False) and not settings.confirm_run_unsafe_code:
+            raise UserError(
+                f"{name} executes the code that the model writes",
+                "to allow that, set `confirm_run_unsafe_code: true`",
+            )
+        if getattr(task, "MULTIMODAL", False):
+            raise UserError(f"{name} needs a multimodal model, which an lm_eval task cannot run")
+        if (own := task.get_config("num_fewshot")) != 0:  # a task's own 0 is final
+            shots = own or 0 if settings.num_fewshot is None else settings.num_fewshot
+            task.set_config(key="num_fewshot", value=shots)
+        task.set_fewshot_seed(seed=1234)
+    for task in loaded["tasks"].values():
+        task.build_all_requests(limit=settings.limit)
+    return Built(loaded, folders)
+
+
+def _manager(settings: HarnessTask, folders: list[str] | None) -> tuple[Any, list[str]]:
+    """Indexing all the shipped tasks takes a quarter of a minute, so only their folders are."""
+    own = [os.path.expanduser(settings.include_path)] if settings.include_path else []
+
+    def over(shipped: list[str]) -> Any:
+        paths = [*(_SHIPPED / folder for folder in shipped), *own]
+        return TaskManager(include_path=paths, include_defaults=False)
+
+    if folders is not None:
+        return over(folders), folders
+    folders = []
+    while True:
+        manager = over(folders)
+        unknown = set(_referred_to(manager.task_index, settings.tasks)) - manager.task_index.keys()
+        index = _shipped_index() if unknown else {}
+        # A tag may have tasks in several folders.
+        if more := {f for name in unknown for f in index.get(name, ())} - set(folders):
+            folders = sorted({*folders, *more})
+        elif missing := sorted(unknown.intersection(settings.tasks)):
+            hint = did_you_mean(missing[0], [*index, *manager.task_index])
+            raise UserError(f'the harness has no task, group or tag "{missing[0]}"', hint)
+        else:
+            return manager, folders
+
+
+def _referred_to(index: dict[str, Any], members: Any, depth: int = 0) -> Iterator[str]:
+    for member in members if isinstance(members, list) else [members]:
+        if isinstance(member, dict):
+            yield from _referred_to(index, member.get("task") or member.get("group"), depth + 1)
+        elif isinstance(member, str) and depth < 16:
+            yield member
+            config = index[member].cfg or {} if member in index else {}
+            if "group" in config and isinstance(config.get("task"), list):
+                yield from _referred_to(index, config["task"], depth + 1)
+
+
+def _shipped_index() -> dict[str, list[str]]:
+    """The folders in which each name is defined. Made once for an installation of the harness."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    installation = digest([str(_SHIPPED), _SHIPPED.stat().st_mtime_ns, lm_eval.__version__])
+    file = home / f"ckpteval/harness-{installation[:16]}.json"
+    with contextlib.suppress(ValueError):
+        return dict(json.loads(read_if_present(file) or b""))
+    entries, index = TaskManager().task_index, dict[str, list[str]]()
+    for name, entry in entries.items():
+        paths = (
+            [entry.yaml_path]
+            if entry.yaml_path
+            else [entries[t].yaml_path for t in entry.tags if t in entries]
+        )
+        index[name] = sorted({path.relative_to(_SHIPPED).parts[0] for path in paths if path})
+    with contextlib.suppress(OSError):
+        write_atomically(file, json.dumps(index).encode(), durable=False)
+    return index
+
+
+def _identity_of(task: Any) -> str:
+    config = {k: v for k, v in task.dump_config().items() if k not in _WHERE_DATA_IS}
+    documents = {instance.doc_id: instance.doc for instance in task.instances}
+    requests = [instance.args for instance in task.instances]
+    return digest(
+        [_plain(each) for each in (task.VERSION, config, requests, list(documents.values()))]
+    )
+
+
+def _plain(value: Any) -> str:
+    """Text that is the same in every process and installation."""
+    text = json.dumps(value, default=lambda other: getattr(other, "__qualname__", str(other)))
+    return re.sub(r" at 0x[0-9a-f]+", "", text)
+
+
+def _describe(settings: HarnessTask) -> Example:
+    built = build(settings)
+    tasks = built.loaded["tasks"]
+    sizes = (
+        f"{n} ({count(len({i.doc_id for i in t.instances}), 'example')})" for n, t in tasks.items()
+    )
+    first = next(iter(tasks.values())).instances[0]
+    named = _plain([task.config.dataset_kwargs for task in tasks.values()])
+    return {
+        "identity": built.identity(),
+        "_folders": built.folders,
+        "_data_files": list(filter(os.path.isfile, re.findall(r'"([^"]+)"', named))),
+        "_preview": {"tasks": some_of(sizes, 12), "prompt": str(first.args[0])},
+    }
+
+
+def main() -> int:
+    settings = HarnessTask.model_validate_json(sys.stdin.read())
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            example = _describe(settings)
+    except Exception as error:  # task files and data sets can fail in any way
+        known = isinstance(error, UserError)
+        print(
+            error
+            if known
+            else f"the harness cannot build {some_of(settings.tasks)}: {error!r:.600}"
+        )
+        return 1
+    print(json.dumps(example))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

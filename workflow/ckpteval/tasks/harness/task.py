@@ -1,0 +1,68 @@
+"""The settings of an `lm_eval` task."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from ckpteval.core.digest import digest_files
+from ckpteval.core.errors import UserError
+from ckpteval.core.settings import Strings
+from ckpteval.core.text import what_is_near
+from ckpteval.tasks.base import Example, Scores, Subject, Task
+
+
+class HarnessTask(Task):
+    """Runs tasks or groups of lm-evaluation-harness."""
+
+    NOT_IN_KEY: ClassVar = Task.NOT_IN_KEY | {"tasks", "include_path", "confirm_run_unsafe_code"}
+
+    type: Literal["lm_eval"]
+    tasks: Annotated[Strings, Field(min_length=1)]
+    """The names of the harness's tasks, groups or tags."""
+    num_fewshot: NonNegativeInt | None = None
+    limit: PositiveInt | None = None
+    """Use only the first rows of each task."""
+    include_path: str | None = None
+    """A folder of further task files."""
+    max_length: PositiveInt | None = None
+    """A window narrower than the model's, in tokens."""
+    confirm_run_unsafe_code: bool = False
+    """For tasks that execute what the model writes."""
+
+    def files(self) -> list[Path]:
+        if self.include_path is None:
+            return []
+        folder = Path(self.include_path).expanduser()
+        if not folder.is_dir():
+            raise UserError(f"include_path: {folder} is not a folder", what_is_near(folder))
+        return sorted(file for pattern in ("*.yaml", "*.py") for file in folder.rglob(pattern))
+
+    def prepare(self) -> list[Example]:
+        """In another process, since tasks may import torch. This also fetches their data."""
+        if importlib.util.find_spec("lm_eval") is None:
+            raise UserError(
+                "an lm_eval task needs the lm-eval extra",
+                'install it with: pip install ".[lm-eval]" (in the ckpteval checkout)',
+            )
+        code = digest_files(file for file in self.files() if file.suffix == ".py")
+        command = [sys.executable, "-P", "-m", "ckpteval.tasks.harness.building"]
+        done = subprocess.run(command, input=self.model_dump_json(), capture_output=True, text=True)
+        if done.returncode:
+            raise UserError(done.stdout.strip() or f"the harness failed:\n{done.stderr[-2000:]}")
+        return [json.loads(done.stdout) | {"code": code}]
+
+    def files_named_in(self, examples: list[Example]) -> list[str]:
+        return list(examples[0]["_data_files"])
+
+    def preview(self, examples: list[Example]) -> dict[str, str]:
+        return dict(examples[0]["_preview"])
+
+    def evaluate(self, examples: list[Example], subject: Subject) -> Scores:
+        from ckpteval.tasks.harness.scoring import evaluate
+
+        return evaluate(self, examples[0], subject.engine(chat=False))

@@ -1,0 +1,94 @@
+"""Whether an image-text model finds each image's caption, and each caption's image."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckpteval.tasks import estimates
+from ckpteval.tasks.base import Example, Scores, Subject
+from ckpteval.tasks.images import ImageTask, picture_of
+from ckpteval.tasks.prompted import require_text
+from ckpteval.tasks.templates import render_varying
+from ckpteval.tasks.zero_shot import normalised
+
+_WAYS = ("image_to_text", "text_to_image")
+_CUTS = (1, 5, 10)
+_QUERIES_AT_ONCE = 512
+
+
+class Retrieval(ImageTask):
+    """Among all the rows. An image may have several captions, and a caption several images."""
+
+    NOT_IN_KEY: ClassVar = ImageTask.NOT_IN_KEY | {"caption"}
+
+    type: Literal["retrieval"]
+    image: str
+    """A template for the image's path."""
+    caption: str
+
+    def prepare(self) -> list[Example]:
+        rows = self.rows()
+        captions = (
+            require_text(render_varying(self.caption, r, "caption"), "caption", r) for r in rows
+        )
+        images = self.images(self.image, rows)
+        return [image | {"caption": text} for image, text in zip(images, captions, strict=True)]
+
+    def preview(self, examples: list[Example]) -> dict[str, str]:
+        return {"image": examples[0]["_path"], "caption": examples[0]["caption"]}
+
+    def metric_names(self) -> Collection[str]:
+        return (*(f"{way}_recall_at_{cut}" for way in _WAYS for cut in _CUTS), "loss")
+
+    def evaluate(self, examples: list[Example], subject: Subject) -> Scores:
+        embedder = subject.embedder()
+        pictures = {example["image"]: picture_of(example) for example in examples}
+        image_at, text_at = (
+            _places(each[key] for each in examples) for key in ("image", "caption")
+        )
+        pairs = [(image_at[each["image"]], text_at[each["caption"]]) for each in examples]
+        embedded, truncated = embedder.of_texts([[text] for text in text_at], self.max_length)
+        texts, images = (
+            normalised(embedded),
+            normalised(embedder.of_images(list(pictures.values())).values),
+        )
+        by_image = _search(images, texts, pairs, embedder.scale())
+        by_text = _search(texts, images, [(text, image) for image, text in pairs], embedder.scale())
+        metrics = {
+            f"{way}_recall_at_{cut}": estimates.proportion([int(rank <= cut) for rank, _ in found])
+            for way, found in zip(_WAYS, (by_image, by_text), strict=True)
+            for cut in _CUTS
+        }
+        samples = [
+            {
+                "image_to_text_rank": by_image[image][0],
+                "text_to_image_rank": by_text[text][0],
+                "loss": (by_image[image][1] + by_text[text][1]) / 2,
+            }
+            for image, text in pairs
+        ]
+        metrics["loss"] = estimates.mean([sample["loss"] for sample in samples])
+        return Scores(metrics, samples, sum(truncated))
+
+
+def _places(values: Iterable[str]) -> dict[str, int]:
+    return {value: place for place, value in enumerate(dict.fromkeys(values))}
+
+
+def _search(
+    queries: NDArray[Any], candidates: NDArray[Any], pairs: list[tuple[int, int]], scale: float
+) -> list[tuple[int, float]]:
+    """For each query: the rank of its best match, with ties against it, and its cross-entropy."""
+    matches, found = defaultdict(set), []
+    for query, candidate in pairs:
+        matches[query].add(candidate)
+    for start in range(0, len(queries), _QUERIES_AT_ONCE):
+        logits = scale * (queries[start : start + _QUERIES_AT_ONCE] @ candidates.T).astype(float)
+        for query, row in enumerate(logits, start):
+            own = row[sorted(matches[query])]
+            rank = 1 + int((row >= own.max()).sum() - (own == own.max()).sum())
+            found.append((rank, float(np.logaddexp.reduce(row) - np.logaddexp.reduce(own))))
+    return found

@@ -1,0 +1,98 @@
+"""Whether an image-text model puts an image nearest to the name of its class."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckpteval.core.errors import UserError
+from ckpteval.core.text import read_text
+from ckpteval.tasks import estimates
+from ckpteval.tasks.base import Example, Scores, Subject
+from ckpteval.tasks.fields import AnswerFormat, answer_indices
+from ckpteval.tasks.images import ImageTask, picture_of
+
+
+class ZeroShot(ImageTask):
+    """A class's vector is the mean of its templates' embeddings."""
+
+    NOT_IN_KEY: ClassVar = ImageTask.NOT_IN_KEY | {"label", "label_format", "classes", "templates"}
+
+    type: Literal["zero_shot"]
+    image: str
+    """A template for the image's path."""
+    label: str
+    """The field that holds the class: its index from 0, or its name."""
+    label_format: AnswerFormat | None = None
+    classes: list[str] | str
+    """Their names, or a file with one on each line."""
+    templates: list[str] | str = ["a photo of a {c}."]  # noqa: RUF012
+    """Texts in which {c} or {} stands for a class's name, or a file with one on each line."""
+
+    def files(self) -> list[Path]:
+        named = (each for each in (self.classes, self.templates) if isinstance(each, str))
+        return [*super().files(), *(Path(each).expanduser() for each in named if "{" not in each)]
+
+    def prepare(self) -> list[Example]:
+        classes, templates = _lines(self.classes), _lines(self.templates)
+        if len(classes) < 2 or not templates:
+            raise UserError("it takes at least two classes and one template")
+        for template in templates:
+            if "{c}" not in template and "{}" not in template:
+                raise UserError(f'the template "{template}" has no {{c}} for the class\'s name')
+        rows = self.rows()
+        examples = self.images(self.image, rows)
+        labels = answer_indices(rows, self.label, [classes] * len(rows), self.label_format, "label")
+        for example, label in zip(examples, labels, strict=True):
+            example["label"] = label
+        examples[0] |= {"classes": classes, "templates": templates}
+        return examples
+
+    def preview(self, examples: list[Example]) -> dict[str, str]:
+        first = examples[0]
+        text = _filled(first["templates"][0], first["classes"][first["label"]])
+        return {"image": first["_path"], "its class": text}
+
+    def metric_names(self) -> Collection[str]:
+        return ("acc", "top5_acc")
+
+    def evaluate(self, examples: list[Example], subject: Subject) -> Scores:
+        embedder, classes, templates = (
+            subject.embedder(),
+            examples[0]["classes"],
+            examples[0]["templates"],
+        )
+        texts = [[_filled(template, name)] for name in classes for template in templates]
+        embedded, truncated = embedder.of_texts(texts, self.max_length)
+        centres = normalised(normalised(embedded).reshape(len(classes), len(templates), -1).mean(1))
+        images = normalised(embedder.of_images(list(map(picture_of, examples))).values)
+        samples = []
+        for example, image in zip(examples, images, strict=True):
+            best = np.argsort(-(centres @ image), kind="stable")[:5].tolist()
+            hits = {
+                "acc": int(best[0] == example["label"]),
+                "top5_acc": int(example["label"] in best),
+            }
+            samples.append({"label": example["label"], "predicted": best[0], **hits})
+        metrics = {n: estimates.proportion([s[n] for s in samples]) for n in self.metric_names()}
+        return Scores(metrics, samples, sum(truncated))
+
+
+def normalised(vectors: NDArray[Any]) -> NDArray[Any]:
+    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
+    if not lengths.all():
+        raise UserError("the model gives an embedding of zeros", "training may have diverged")
+    return np.asarray(vectors / lengths)
+
+
+def _lines(given: list[str] | str) -> list[str]:
+    if isinstance(given, list):
+        return given
+    text = given if "{" in given else read_text(Path(given).expanduser())
+    return [line.strip() for line in text.split("\n") if line.strip()]
+
+
+def _filled(template: str, name: str) -> str:
+    return template.replace("{}", "{c}").replace("{c}", name)

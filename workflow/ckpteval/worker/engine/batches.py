@@ -1,0 +1,41 @@
+"""Batches for models that take each input whole: encoders, classifiers and image towers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from ckpteval.worker.engine.budget import Budget
+from ckpteval.worker.engine.plain import Progress
+
+T = TypeVar("T")
+
+
+def in_batches(
+    sizes: Sequence[int],
+    run: Callable[[list[int]], Sequence[T]],
+    budget: Budget,
+    progress: Progress,
+) -> list[T]:
+    """Run the inputs of these sizes, largest first. The answers come in the inputs' order."""
+    order, answers = sorted(range(len(sizes)), key=lambda i: -sizes[i]), dict[int, T]()
+
+    def next_batch() -> None:
+        start = len(answers)
+        batch = order[start : start + max(1, budget.tokens // max(1, sizes[order[start]]))]
+        answers.update(zip(batch, run(batch), strict=True))
+
+    while len(answers) < len(order):
+        budget.attempt(next_batch)
+        progress(len(answers) / len(order))
+    return [answers[index] for index in range(len(order))]
+
+
+def padded(rows: Sequence[Any], filler: int, device: torch.device) -> torch.Tensor:
+    """On the right."""
+    tensors = [torch.as_tensor(row, dtype=torch.long) for row in rows]
+    return torch.nn.utils.rnn.pad_sequence(tensors, True, filler).to(device)
+
+
+def mask_for(rows: Sequence[Any], device: torch.device) -> torch.Tensor:
+    return padded([[1] * len(row) for row in rows], 0, device)

@@ -1,0 +1,117 @@
+"""Models that give one vector for each text or image: classifiers, and image-text models."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ckpteval.core.errors import Unsuited
+from ckpteval.tasks.requests import Picture, Vectors
+from ckpteval.worker.engine.batches import in_batches, mask_for, padded
+from ckpteval.worker.engine.budget import Budget
+from ckpteval.worker.engine.model import widened, window_of
+from ckpteval.worker.engine.plain import Progress
+from ckpteval.worker.engine.writing import require_finite
+
+_TOKENS_PER_IMAGE = 64
+
+
+@dataclass
+class _Encoding:
+    model: Any
+    tokenizer: Callable[[], Any]
+    pixels: Callable[[Sequence[Picture]], torch.Tensor]
+    budget: Budget
+    progress: Progress
+
+    @torch.inference_mode()
+    def _of_images(self, pictures: Sequence[Picture], forward: Callable[..., Any]) -> Vectors:
+        def run(batch: list[int]) -> Any:
+            pixels = self.pixels([pictures[i] for i in batch])
+            return self._on_host(
+                forward(pixel_values=pixels.to(self.model.device, self.model.dtype))
+            )
+
+        sizes = [_TOKENS_PER_IMAGE] * len(pictures)
+        return Vectors(self._all(sizes, run), [False] * len(pictures))
+
+    @torch.inference_mode()
+    def _of_texts(
+        self, texts: Sequence[Sequence[str]], forward: Callable[..., Any], max_length: int | None
+    ) -> Vectors:
+        """Each is one text or a pair. One that is too long loses its end, but not its end token."""
+        tokenizer, config = self.tokenizer(), self.model.config.get_text_config()
+        # RoBERTa has more positions than it can use, which only its tokenizer tells.
+        window = window_of(config, tokenizer, min(max_length or 10**9, tokenizer.model_max_length))
+        columns = [list(column) for column in zip(*texts, strict=True)]
+        lengths = list(map(len, tokenizer(*columns, verbose=False)["input_ids"]))
+        encoded = tokenizer(*columns, truncation=True, max_length=window)
+        ids, device, pad = encoded["input_ids"], self.model.device, config.pad_token_id
+
+        def run(batch: list[int]) -> Any:
+            rows = [ids[i] for i in batch]
+            inputs = {
+                "input_ids": padded(rows, pad or 0, device),
+                "attention_mask": mask_for(rows, device),
+            }
+            if len(columns) > 1 and "token_type_ids" in encoded:
+                inputs["token_type_ids"] = padded(
+                    [encoded["token_type_ids"][i] for i in batch], 0, device
+                )
+            return self._on_host(forward(**inputs))
+
+        # Without a padding token, a decoder cannot find each row's last token in a batch.
+        sizes = [len(row) if pad is not None else self.budget.tokens for row in ids]
+        return Vectors(self._all(sizes, run), [length > window for length in lengths])
+
+    def _all(self, sizes: list[int], run: Callable[[list[int]], Any]) -> Any:
+        values = np.stack(in_batches(sizes, run, self.budget, self.progress))
+        require_finite(values)
+        return values
+
+    def _on_host(self, output: Any) -> Any:
+        vectors = output["logits"] if "logits" in output else output["pooler_output"]
+        return widened(vectors).cpu().numpy()
+
+
+@dataclass
+class ClassifierEngine(_Encoding):
+    def __post_init__(self) -> None:
+        config = self.model.config
+        self._name = type(self.model).__name__
+        if not self._name.endswith(("ForSequenceClassification", "ForImageClassification")):
+            raise Unsuited("a text or image classifier", self._name)
+        if config.num_labels < 2 or config.problem_type == "multi_label_classification":
+            raise Unsuited("a classifier that picks one class", f"{self._name} that does not")
+
+    def classes(self) -> list[str]:
+        return [str(self.model.config.id2label[i]) for i in range(self.model.config.num_labels)]
+
+    def of_texts(self, texts: Sequence[Sequence[str]], max_length: int | None) -> Vectors:
+        if "Image" in self._name:
+            raise Unsuited("a text classifier, since it has `text`", self._name)
+        return self._of_texts(texts, self.model, max_length)
+
+    def of_images(self, pictures: Sequence[Picture]) -> Vectors:
+        if "Image" not in self._name:
+            raise Unsuited("an image classifier, since it has `image`", self._name)
+        return self._of_images(pictures, self.model)
+
+
+@dataclass
+class EmbedderEngine(_Encoding):
+    def __post_init__(self) -> None:
+        # Others, such as SigLIP, pool their texts in ways that need padding to a fixed length.
+        if type(self.model).__name__ != "CLIPModel":
+            raise Unsuited("a CLIP model", type(self.model).__name__)
+
+    def scale(self) -> float:
+        return float(self.model.logit_scale.detach().float().exp())
+
+    def of_texts(self, texts: Sequence[Sequence[str]], max_length: int | None) -> Vectors:
+        return self._of_texts(texts, self.model.get_text_features, max_length)
+
+    def of_images(self, pictures: Sequence[Picture]) -> Vectors:
+        return self._of_images(pictures, self.model.get_image_features)

@@ -1,0 +1,59 @@
+"""Hashing weights in the background, which draws the next checkpoint into the page cache."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+
+from ckpteval.core.errors import InputsChanged
+from ckpteval.core.files import Stamp, changed_files, write_atomically
+from ckpteval.core.records import Base, Member
+from ckpteval.core.store import Store
+from ckpteval.worker.weights.hashing import digest_weights
+
+Files = Callable[[], dict[str, Stamp]]
+
+
+class Hasher:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._pool = ThreadPoolExecutor(1)
+        self._started: dict[str, Future[str]] = {}
+
+    def start(self, member: Member) -> None:
+        for stamp, files in _unhashed(member).values():
+            if stamp not in self._started:
+                self._started[stamp] = self._pool.submit(self._hash, stamp, files)
+
+    def digests(self, member: Member) -> dict[str, str]:
+        """The inputs that the member lacks until they are hashed."""
+        self.start(member)
+        stamps = {name: stamp for name, (stamp, _) in _unhashed(member).items()}
+        for stamp in stamps.values():
+            if self._started[stamp].exception():  # it may have been held since
+                del self._started[stamp]
+        self.start(member)
+        return {name: self._started[stamp].result() for name, stamp in stamps.items()}
+
+    def _hash(self, stamp: str, files: Files) -> str:
+        if known := self._store.weights_digest(stamp):
+            return known
+        planned = files()
+        weights_digest = digest_weights(list(planned))
+        if changed_files(planned):
+            raise InputsChanged("the weights changed after the job was planned")
+        write_atomically(self._store.hash_file(stamp), weights_digest.encode(), durable=False)
+        return weights_digest
+
+
+def _unhashed(member: Member) -> dict[str, tuple[str, Files]]:
+    wanted: dict[str, tuple[str, Files]] = {
+        "weights": (member.weights_stamp, partial(_own, member))
+    }
+    if isinstance(member.base, Base):
+        wanted["base_weights"] = member.base.stamp, member.base.weights.copy
+    return {name: each for name, each in wanted.items() if name not in member.inputs}
+
+
+def _own(member: Member) -> dict[str, Stamp]:
+    location = member.location()
+    return {path: location.stamps[path] for path in location.weights}

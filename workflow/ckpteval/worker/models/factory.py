@@ -1,0 +1,65 @@
+"""Any `nn.Module`, built by the user's own function."""
+
+import contextlib
+import copy
+from collections import defaultdict
+from typing import Any, ClassVar
+
+import torch
+
+from ckpteval.core.errors import UserError
+from ckpteval.tasks.user_code import UserFunction
+from ckpteval.worker.models.base import Loader
+from ckpteval.worker.weights.names import fitted, require_fit
+from ckpteval.worker.weights.reading import Tensors
+
+# Not `to`, which would make complex buffers real.
+_CASTS = {"float32": "float", "float16": "half", "bfloat16": "bfloat16", "float64": "double"}
+
+
+class FactoryLoader(Loader):
+    READS: ClassVar = frozenset({"run_args"})
+
+    def model(self, dtype: str | None) -> tuple[Any, str]:
+        self.runtime.evict_resident()
+        reference = self.member.model.factory
+        assert reference is not None
+        with contextlib.chdir("."), UserFunction.find(reference).load() as build:
+            self.runtime.seed(with_torch=True)
+            module = build(copy.deepcopy(self.run_args()))
+        if not isinstance(module, torch.nn.Module):
+            raise UserError(f"{reference} returned {module!r:.100}, which is no torch.nn.Module")
+        tensors = self.tensors(copy=False)  # loading copies them
+        dtype = dtype or self.default_dtype(tensors)
+        if any(
+            w.is_floating_point() and w.dtype != getattr(torch, dtype) for w in module.parameters()
+        ):
+            getattr(module, _CASTS[dtype])()
+        _load(module, tensors, frozen_are_given=self.member.only_trainable)
+        return module.to(self.runtime.device).eval(), dtype
+
+
+def _load(module: torch.nn.Module, saved: Tensors, *, frozen_are_given: bool) -> None:
+    own = {n: w for n, w in module.state_dict(keep_vars=True).items() if torch.is_tensor(w)}
+    tensors = fitted(saved, own)
+    tied = defaultdict(list)
+    for name, weight in own.items():
+        is_frozen = isinstance(weight, torch.nn.Parameter) and not weight.requires_grad
+        if name in tensors or not (is_frozen and frozen_are_given):
+            tied[id(weight)].append(name)
+    require_fit(
+        type(module).__name__,
+        missing=[names[0] for names in tied.values() if tensors.keys().isdisjoint(names)],
+        unexpected=tensors.keys() - own.keys(),
+        misshapen=[
+            name
+            for name in tensors.keys() & own.keys()
+            if not torch.nn.parameter.is_lazy(own[name]) and tensors[name].shape != own[name].shape
+        ],
+    )
+    for names in tied.values():
+        first, *others = (name for name in names if name in tensors)
+        for other in others:
+            if not torch.equal(tensors[first], tensors[other]):
+                raise UserError(f"the model ties {first} to {other}, but the checkpoint's differ")
+    module.load_state_dict(tensors, strict=False)

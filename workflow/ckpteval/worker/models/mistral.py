@@ -1,0 +1,117 @@
+"""mistral-finetune's checkpoints, LoRA-only or merged, as a transformers Mistral or Mixtral."""
+
+import json
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ckpteval.core.errors import UserError
+from ckpteval.worker.models.huggingface import HuggingFaceLoader
+from ckpteval.worker.models.mistral_tokens import MistralTokenizer
+from ckpteval.worker.weights.names import renamed, require_fit
+from ckpteval.worker.weights.reading import Tensors
+
+_NAMES = {
+    r"^tok_embeddings\.": "model.embed_tokens.",
+    r"^output\.": "lm_head.",
+    r"^(norm|layers)\.": r"model.\1.",
+    r"\.attention_norm\.": ".input_layernorm.",
+    r"\.ffn_norm\.": ".post_attention_layernorm.",
+    r"\.attention\.w([qkvo])\.": r".self_attn.\1_proj.",
+    r"\.feed_forward\.w1\.": ".mlp.gate_proj.",
+    r"\.feed_forward\.w2\.": ".mlp.down_proj.",
+    r"\.feed_forward\.w3\.": ".mlp.up_proj.",
+    r"\.feed_forward\.": ".block_sparse_moe.",
+}
+_ADAPTED = re.compile(r"(layers\..*\.w[qkvo123])\.weight")
+_WINDOW = 32768  # params.json gives none
+
+
+class MistralLoader(HuggingFaceLoader):
+    @cached_property
+    def _params(self) -> dict[str, Any]:
+        path = Path(self.files.parts.get("config", self.files.path), "params.json")
+        params = dict(json.loads(path.read_bytes())) if path.exists() else {}
+        needed = (
+            "dim",
+            "n_layers",
+            "head_dim",
+            "hidden_dim",
+            "n_heads",
+            "n_kv_heads",
+            "vocab_size",
+        )
+        if missing := [name for name in (*needed, "norm_eps") if name not in params]:
+            raise UserError(f"{path} lacks {', '.join(missing)}")
+        return params
+
+    def config(self) -> Any:
+        params, transformers = self._params, self.runtime.transformers
+        settings = {
+            "vocab_size": params["vocab_size"],
+            "hidden_size": params["dim"],
+            "intermediate_size": params["hidden_dim"],
+            "num_hidden_layers": params["n_layers"],
+            "num_attention_heads": params["n_heads"],
+            "num_key_value_heads": params["n_kv_heads"],
+            "head_dim": params["head_dim"],
+            "rms_norm_eps": params["norm_eps"],
+            "rope_parameters": {
+                "rope_type": "default",
+                "rope_theta": params.get("rope_theta") or 1e4,
+            },
+            "max_position_embeddings": _WINDOW,
+            "sliding_window": None,
+        }
+        if not (experts := params.get("moe")):
+            return transformers.MistralConfig(**settings)
+        return transformers.MixtralConfig(
+            num_local_experts=experts["num_experts"],
+            num_experts_per_tok=experts["num_experts_per_tok"],
+            **settings,
+        )
+
+    def mapped(self, tensors: Tensors) -> Tensors:
+        if self.member.base is not None:
+            tensors = self._merged(tensors)
+        for name, tensor in tensors.items():
+            # Rotary pairs are neighbours here, and half a head apart in transformers.
+            if name.endswith((".wq.weight", ".wk.weight")):
+                pairs = torch.unflatten(tensor, 0, (-1, self._params["head_dim"] // 2, 2))
+                tensors[name] = pairs.transpose(1, 2).flatten(0, 2)
+        return renamed(tensors, _NAMES)
+
+    def _merged(self, adapter: Tensors) -> Tensors:
+        base = self.base_tensors(copy=self.runtime.device == "cpu")
+        layers = [found[1] for name in base if (found := _ADAPTED.fullmatch(name))]
+        expected = {f"{layer}.lora_{half}.weight" for layer in layers for half in "AB"}
+        require_fit(
+            "a LoRA of its base model",
+            missing=expected - adapter.keys(),
+            unexpected=adapter.keys() - expected,
+        )
+        if (scaling := (self._params.get("lora") or {}).get("scaling")) is None:
+            raise UserError("the checkpoint is a LoRA, but its params.json has no lora.scaling")
+        for layer in layers:
+            weight = base[f"{layer}.weight"]
+            down, up = (adapter[f"{layer}.lora_{h}.weight"].to(self.runtime.device) for h in "AB")
+            if (len(up), down.shape[1]) != weight.shape:
+                require_fit("its base model", missing=(), unexpected=(), misshapen=[layer])
+            merged = torch.addmm(
+                weight.to(up.device).float(), up.float(), down.float(), alpha=scaling
+            )
+            base[f"{layer}.weight"] = merged.to(getattr(torch, self._dtype)).cpu()
+        return base
+
+    def model(self, dtype: str | None) -> tuple[Any, str]:
+        # Known before the merge, which must not round to less than the model will have.
+        self._dtype = dtype or self.default_dtype(self.tensors(copy=False))
+        return super().model(self._dtype)
+
+    def load_tokenizer(self) -> Any:
+        folder = Path(self.tokenizer_path())
+        own = [*folder.glob("tekken.json"), *sorted(folder.glob("tokenizer.model.v[23]"))[::-1]]
+        return MistralTokenizer(own[0]) if own else super().load_tokenizer()
