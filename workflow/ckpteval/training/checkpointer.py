@@ -1,0 +1,291 @@
+"""Saving and resuming a training loop."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import yaml
+
+from ckpteval.core.errors import some_of
+from ckpteval.core.files import write_atomically
+from ckpteval.formats.arguments import RUN_FILES, cleaned
+from ckpteval.formats.manifest import MANIFEST, Manifest
+from ckpteval.training import folders
+from ckpteval.training.folders import CheckpointError
+from ckpteval.training.randomness import random_state, set_random_state
+from ckpteval.training.ranks import Ranks
+from ckpteval.training.results import results_of
+from ckpteval.training.weights import Models, Which
+
+_STATE = "optimizer.pt"
+_MAY_CHANGE = frozenset(
+    {
+        *("resume", "init_from", "steps", "max_steps", "epochs", "max_epochs", "keep"),
+        *("save_every", "eval_every", "log_every", "device", "num_workers"),
+    }
+)
+
+
+class Checkpointer:
+    """Keeps a loop's progress, and saves it as `<run_dir>/checkpoint-<step>/`.
+
+    Make it last, just before the loop: resuming restores the random state at that moment. Under
+    torch.distributed, every rank makes one and calls its methods alike. docs/training.md describes
+    the arguments.
+    """
+
+    def __init__(
+        self,
+        run_dir: str | os.PathLike[str],
+        model: torch.nn.Module | Mapping[str, torch.nn.Module],
+        optimizer: torch.optim.Optimizer | None = None,
+        scheduler: Any = None,
+        *,
+        state: Mapping[str, Any] | None = None,
+        args: Any = None,
+        tokenizer: Any = None,
+        save_every: int = 0,
+        keep: int | None = None,
+        weights: Which = "all",
+        enabled: bool = True,
+        resume: bool | str | os.PathLike[str] = False,
+        init_from: str | os.PathLike[str] | None = None,
+        may_change: Collection[str] = (),
+    ) -> None:
+        if save_every < 0 or (keep is not None and keep < 1):
+            raise ValueError("save_every must be 0 or more, and keep must be None or 1 or more")
+        self.run_dir = Path(run_dir).expanduser().absolute()
+        self.step = 0
+        self.epoch: float | None = None
+        self.position: Any = None
+        """Where the loop is in its data, in any plain form."""
+        self.metrics: dict[str, Any] = {}
+        self._optimizer, self._scheduler, self._tokenizer = optimizer, scheduler, tokenizer
+        self._models, self._ranks = Models(model, weights), Ranks()
+        self._state, self._args = dict(state or {}), _plain(args)
+        self._save_every, self._keep, self._enabled = save_every, keep, enabled
+        self._saved_step: int | None = None
+        self._notes: dict[str, Any] = {}  # the console's own state
+        self._after_save: list[Callable[[], object]] = []
+        if last := self._ranks.by_leader(lambda: self._to_resume(resume)):
+            self._resume(last, _MAY_CHANGE.union(may_change))
+        elif init_from is not None:
+            self._load(Path(init_from), lambda manifest, saved: None)
+        if enabled:
+            self._ranks.by_leader(lambda: self._prepare_folder(is_new=last is None))
+
+    def advance(
+        self,
+        metrics: Mapping[str, Any] | None = None,
+        *,
+        epoch: float | None = None,
+        position: Any = None,
+    ) -> None:
+        """Call it after each optimizer step. It counts the step, and saves if that is due."""
+        self.step += 1
+        self.metrics = dict(metrics or {})  # tensors stay as they are, so no GPU is waited for
+        self.epoch = self.epoch if epoch is None else epoch
+        self.position = self.position if position is None else position
+        if self._save_every and self.step % self._save_every == 0:
+            self.save()
+
+    def save(self, *, evaluate: bool = False) -> Path | None:
+        """Save this step, once. `evaluate` marks it for the pipeline, whatever its selection."""
+        if not self._enabled:
+            return None
+        folder = folders.folder_of(self.run_dir, self.step)
+        own = {name: _state_of(each) for name, each in self._state.items()}
+        ranks = self._ranks.gathered(
+            {"random": random_state(), "position": self.position, "state": own}
+        )
+        is_new = self._saved_step != self.step
+        self._ranks.by_leader(
+            lambda: (self._write if is_new else self._amend)(folder, ranks, evaluate)
+        )
+        self._saved_step = self.step
+        for action in self._after_save if is_new else ():
+            action()
+        return folder
+
+    def export(self) -> Path:
+        """Write the weights alone to `<run_dir>/export/`, in place of the last export."""
+
+        def write() -> None:
+            with folders.staged(self.run_dir / "export") as draft:
+                self._write_model(draft)
+
+        self._ranks.by_leader(write)
+        return self.run_dir / "export"
+
+    def results(self, output: str | os.PathLike[str] = "results") -> dict[int, dict[str, float]]:
+        """The pipeline's results for this run so far: by step, then by task/metric."""
+        return self._ranks.by_leader(lambda: results_of(self.run_dir, Path(output)))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        """After an error nothing is saved: the step may be half done."""
+        if error_type is None and self.step and self._saved_step != self.step:
+            self.save()
+
+    def _to_resume(self, resume: bool | str | os.PathLike[str]) -> Path | None:
+        steps = folders.saved_steps(self.run_dir)
+        last = folders.folder_of(self.run_dir, steps[-1]) if steps else None
+        if resume is False:
+            if last and self._enabled:
+                raise CheckpointError(
+                    f"{self.run_dir} already has checkpoints, up to step {steps[-1]}",
+                    "resume that run, or choose another folder",
+                )
+            return None
+        if resume is True:
+            if last is None:
+                self._ranks.say(f"{self.run_dir} has no checkpoint to resume, so it starts afresh")
+            return last
+        named = _checkpoint_folder(Path(resume))
+        if named.resolve().parent != self.run_dir.resolve():
+            raise CheckpointError(
+                f"{resume} is not a checkpoint of {self.run_dir}",
+                f"to continue its run, use the folder {named.parent}; to start a new run from its "
+                "weights, pass it as init_from",
+            )
+        if last is None or named.resolve() != last.resolve():
+            raise CheckpointError(
+                f"{resume} is not the last of its run's steps: {some_of(steps, 20)}",
+                "move the later ones away, or start a new run from it with init_from",
+            )
+        return last
+
+    def _resume(self, folder: Path, may_change: frozenset[str]) -> None:
+        def check(manifest: Manifest, saved: dict[str, Any]) -> None:
+            names = (manifest.args.keys() & self._args.keys()) - may_change
+            then, now = manifest.args | saved["setup"], self._args | self._setup()
+            changed = (n for n in sorted(names | self._setup().keys()) if then[n] != now[n])
+            if differences := [
+                f"{name} was {then[name]!r} and is {now[name]!r}" for name in changed
+            ]:
+                raise CheckpointError(
+                    f"{folder} is of another training: {'; '.join(differences)}",
+                    "set it back; or name arguments that may differ in may_change; or start a new "
+                    "run from its weights with init_from",
+                )
+
+        manifest, saved = self._load(folder, check)
+        own = saved["ranks"][self._ranks.rank]
+        try:
+            for part, name in ((self._optimizer, "optimizer"), (self._scheduler, "scheduler")):
+                if part is not None:
+                    part.load_state_dict(saved[name])
+            for name, each in self._state.items():
+                restore = (
+                    each.set_state if isinstance(each, torch.Generator) else each.load_state_dict
+                )
+                restore(own["state"][name])
+        except (ValueError, KeyError, RuntimeError) as error:
+            raise CheckpointError(
+                f"the state in {folder} does not fit this loop: {error}"
+            ) from error
+        self.step, self.epoch, self.metrics = manifest.step, manifest.epoch, dict(manifest.metrics)
+        self.position, self._notes, self._saved_step = own["position"], saved["notes"], self.step
+        set_random_state(own["random"])
+        self._ranks.say(f"resumed from {folder}")
+
+    def _load(
+        self, path: Path, check: Callable[[Manifest, dict[str, Any]], None]
+    ) -> tuple[Manifest, dict[str, Any]]:
+        """Put a checkpoint's weights into the model, once it has passed the check."""
+        folder = _checkpoint_folder(path)
+        manifest = folders.read_manifest(folder)
+        try:
+            saved = torch.load(folder / _STATE, map_location="cpu", weights_only=True)
+            check(manifest, saved)
+            self._models.load(folder, saved["weights"], only_trainable=manifest.only_trainable)
+        except CheckpointError:
+            raise
+        except Exception as error:  # a damaged file can raise anything
+            raise CheckpointError(
+                f"{folder} cannot be loaded: {error!r:.300}",
+                "restore it from a backup; or move it away, to go on from the one before",
+            ) from error
+        return manifest, saved
+
+    def _setup(self) -> dict[str, Any]:
+        """What must be the same for a run to go on."""
+        return {
+            "the optimizer": self._optimizer and type(self._optimizer).__name__,
+            "the scheduler": self._scheduler and type(self._scheduler).__name__,
+            "the other state": sorted(self._state),
+            "the number of ranks": self._ranks.size,
+        }
+
+    def _prepare_folder(self, *, is_new: bool) -> None:
+        folders.clear_leftovers(self.run_dir)
+        self.run_dir.mkdir(parents=True, exist_ok=True)
+        # Never on resuming: results that have read the arguments would be outdated.
+        if is_new and self._args:
+            write_atomically(self.run_dir / RUN_FILES[0], yaml.safe_dump(self._args).encode())
+
+    def _write_model(self, folder: Path) -> None:
+        self._models.write(folder)
+        if self._tokenizer is not None:
+            self._tokenizer.save_pretrained(folder)
+
+    def _write(self, folder: Path, ranks: list[dict[str, Any]], evaluate: bool) -> None:
+        saved = {
+            "optimizer": self._optimizer and self._optimizer.state_dict(),
+            "scheduler": self._scheduler and self._scheduler.state_dict(),
+            "weights": self._models.for_resuming(),
+            "setup": self._setup(),
+            "notes": self._notes,
+            "ranks": ranks,
+        }
+        with folders.staged(folder) as draft:
+            self._write_model(draft)
+            torch.save(saved, draft / _STATE)
+            if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(draft / _STATE):
+                raise CheckpointError(
+                    f"the loop's state holds {some_of(unsafe)}, and so could not be loaded again",
+                    "keep to tensors, numbers, texts, lists and dicts in `position` and `state`",
+                )
+            manifest = Manifest(
+                step=self.step,
+                epoch=self.epoch,
+                metrics={name: float(_detached(value)) for name, value in self.metrics.items()},
+                args=self._args,
+                files={f.name: f.stat().st_size for f in sorted(draft.iterdir()) if f.is_file()},
+                only_trainable=self._models.only_trainable,
+                evaluate=evaluate,
+            )
+            (draft / MANIFEST).write_bytes(manifest.to_json())
+        for step in folders.saved_steps(self.run_dir)[: -self._keep] if self._keep else ():
+            folders.remove(folders.folder_of(self.run_dir, step))
+
+    def _amend(self, folder: Path, ranks: list[dict[str, Any]], evaluate: bool) -> None:
+        if evaluate and not (manifest := folders.read_manifest(folder)).evaluate:
+            marked = manifest.model_copy(update={"evaluate": True})
+            write_atomically(folder / MANIFEST, marked.to_json())
+
+
+def _plain(args: Any) -> dict[str, Any]:
+    if dataclasses.is_dataclass(args) and not isinstance(args, type):
+        args = dataclasses.asdict(args)
+    return cleaned(dict(args) if isinstance(args, Mapping) else vars(args) if args else {}).values
+
+
+def _checkpoint_folder(path: Path) -> Path:
+    path = path.expanduser()
+    if not path.exists():
+        raise CheckpointError(f"{path} does not exist")
+    return path.parent if path.is_file() else path
+
+
+def _state_of(holder: Any) -> Any:
+    return holder.get_state() if isinstance(holder, torch.Generator) else holder.state_dict()
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, torch.Tensor) else value

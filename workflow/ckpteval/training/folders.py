@@ -1,0 +1,80 @@
+"""A run's checkpoint folders. Each appears, and goes, in one rename."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from ckpteval.core.errors import UserError
+from ckpteval.core.files import names_in, partial_path
+from ckpteval.formats.manifest import MANIFEST, Manifest
+
+
+class CheckpointError(UserError):
+    """A run cannot be started, resumed or saved as asked. The message says what to do."""
+
+
+def folder_of(run_dir: Path, step: int) -> Path:
+    return run_dir / f"checkpoint-{step}"
+
+
+def saved_steps(run_dir: Path) -> list[int]:
+    """Ascending. Only a whole save ever gets such a name."""
+    found = (re.fullmatch(r"checkpoint-(0|[1-9]\d*)", name) for name in names_in(run_dir))
+    return sorted(int(match[1]) for match in found if match)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """Of a checkpoint that still has all its files."""
+    remedy = "restore it from a backup; or move it away, to go on from the one before"
+    try:
+        manifest = Manifest.model_validate_json((folder / MANIFEST).read_bytes())
+    except (OSError, ValidationError):
+        raise CheckpointError(f"{folder} has no readable {MANIFEST}", remedy) from None
+    if manifest.format > Manifest.model_fields["format"].default:
+        raise CheckpointError(f"{folder} was saved by a later ckpteval", "upgrade ckpteval")
+    for name, size in manifest.files.items():
+        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+            raise CheckpointError(f"{folder / name} is missing or is not of its saved size", remedy)
+    return manifest
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A hidden folder to write in, which then takes this one's place."""
+    draft = partial_path(folder)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for path in (*draft.rglob("*"), draft):
+            # safetensors makes its files private, and an evaluation may run as someone else.
+            path.chmod(draft.stat().st_mode & (0o7777 if path.is_dir() else 0o666))
+            _flush(path)
+        remove(folder)
+        os.rename(draft, folder)
+        _flush(folder.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def remove(folder: Path) -> None:
+    if folder.exists():
+        shutil.rmtree(folder.rename(partial_path(folder)), ignore_errors=True)
+
+
+def clear_leftovers(run_dir: Path) -> None:
+    """Of a save or a removal that was killed."""
+    for leftover in run_dir.glob(".partial-*"):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
