@@ -5,7 +5,7 @@ export PATH := $(BIN):$(PATH)
 # The folder of public evaluation sets that the benchmarks read: see docs/performance.md.
 DATA ?= ../shared/data
 
-.PHONY: demo test test-slow check format venv schema bench bench-scale bench-adapters published
+.PHONY: demo test test-slow check format venv schema bench published
 
 demo: venv
 	python -m ckpteval.demo
@@ -22,13 +22,14 @@ check: venv
 	ruff check .
 	ruff format --check .
 	mypy
-	snakefmt --check Snakefile workflow/rules
+	lint-imports --no-cache
+	snakefmt --check Snakefile workflow/Snakefile workflow/rules
 	snakemake --lint
 
 format: venv
 	ruff check --fix --quiet --exit-zero .
 	ruff format .
-	snakefmt Snakefile workflow/rules
+	snakefmt Snakefile workflow/Snakefile workflow/rules
 
 schema: venv
 	ckpteval schema > configs/config.schema.json
@@ -36,11 +37,8 @@ schema: venv
 bench: venv
 	python benchmarks/sweep.py --data $(abspath $(DATA)) $(ARGS)
 
-bench-scale: venv
-	python benchmarks/scale.py $(ARGS)
-
-bench-adapters: venv
-	python benchmarks/adapters.py $(ARGS)
+bench-scale bench-adapters bench-console bench-publish: bench-%: venv
+	python benchmarks/$*.py $(ARGS)
 
 published: venv
 	python benchmarks/published.py --data $(abspath $(DATA))

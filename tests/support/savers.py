@@ -6,9 +6,6 @@ order in which they were written. As a program, this is one rank of a distribute
 
 import argparse
 import json
-import os
-import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -16,6 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 from support.models import tiny_model, train
+from support.ranks import run_on_two_ranks
 
 STEPS = (1, 2)
 
@@ -157,24 +155,7 @@ def valle(suffix):
 
 def on_two_ranks(kind):
     def save(run):
-        with socket.socket() as free:
-            free.bind(("127.0.0.1", 0))
-            port = str(free.getsockname()[1])
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2"}
-        shared |= {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(Path(__file__).parents[1])}
-        shared |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-        ranks = [
-            subprocess.Popen(
-                [sys.executable, "-m", "support.savers", kind, run],
-                env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank},
-            )
-            for rank in "01"
-        ]
-        try:
-            assert [rank.wait(400) for rank in ranks] == [0, 0]
-        finally:
-            for rank in ranks:
-                rank.kill()
+        run_on_two_ranks("-m", "support.savers", kind, run)
         if kind == "dcp":
             return with_last(by_time(run / "step_2"), ".metadata")
         return [*by_time(run / "global_step2"), run / "latest"]

@@ -59,7 +59,7 @@ def test_stray_quotes_and_tables_with_no_header(project):
     [
         ("a.jsonl", '{"a": 1}\n\n{"a": }', "a.jsonl, line 3, column 7: not JSON"),
         ("a.jsonl", "[1]", "line 1: a row must be an object"),
-        ("a.jsonl", "[" * 100_000, "line 1: cannot be read"),
+        ("a.jsonl", "[" * 100_000, "line 1 is nested more than 64 deep"),
         ("a.jsonl", "\n", "has no rows"),
         ("a.csv", 'a,b\n"x\ny",1\n1,2,3\n', "a.csv, line 4 has 3 cells, for 2 columns"),
         ("a.csv", 'a,b\n1,"2\n', "a.csv, line 2: unexpected end of data"),

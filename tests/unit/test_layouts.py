@@ -96,6 +96,15 @@ def test_lightnings_aliases_and_twins(project):
         ({"epoch=2-step=40-val_loss=0.31.ckpt": {"global_step": 41}}, [40], [2]),
         ({"ckpt.pt": {"iter_num": 250}, "model_bf16.pt": {}}, [250], [None]),
         ({"model_100.pt": {}, "ema_100.pt": {}, "epoch_7.pt": {}}, [100], [None]),
+        ({"epoch=4-val_top1=0.75-lr=1.2e-05.ckpt": {"global_step": 50}}, [50], [4]),
+        ({"resnet50_epoch1.pt": {}, "resnet50_best.pt": {}, "gpt2.pt": {}}, [1], [1]),
+        ({"gpt2_latest.pt": {"step": 5000}, "step_100/gpt2.pt": {}}, [100, 5000], [None, None]),
+        ({"snap3.pt": {}, "snap12.pt": {}}, [3, 12], [None, None]),
+        ({"model_1.pt": {}, "optimizer.bin": {}, "state.pth": {}}, [1], [None]),
+        ({"42/model_7.pt": {}, "42/best.pt": {}}, [7], [None]),
+        ({"42/checkpoint-7/pytorch_model.bin": {}, "42/pytorch_model.bin": {}}, [7], [None]),
+        ({"step_7/hf/pytorch_model.bin": {}, "step_7/optimizer.pt": {}}, [7], [None]),
+        ({"checkpoint-7/pytorch_model.bin": {}, "merged_16bit/pytorch_model.bin": {}}, [7], [None]),
         ({"seed0/ckpt.pt": {"step": torch.tensor(12)}}, [12], [None]),
         ({"checkpoints/300/model.pt": {}, "checkpoints/300/optimizer.pt": {}}, [300], [None]),
     ],
@@ -108,6 +117,39 @@ def test_steps_and_epochs(project, files, steps, epochs):
     assert sorted(run.present) == steps
     assert [run.history.steps[step].epoch for step in steps] == epochs
     assert "ema" not in run.history.steps[steps[0]].path
+
+
+def test_a_curve_keeps_to_one_series_of_files(project):
+    for name, seed in (("model_1", 0), ("ema_1", 1), ("ema_2", 1)):
+        torch.save(tiny_model(seed=seed).state_dict(), project.write(f"runs/a/{name}.pt", ""))
+    configure(project)
+    evaluate()
+    os.remove("runs/a/model_1.pt")
+    evaluate()
+    assert project.values("t", "loss") == {1: pytest.approx(reference_loss(tiny_model()))}
+    configure(project, path="runs/a/ema_*.pt")
+    evaluate()
+    assert project.values("t", "loss")[2] == pytest.approx(reference_loss(tiny_model(seed=1)))
+
+
+@pytest.mark.parametrize(("layout", "levels"), [("step folders", 2), ("epoch files", 0)])
+def test_a_held_file_has_its_runs_files_where_the_original_had_them(project, layout, levels):
+    savers.SAVERS[layout](project.root / "runs/a")
+    project.write("runs/a/meta.json", '{"size": 3, "github_token": "a-secret"}')
+    meta = f"(ctx.checkpoint.parents[{levels}] / 'meta.json').read_text()"
+    project.write("beside.py", f"import json\ndef evaluate(ctx):\n    return json.loads({meta})")
+    configure(project, {"t": {"type": "python", "function": "beside.py:evaluate"}})
+    evaluate(before_jobs=lambda: shutil.rmtree("runs"))
+    assert project.values("t", "size") == {1: 3, 2: 3}
+
+
+def test_results_in_run_leaves_what_is_in_its_way(project, trained):
+    project.write("runs/a/eval-results-2", "a file")
+    theirs = project.write("runs/a/eval-results-4/metrics.json", "{}")
+    configure(project, results_in_run=True)
+    evaluate()
+    assert list(project.values("t", "loss")) == [2, 4, 6]
+    assert theirs.read_text() == "{}"
 
 
 def test_a_run_that_goes_by_epochs_keeps_to_them(project):
@@ -185,7 +227,8 @@ def test_secrets_reach_nothing_under_the_output(project, trained):
     project.write(
         "runs/a/args.yaml",
         "wandb: {key: secret-1, project: p}\nuri: https://me:secret-2@host/db\nlr: 1e-4\n"
-        "argv: [--hub_token=secret-3]\nmode: !!python/object/apply:some.Enum [steps]\n",
+        "argv: [--hub_token=secret-3, --password, secret-4]\n"
+        "mode: !!python/object/apply:some.Enum [steps]\n",
     )
     project.write("show.py", "def evaluate(ctx):\n    raise ValueError(ctx.run_args)\n")
     configure(project, {"t": {"type": "python", "function": "show.py:evaluate"}})

@@ -141,6 +141,7 @@ def test_a_command_is_given_its_fields_and_reruns_with_its_source(project, capfd
     with_command(project, sys.executable, "tools/score.py", *fields, env={"GREETING": "hello"})
     assert (project.values("c"), project.values("c", "acc")) == ({3: 6}, {3: 0.75})
     assert "scoring a $(b) {c}; 'd' 3 hello" in capfd.readouterr().err
+    assert "hello" not in next(project.output.rglob("result.json")).read_text()
     os.rename("tools", "moved")
     with_command(
         project, sys.executable, "moved/score.py", *fields, env={"GREETING": "hello"}, timeout="1h"
@@ -172,6 +173,9 @@ def test_a_timeout_ends_the_command_and_its_children(project):
     project.save(3)
     reason = with_command(project, "sh", "-c", "sleep 100 & echo $! > child; wait", timeout=0.5)
     assert "timeout of 0.5 s" in reason
+    assert "timeout of 0.6 s" in with_command(
+        project, "sh", "-c", "sleep 100 & echo $! > child; wait", timeout=0.6
+    )
     child = int(Path("child").read_text())
     wait_until(
         lambda: not psutil.pid_exists(child) or psutil.Process(child).status() == "zombie", 10

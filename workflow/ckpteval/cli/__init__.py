@@ -5,7 +5,7 @@ from ckpteval.core.errors import user_errors
 
 
 def main() -> None:
-    from ckpteval.cli import analysis, demos, publishing, running  # noqa: F401 (adds commands)
+    from ckpteval.cli import analysis, publishing, running, starting  # noqa: F401 (adds commands)
 
     with user_errors():
         app(prog_name="ckpteval")

@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 
 from ckpteval.controller.config import Config
 from ckpteval.core.errors import UserError
+from ckpteval.core.limits import DEEPEST_NESTING, LARGEST_CONFIG, ModestLoader
 from ckpteval.core.text import read_text
 
 DEFAULT_CONFIG = Path("configs/config.yaml")
@@ -27,7 +28,7 @@ _SCALARS = {
 }
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(ModestLoader):
     """YAML as people mean it: `no` and `007` are text, `1e-4` is a number, keys are unique."""
 
     yaml_implicit_resolvers: ClassVar = {  # type: ignore[misc]
@@ -96,16 +97,19 @@ class ConfigSource:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    text = read_text(path)
+    text = read_text(path, LARGEST_CONFIG)
     try:
         data = yaml.load(text, _Loader)
-    except (yaml.YAMLError, RecursionError) as error:
+    except RecursionError:
+        raise UserError(f"{path}: it is nested more than {DEEPEST_NESTING} deep") from None
+    except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         line = text.split("\n")[mark.line] if mark else ""
         raise UserError(
             f"{path}{f', line {mark.line + 1}' if mark else ''}: "
             f"{getattr(error, 'problem', None) or error}",
-            line.strip(),
+            line.strip()[:200] if not re.search(r"(?i)key\s*:|://", line) else "",  # no secret
+            "indent with spaces, not tabs" if line.lstrip(" ").startswith("\t") else "",
             'put a template in quotes: "{{ field }}"' if "{{" in line else "",
         ) from None
     if not isinstance(data, dict):

@@ -11,9 +11,14 @@ from functools import cache
 from pathlib import Path
 
 from ckpteval.controller.layouts import LAYOUTS
-from ckpteval.controller.layouts.base import Candidate
+from ckpteval.controller.layouts.base import Candidate, is_for_resuming
 from ckpteval.controller.layouts.mistral import FOLDERS as CONSOLIDATED
-from ckpteval.controller.layouts.naming import WEIGHT_SUFFIXES, is_step_folder, numbers_in
+from ckpteval.controller.layouts.naming import (
+    WEIGHT_SUFFIXES,
+    is_step_folder,
+    last_number,
+    numbers_in,
+)
 from ckpteval.controller.layouts.weight_sets import PRETRAINED
 from ckpteval.controller.sources import Source
 from ckpteval.core.errors import some_of
@@ -38,6 +43,8 @@ class Found:
     step: int | None
     """From the name; None where only the contents can tell."""
     epoch: float | None
+    guess: int | None
+    """A number that may be the step, for a run that has nothing better."""
 
 
 @dataclass
@@ -59,7 +66,8 @@ def discover(source: Source) -> Discovery:
         if not _excluded(source, run):
             name = f"{source.name}/{run}" if source.name else run
             numbers = numbers_in(candidate.named_by, source.step)
-            discovery.found.append(Found(candidate, name, run_dir, *numbers))
+            guess = None if source.step else last_number(candidate.named_by)
+            discovery.found.append(Found(candidate, name, run_dir, *numbers, guess))
     return discovery
 
 
@@ -146,19 +154,20 @@ class _Search:
                 files.keys() - {name}
             ):
                 self._skipped[path] = "a link to another checkpoint"
-            elif self._names_step(folder, name):
+            elif self._names_step(folder, name, files):
                 small = {n: each for n, each in files.items() if not n.endswith(WEIGHT_SUFFIXES)}
                 yield Candidate(path, layout, folder, small | {name: files[name]}, folder)
             else:
                 yield Candidate(path, layout, folder, {name: files[name]}, path)
 
-    def _names_step(self, folder: str, file_name: str) -> bool:
+    def _names_step(self, folder: str, file_name: str, beside: Iterable[str]) -> bool:
         """Whether a file's step is in its folder's name, as in it_100/model.pt."""
         name, stated = os.path.basename(folder), self._source.step
         if stated is not None:
             return not re.search(stated, file_name) and bool(re.search(stated, name))
         # A folder whose name is a bare number may be a run, called after its seed or its job.
-        is_run = name.isdecimal() and file_name.endswith(("ckpt.pt", ".ckpt"))
+        numbered = (n for n in beside if _layout_of(n, None) and numbers_in(n) != (None, None))
+        is_run = name.isdecimal() and (file_name.endswith(("ckpt.pt", ".ckpt")) or any(numbered))
         return is_step_folder(name) and not is_run and numbers_in(file_name) == (None, None)
 
     def _visit(self, folder: str, depth: int) -> Iterator[Candidate]:
@@ -189,22 +198,40 @@ class _Search:
         layout = _layout_of(name, files)
         inner = subfolders if depth < _MAX_DEPTH else []
         below = [c for sub in inner for c in self._visit(os.path.join(folder, sub), depth + 1)]
-        if layout is None:
-            below += self._loose_files(folder, files, sorted(files), say_why=False)
-        elif layout == "huggingface" and not is_step_folder(name):
-            others = sorted(each for each in files if not PRETRAINED.fullmatch(each))
-            below += self._loose_files(folder, files, others, say_why=False)
-        # A run's folder often holds the final model too, beside its numbered checkpoints.
-        numbered = (c for c in below if c.files and numbers_in(c.named_by) != (None, None))
-        if layout is None or (any(numbered) and not (is_step_folder(name) and _has_weights(files))):
+        if layout is None or not (is_step_folder(name) or name in CONSOLIDATED):
+            loose = (n for n in sorted(files) if not (layout and _is_part_of_folder(n, files)))
+            below += self._loose_files(folder, files, loose, say_why=False)
+        if layout is None or _is_run(name, files, below):
             yield from below
             if not below and depth == 0 and not subfolders:
                 self._skipped[folder] = _UNKNOWN
         elif files or not subfolders:
-            named_by = os.path.dirname(folder) if name in CONSOLIDATED else folder
-            yield Candidate(folder, layout, folder, files, named_by)
+            yield Candidate(folder, layout, folder, files, _named_by(folder))
         else:
             yield from below
+
+
+def _named_by(folder: str) -> str:
+    """In step_100/model/, the step's folder."""
+    parent, name = os.path.split(folder)
+    outer = os.path.basename(parent)
+    is_inner = is_step_folder(outer) and not outer.isdecimal() and last_number(name) is None
+    return parent if is_inner or name in CONSOLIDATED else folder
+
+
+def _is_part_of_folder(name: str, files: Collection[str]) -> bool:
+    by_accelerate = "random_states_0.pkl" in files  # which numbers its further models
+    return by_accelerate or bool(PRETRAINED.fullmatch(name) or _SHARD_FILE.fullmatch(name))
+
+
+def _is_run(name: str, files: Collection[str], below: list[Candidate]) -> bool:
+    """A run's folder often holds the final model too, beside its numbered checkpoints."""
+    numbered = [c for c in below if c.files and last_number(c.named_by) is not None]
+    if not (is_step_folder(name) and _has_weights(n for n in files if not is_for_resuming(n))):
+        return bool(numbered)
+    # Unless it is a checkpoint with more inside, it is a run that is named after its seed.
+    inner = (os.path.basename(c.path) for c in numbered if c.path == c.named_by)
+    return any(is_step_folder(each) and not _INNER_FOLDER.fullmatch(each) for each in inner)
 
 
 def _has_weights(files: Iterable[str]) -> bool:

@@ -143,6 +143,8 @@ class History(BaseModel):
     """How many scans have seen new weights."""
     counts: Literal["step", "epoch"] | None = None
     """What its steps are. A run that knows only epochs goes by those, and keeps to them."""
+    passed_over: list[str] = []
+    """The series of files that have lost a step to another."""
     steps: dict[int, Sighting] = {}
     arguments: dict[str, RunArgs] = {}
     """The trainer's, without secrets, by their digests."""

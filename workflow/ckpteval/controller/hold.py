@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import json
 import math
 import os
 import shutil
@@ -13,16 +14,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
+from pydantic import Field
 
 from ckpteval.controller.discovery import list_folder
 from ckpteval.controller.history import History
 from ckpteval.controller.layouts.base import is_for_resuming
-from ckpteval.controller.layouts.naming import WEIGHT_SUFFIXES
-from ckpteval.controller.parts import PART_FILES, arguments_of
+from ckpteval.controller.layouts.naming import WEIGHT_SUFFIXES, is_step_folder
+from ckpteval.controller.parts import MODEL_FILES, PART_FILES, arguments_of
 from ckpteval.core.files import Stamp, changed_files, partial_path, stamp
 from ckpteval.core.names import run_folder, safe_name
 from ckpteval.core.records import Record
 from ckpteval.core.store import Store, read_record
+from ckpteval.formats.arguments import TEXT_SUFFIXES
 
 _MARKER = ".held.json"
 _FICLONE = 0x40049409
@@ -41,6 +44,8 @@ class Entry(Record):
     step: int
     files: dict[str, Stamp]
     """By their paths within the checkpoint's folder."""
+    beside: list[str] = Field(default=[])
+    """The run's files that lay beside a loose file, which here has a folder to itself."""
 
     @property
     def size(self) -> int:
@@ -154,11 +159,9 @@ class Hold:
     def mirror_run_files(self, history: History) -> None:
         """The run's tokenizer, arguments and other small files, for code that looks beside it."""
         with contextlib.suppress(OSError):  # the run may be gone, or a log may be growing
-            files = list_folder(history.run_dir)[0]
-            small = [n for n, (size, _) in sorted(files.items()) if size < _SMALL_FILE]
-            for name in [*(PART_FILES & files.keys()), *small[:_MOST_SMALL_FILES]]:
-                target, modified = self.run_dir(history.run) / name, files[name][1]
-                if not name.endswith(WEIGHT_SUFFIXES) and (stamp(target) or (0, 0))[1] != modified:
+            for name, modified in _run_files(history).items():
+                target = self.run_dir(history.run) / name
+                if (stamp(target) or (0, 0))[1] != modified:
                     partial = _made_for(partial_path(target))
                     _copy_without_secrets(f"{history.run_dir}/{name}", partial)
                     os.utime(partial, ns=(modified,) * 2)
@@ -197,16 +200,37 @@ class Hold:
             )
             target.mkdir(parents=True)
             _made_for(self.root).symlink_to(target)
-        place = Path(os.path.relpath(sighting.path, history.run_dir))
+        in_step_folder = os.path.abspath(sighting.folder) != os.path.abspath(history.run_dir) and (
+            is_step_folder(os.path.basename(sighting.folder))
+        )
+        place = Path(
+            os.path.relpath(sighting.folder if in_step_folder else sighting.path, history.run_dir)
+        )
         # A path that is written again and again needs a name for each step.
         name = place.name if str(step) in str(place) else f"{place.stem}-{step}"
         folder = self.run_dir(history.run) / place.parent / safe_name(name)
         files = sighting.needed_files | _nested_files(history, step)
-        return Entry(run=history.run, step=step, files=files), sighting.folder, folder
+        beside = list(_run_files(history)) if sighting.folder == history.run_dir else []
+        return (
+            Entry(run=history.run, step=step, files=files, beside=beside),
+            sighting.folder,
+            folder,
+        )
 
 
 def size_to_hold(history: History, step: int) -> int:
     return sum(size for size, _ in history.steps[step].needed_files.values())
+
+
+def _run_files(history: History) -> dict[str, int]:
+    """The small ones, with their times."""
+    try:
+        files = list_folder(history.run_dir)[0]
+    except OSError:
+        return {}
+    others = [name for name in sorted(files) if not name.endswith(WEIGHT_SUFFIXES)]
+    small = [name for name in others if files[name][0] < _SMALL_FILE][:_MOST_SMALL_FILES]
+    return {name: files[name][1] for name in others if name in PART_FILES or name in small}
 
 
 def _nested_files(history: History, step: int) -> dict[str, Stamp]:
@@ -221,9 +245,11 @@ def _nested_files(history: History, step: int) -> dict[str, Stamp]:
 
 
 def _copy_without_secrets(source: str, target: Path) -> None:
-    arguments, has_secrets = arguments_of(source) if source.endswith(".yaml") else ({}, False)
+    holds_settings = source.endswith(TEXT_SUFFIXES) and os.path.basename(source) not in MODEL_FILES
+    arguments, has_secrets = arguments_of(source) if holds_settings else ({}, False)
     if has_secrets:
-        target.write_text(yaml.safe_dump(arguments))
+        write = json.dumps if source.endswith(".json") else yaml.safe_dump
+        target.write_text(write(arguments))
     else:
         shutil.copyfile(source, target)
 
@@ -237,6 +263,8 @@ def _building(folder: Path, entry: Entry) -> Iterator[Path]:
             {f"{draft}/{name}": each for name, each in entry.files.items()}
         ):
             raise OSError(f"{os.path.basename(next(iter(changed)))} changed meanwhile")
+        for name in entry.beside:
+            (draft / name).symlink_to(f"../{name}")
         (draft / _MARKER).write_bytes(entry.to_json())
         _remove(folder)
         os.rename(draft, folder)

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from ckpteval.controller.discovery import Found
 from ckpteval.controller.history import History
 from ckpteval.controller.layouts import LAYOUTS
 from ckpteval.controller.layouts.base import Candidate, Contents, Incomplete, NotACheckpoint
-from ckpteval.controller.layouts.naming import series, version
+from ckpteval.controller.layouts.naming import is_alias, series, version
 from ckpteval.controller.sources import Source
 
 
@@ -29,7 +30,8 @@ class _Whole(NamedTuple):
 
     @property
     def step(self) -> int | None:
-        return self.contents.step if self.item.step is None else self.item.step
+        guess = self.item.guess if self.epoch is None else None
+        return next((n for n in (self.item.step, self.contents.step, guess) if n is not None), None)
 
     @property
     def epoch(self) -> float | None:
@@ -57,7 +59,11 @@ class Intake:
         known = {sighting.path: step for step, sighting in history.steps.items()}
         wholes, others = list[_Whole](), list[tuple[Found, str]]()
         earlier = None
-        for item, sources in sorted(found, key=lambda entry: _precedence(entry[0])):
+        if any(item.step is not None or item.epoch is not None for item, _ in found):
+            found = [(replace(i, guess=None) if i.guess != i.step else i, s) for i, s in found]
+        found = sorted(found, key=lambda entry: _precedence(entry[0]))
+        history.passed_over = sorted({*history.passed_over, *_outranked(i for i, _ in found)})
+        for item, sources in found:
             candidate = item.candidate
             step = known.get(candidate.path) if item.step is None else item.step
             before = history.steps.get(step) if step is not None else None
@@ -98,13 +104,18 @@ class Intake:
             self.skipped[candidate.path] = "no step in its name or its files; see the `step` key"
         elif step in self.present:
             self.twins.setdefault(step, []).append(candidate.path)
+        elif whole.known_as is None and _series_of(candidate) in history.passed_over:
+            self.skipped[candidate.path] = "its run goes by files of another name"
         else:
             if whole.known_as != step:
                 history.observe(step, whole.epoch, candidate, whole.contents, scan)
             self.present[step] = whole.sources
 
     def _note_unfinished(self, history: History, item: Found, reason: str) -> None:
-        step, path = item.step, item.candidate.path
+        step, path = (
+            item.guess if item.step is None and item.epoch is None else item.step,
+            item.candidate.path,
+        )
         if history.counts != "step" and item.epoch is not None and (history.counts or step is None):
             step = round(item.epoch)
         if step is None:
@@ -148,13 +159,29 @@ def _is_recent(nanoseconds: int, source: Source) -> bool:
     return abs(time.time() - nanoseconds / 1e9) < source.settle
 
 
+def _series_of(candidate: Candidate) -> str:
+    is_plain_folder = candidate.path == candidate.folder == candidate.named_by
+    return "" if is_plain_folder else series(candidate.path)
+
+
+def _outranked(ordered: Iterable[Found]) -> Iterator[str]:
+    """Names such as ema_0.pt. They must never stand in for model_0.pt, even where that is gone."""
+    first: dict[tuple[int | None, float | None], str] = {}
+    for item in ordered:
+        name, numbers = _series_of(item.candidate), (item.step, item.epoch)
+        # Lightning's callbacks save the same weights under several names.
+        is_rival = name and numbers != (None, None) and not name.endswith(".ckpt")
+        if is_rival and not is_alias(name) and first.setdefault(numbers, name) != name:
+            yield name
+
+
 def _precedence(item: Found) -> tuple[object, ...]:
     """Ascending by step. Of several whole ones with one step, the first in this order is used.
 
     Files go by their names before their times, so that a curve keeps to one series of them.
     """
     candidate = item.candidate
-    name = series(candidate.path) if candidate.path != candidate.folder else ""
-    by_name = (bool(name) and "model" not in name, "ema" in name, name, -version(candidate.path))
-    numbers = (item.step is None, item.step or 0, item.epoch is None, item.epoch or 0)
+    name = _series_of(candidate)
+    by_name = (is_alias(name), "ema" in name, "model" not in name, name, -version(candidate.path))
+    numbers = (item.step is None, item.step or item.guess or 0, item.epoch is None, item.epoch or 0)
     return (*numbers, *by_name, -candidate.last_change)

@@ -86,7 +86,7 @@ class RecipeFinder:
         base: Base | str | None = None
         stated = self._base
         if model_type == "peft" or mistral.ADAPTER in contents.weights:
-            base, stated = self._base_weights(settings.base or reference)
+            base, stated = self._base_weights(settings.base or reference, model_type)
         suppliers |= first("config", *([stated] if model_type == "peft" else [own, stated, run]))
         suppliers |= first("tokenizer", self._tokenizer, own, run, stated)
         suppliers |= first("image_processor", own, run, stated, self._tokenizer)
@@ -139,7 +139,9 @@ class RecipeFinder:
         models = (p for p in places if any((p / name).is_file() for name in FILES_OF["config"]))
         return str(next(models, reference))
 
-    def _find_weights(self, reference: str | None) -> tuple[Base | str, Parts | None]:
+    def _find_weights(
+        self, reference: str | None, model_type: str
+    ) -> tuple[Base | str, Parts | None]:
         remedy = "set model.base to the folder or Hub id of the model that it was trained on"
         if reference is None:
             return str(UserError("the adapter does not name its base model", remedy)), None
@@ -148,9 +150,10 @@ class RecipeFinder:
             named = reference if stated else self._as_trained(reference)
             folder = os.path.abspath(local_folder(named, "the base", MODEL_FILES, weights=True))
             files = list_folder(folder)[0]
-            names = [name for name in mistral.MERGED if name in files and "params.json" in files]
-            if not names or "config.json" in files:
+            if model_type != "mistral":
                 names = weights_of(Candidate(folder, "", folder, files, folder)).weights
+            elif not (names := [name for name in mistral.MERGED if name in files][:1]):
+                raise Incomplete(f"it has no {mistral.MERGED[0]}")
         except UserError as error:
             return f"{error}\n  {remedy}", None
         except (Incomplete, OSError) as error:

@@ -143,11 +143,9 @@ class Run(Intake):
             # A part that vanished together with the checkpoint has not changed.
             vanished = {} if self.is_readable(step) else sighting.inputs
             kept = {name: each for name, each in vanished.items() if name not in _FROM_THE_CONFIG}
-            if "run_args" in kept and "run_args" in set(sighting.run_offered) - {
-                *finder.run_offers
-            }:
-                recipe.inputs.pop("run_args", None)
             sighting.inputs = kept | recipe.inputs
+            if "run_args" in kept:  # a trainer that resumes may write its arguments anew
+                sighting.inputs["run_args"] = kept["run_args"]
             if sighting.other_files != ABSENT:
                 sighting.inputs["other_files"] = sighting.other_files
             if recipe.base is not None:

@@ -66,7 +66,9 @@ def scan(project: Project, hold: Hold, previous: Scan | None = None) -> Scan:
         entries = list(found.get(name, {}).values())
         if entries:
             history.run_dir = entries[0][0].run_dir
-            history.sources = sorted({source.path for _, each in entries for source in each})
+            paths = sorted({source.path for _, each in entries for source in each})
+            if paths != history.sources:
+                history.sources, history.passed_over = paths, []
         sources = [s for s in project.config.checkpoints if _names_run(s, history, entries)]
         if any(source.model != sources[0].model for source in sources):
             raise UserError(

@@ -138,9 +138,9 @@ class _Assessment:
         return self._store.failures(self._run.name, self._step)
 
     def _failure(self, task: PlannedTask) -> Failure | None:
-        failure = self._failures.get(task.key)
-        stands = failure and failure.state == failure_state(self._run, self._step)
-        return failure if stands else None
+        if task.key not in self._failures:
+            return None
+        return task.failure_among(self._failures, failure_state(self._run, self._step))
 
     def _outdated(self, task: PlannedTask) -> Result | None:
         """The newest result that this task's name ever had here."""

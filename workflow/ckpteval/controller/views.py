@@ -5,15 +5,19 @@ import json
 import os
 import re
 import shutil
+from functools import lru_cache
 from pathlib import Path
 
 from pydantic_core import to_json
 
+from ckpteval.controller.display import warn
 from ckpteval.controller.status import CheckpointStatus, State
 from ckpteval.core.files import names_in, partial_path, read_if_present, write_if_changed
 from ckpteval.core.names import RESULTS_PREFIX, safe_name
 from ckpteval.core.records import FORMAT
 from ckpteval.core.store import METRICS, PROBLEMS, Store
+
+_warn_once = lru_cache(maxsize=256)(warn)
 
 
 def update_view(store: Store, status: CheckpointStatus, *, even_if_empty: bool = False) -> None:
@@ -21,7 +25,12 @@ def update_view(store: Store, status: CheckpointStatus, *, even_if_empty: bool =
     results = status.results()
     _update_problems(folder / PROBLEMS, status)
     if any(source.results_in_run for source in status.run.sources):
-        _update_view_in_run(store, status)
+        try:
+            _update_view_in_run(store, status)
+        except OSError as error:
+            _warn_once(
+                f"results_in_run: cannot write in {status.run.history.run_dir}: {error.strerror}"
+            )
     if results or even_if_empty:
         if not write_if_changed(folder / METRICS, _metrics_json(store, status)):
             return
@@ -42,6 +51,11 @@ def _update_view_in_run(store: Store, status: CheckpointStatus) -> None:
     before = read_if_present(folder / METRICS)
     if content == before or not run_dir.is_dir() or folder.resolve() == own.resolve():
         return
+    if before is not None and not _tasks_named_in(before):
+        _warn_once(
+            f"results_in_run: {run_dir} has {RESULTS_PREFIX}* folders of its own, which stay"
+        )
+        return
     for task in _tasks_named_in(before):
         shutil.rmtree(folder / safe_name(task), ignore_errors=True)
     for task, result in results.items():
@@ -49,7 +63,7 @@ def _update_view_in_run(store: Store, status: CheckpointStatus) -> None:
         shutil.copytree(source, folder / safe_name(task), dirs_exist_ok=True)
     if content is not None:
         write_if_changed(folder / METRICS, content)
-    elif _tasks_named_in(before):
+    else:
         (folder / METRICS).unlink()
 
 

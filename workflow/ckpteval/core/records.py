@@ -94,6 +94,8 @@ class Failure(Record):
     """The `Member.state` that failed. Any other is tried afresh."""
     reason: str
     details: str = ""
+    limits: str | None = None
+    """`PlannedTask.limits` at the time, for an ordinary error. Under others it is tried afresh."""
     deaths: int = 0
     """How many jobs died here; 0 for an ordinary error."""
 
@@ -113,6 +115,20 @@ class PlannedTask(Record):
     settings: dict[str, Any]
     key: str
     outputs_key: str | None
+
+    @property
+    def limits(self) -> str:
+        """The settings that can make it fail, although they change no score."""
+        return digest(self.settings.get("timeout"))
+
+    def failure_among(self, failures: Mapping[str, Failure], state: str) -> Failure | None:
+        """The one that still stands."""
+        found = failures.get(self.key)
+        return (
+            found
+            if found and found.state == state and found.limits in (None, self.limits)
+            else None
+        )
 
     def result_among(self, results: list[Result], inputs: Mapping[str, str]) -> Result | None:
         """The stored result that answers this task for these inputs."""

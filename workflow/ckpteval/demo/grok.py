@@ -13,15 +13,15 @@ from ckpteval.training import Checkpointer, Console
 
 # Under openai/grok's names, by which the pipeline rebuilds the model and its data.
 ARGS: dict[str, Any] = {
-    "math_operator": "+",
-    "train_data_pct": 40,
+    "math_operator": "-",
+    "train_data_pct": 42,
     "n_layers": 1,
     "n_heads": 4,
     "d_model": 128,
     "max_context_len": 8,
     "non_linearity": "relu",
     "batchsize": 512,
-    "max_lr": 2e-3,
+    "max_lr": 1.5e-3,
     "weight_decay": 1.0,
     "warmup_steps": 10,
     "random_seed": 0,

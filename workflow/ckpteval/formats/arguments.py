@@ -4,15 +4,17 @@ import math
 import re
 from typing import Any, NamedTuple
 
-from ckpteval.formats.inert import Damaged, opened, read_yaml
+from ckpteval.formats.inert import Damaged, Inert, opened, read_yaml
 from ckpteval.formats.torch_file import StoredTensor, TorchFile
 
 RUN_FILES = ("args.yaml", "hparams.yaml")
 CHECKPOINT_FILES = ("training_args.bin",)
+TEXT_SUFFIXES = (".yaml", ".yml", ".json")
 
 _SECRET_NAME = re.compile(
     r"(.*[\W_])?((hub|hf|auth|access|api)[\W_]?(token|key)|secret\w*|passw(or)?d|credentials?)"
-    r"|token|key|(wandb|mlflow|neptune|comet)[\W_](\w+_)?(key|token)",
+    r"|token|key|(.*[\W_])?(wandb|mlflow|neptune|comet|huggingface|git(hub|lab)|slack|openai)"
+    r"[\W_](\w+_)?(key|token)",
     re.IGNORECASE,
 )
 _SECRET_TEXT = re.compile(
@@ -30,7 +32,7 @@ class Arguments(NamedTuple):
 
 def read_run_args(path: str) -> Arguments:
     """Raises `Damaged` if the file cannot be read. No code in it runs."""
-    return cleaned(read_yaml(path) if path.endswith(".yaml") else TorchFile(path).content)
+    return cleaned(read_yaml(path) if path.endswith(TEXT_SUFFIXES) else TorchFile(path).content)
 
 
 def cleaned(saved: Any) -> Arguments:
@@ -51,22 +53,32 @@ class _Simplifier:
         if self._items > _MAX_ITEMS:
             raise Damaged(f"it has more than {_MAX_ITEMS:,} values")
         value = value.number() if isinstance(value, StoredTensor) else opened(value)
+        if isinstance(value, type) and issubclass(value, Inert):  # such as torch.bfloat16
+            return _text(value.name)
         if value is None or depth > _MAX_DEPTH or callable(value):
             return None
         if isinstance(value, dict):
             named = {_text(str(k)): v for k, v in value.items() if isinstance(k, str | int | float)}
-            secret = {name for name in named if _SECRET_NAME.fullmatch(name)}
-            self.removed |= any(named[name] for name in secret)
-            return {k: self.plain(v, depth + 1) for k, v in named.items() if k not in secret}
+            hidden = {name for name in named if _SECRET_NAME.fullmatch(name)}
+            self.removed |= any(named[name] for name in hidden)
+            return {k: self.plain(v, depth + 1) for k, v in named.items() if k not in hidden}
         if isinstance(value, set | frozenset):
             return sorted((self.plain(item, depth + 1) for item in value), key=str)
         if isinstance(value, list | tuple):
-            return [self.plain(item, depth + 1) for item in value]
-        if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+            secret = {i + 1 for i, item in enumerate(value[:-1]) if _is_secret_flag(item)}
+            self.removed |= bool(secret)
+            return ["" if i in secret else self.plain(v, depth + 1) for i, v in enumerate(value)]
+        if isinstance(value, bool):
             return value
+        if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+            return int(value) if isinstance(value, int) else float(value)  # never a subclass
         text, secrets = _SECRET_TEXT.subn("", str(value))
         self.removed |= secrets > 0
         return _text(text)
+
+
+def _is_secret_flag(word: Any) -> bool:
+    return isinstance(word, str) and word[:2] == "--" and bool(_SECRET_NAME.fullmatch(word[2:]))
 
 
 def _text(text: str) -> str:

@@ -8,6 +8,8 @@ from typing import IO, Any, ClassVar
 
 import yaml
 
+from ckpteval.core.limits import ModestLoader
+
 _NUMPY_SCALARS = {"f8": "d", "f4": "f", "f2": "e", "i8": "q", "i4": "i", "u1": "B", "b1": "?"}
 _MAX_WRAPPERS = 16
 
@@ -53,7 +55,13 @@ class Inert:
         if self.name.startswith("pathlib."):
             return _joined(self.arguments)
         if self.name.startswith("numpy.") and self.name.endswith(".scalar"):
-            return _numpy_scalar(*self.arguments[:2])
+            return next(iter(_numpy_values(*self.arguments[:2])), None)
+        if (
+            self.name.startswith("numpy.")
+            and isinstance(self.state, tuple)
+            and len(self.state) == 5
+        ):
+            return _numpy_values(self.state[2], self.state[4])  # an array, flattened
         if self.name == "_codecs.encode":  # how old protocols write bytes
             return str(self.arguments[0]).encode("latin-1")
         if self.name.endswith(("Dict", "dict")) and not self.arguments:
@@ -98,7 +106,7 @@ class Unpickler(pickle._Unpickler):
             raise Damaged(f"its pickle cannot be read ({type(error).__name__})") from None
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(ModestLoader):
     def construct_any(self, tag: str, node: yaml.Node) -> Any:
         if isinstance(node, yaml.MappingNode):
             fields = self.construct_mapping(node, deep=True)
@@ -131,8 +139,12 @@ def _joined(parts: Iterable[object]) -> str:
     return "/".join(part for part in parts if isinstance(part, str)).replace("//", "/")
 
 
-def _numpy_scalar(dtype: Any = None, content: Any = None) -> Any:
+def _numpy_values(dtype: Any = None, content: Any = None) -> list[Any]:
+    """None of a large array, which is no setting."""
     try:
-        return struct.unpack(f"<{_NUMPY_SCALARS[dtype.arguments[0]]}", opened(content))[0]
+        code, content = _NUMPY_SCALARS[dtype.arguments[0]], opened(content)
+        return (
+            [v for (v,) in struct.iter_unpack(f"<{code}", content)] if len(content) < 4096 else []
+        )
     except (AttributeError, LookupError, TypeError, struct.error):
-        return None
+        return []

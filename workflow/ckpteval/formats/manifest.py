@@ -17,7 +17,7 @@ class Manifest(Record):
     args: dict[str, Any] = Field(default={})
     """As they were at this step. The run's args.yaml keeps those that it started with."""
     files: dict[str, int] = Field(default={})
-    """The size of each other file."""
+    """The size of each file of the model."""
     only_trainable: bool = False
     evaluate: bool = False
     """Whether the pipeline is to evaluate it whatever its selection."""

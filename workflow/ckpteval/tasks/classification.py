@@ -9,9 +9,9 @@ from pydantic import model_validator
 from ckpteval.core.errors import UserError
 from ckpteval.tasks import estimates
 from ckpteval.tasks.base import Example, Scores, Subject
-from ckpteval.tasks.data import Row
 from ckpteval.tasks.fields import AnswerFormat, answer_indices
 from ckpteval.tasks.images import ImageTask, picture_of
+from ckpteval.tasks.rows import Row
 from ckpteval.tasks.templates import render_varying
 
 
@@ -54,6 +54,7 @@ class Classification(ImageTask):
                 "label": label if isinstance(label, int) else str(label),
                 "_place": row.place,
             }
+        examples[0]["_highest"] = self.highest_label(self.label, rows)
         if self.classes:
             self._labels(examples, self.classes)
         return examples
@@ -105,4 +106,6 @@ class Classification(ImageTask):
             Row({self.label: v}, each["_place"]) for v, each in zip(values, examples, strict=True)
         ]
         choices = [list(map(fold, classes))] * len(rows)
-        return answer_indices(rows, self.label, choices, self.label_format, "label")
+        return answer_indices(
+            rows, self.label, choices, self.label_format, "label", examples[0]["_highest"]
+        )

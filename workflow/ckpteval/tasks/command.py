@@ -21,8 +21,8 @@ from ckpteval.core.files import read_if_present
 from ckpteval.core.settings import Seconds
 from ckpteval.core.text import what_is_near
 from ckpteval.tasks.base import Example, Scores, Subject
-from ckpteval.tasks.data import Row
 from ckpteval.tasks.own_code import CodeTask, scores_from
+from ckpteval.tasks.rows import Row
 from ckpteval.tasks.templates import render_template
 from ckpteval.tasks.user_code import UserFunction
 
@@ -53,7 +53,7 @@ class CommandTask(CodeTask):
 
     def sources(self) -> list[Path]:
         found = []
-        for script in filter(_is_script, map(Path, self.command)):
+        for script in filter(_is_script, map(_path, self.command)):
             found.append(script)
             if script.suffix == ".py":
                 with contextlib.suppress(UserError):  # it may be for another version of Python
@@ -67,16 +67,19 @@ class CommandTask(CodeTask):
                 f"command: {program} is not an executable file", what_is_near(Path(program))
             )
         for word in self.command[1:2]:
-            if word.endswith(".py") and "{{" not in word and not os.path.exists(word):
+            if word.endswith(".py") and "{{" not in word and not os.path.exists(_path(word)):
                 raise UserError(f"command: {word} does not exist", what_is_near(Path(word)))
         # A script counts by its content, so that moving it reruns nothing.
-        return {"command": [None if _is_script(Path(word)) else word for word in self.command]}
+        return {"command": [None if _is_script(_path(word)) else word for word in self.command]}
 
     def preview(self, examples: list[Example]) -> dict[str, str]:
         return {"runs": " ".join(self.command)} | super().preview(examples)
 
     def call(self, example: Example, subject: Subject) -> Scores:
         subject.unload()
+        if any("run_dir" in word for word in self.command):
+            with contextlib.suppress(UserError):
+                subject.run_args()  # which the script may read there
         subject.output_dir.mkdir(exist_ok=True)
         metrics_file, member = subject.output_dir / "metrics.json", subject.member
         values = (subject.path(), member.run, subject.run_dir(), member.step, member.epoch)
@@ -137,6 +140,10 @@ def _relay(output: IO[bytes], lines: deque[str]) -> None:
         while line := output.readline(1 << 16):
             lines.append(line.decode(errors="replace"))
             print(lines[-1], end="", file=sys.stderr, flush=True)
+
+
+def _path(word: str) -> Path:
+    return Path(os.path.expanduser(word))
 
 
 def _is_script(path: Path) -> bool:

@@ -9,10 +9,10 @@ from pydantic import model_validator
 from ckpteval.core.errors import UserError
 from ckpteval.tasks import estimates
 from ckpteval.tasks.base import Example, Scores, Subject
-from ckpteval.tasks.data import Row
 from ckpteval.tasks.fields import list_field
 from ckpteval.tasks.prompted import PromptedTask, as_text, require_text
 from ckpteval.tasks.requests import Likelihood, Message, Reply, Request
+from ckpteval.tasks.rows import Row
 from ckpteval.tasks.templates import render, render_varying
 
 

@@ -8,9 +8,11 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from ckpteval.core.errors import UserError
-from ckpteval.tasks.data import Row
+from ckpteval.tasks.rows import Row
 
 AnswerFormat = Literal["index", "one_based", "letter", "text"]
+
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 
 
 def list_field(row: Row, name: str, setting: str) -> list[Any]:
@@ -22,6 +24,7 @@ def list_field(row: Row, name: str, setting: str) -> list[Any]:
         raise UserError(
             f'{row.place}: {setting} names "{name}", which must hold a list that is not empty',
             f"it holds: {row.fields[name]!r:.100}",
+            'in a table, write it like ["first", "second"]',
         )
     return value
 
@@ -32,7 +35,9 @@ def _spelled_list(text: str) -> object:
     except (ValueError, RecursionError):
         pass
     # NumPy prints ['a' 'b'], which Python would read as the one text "ab".
-    if re.search(r"""['"]\s+['"]""", text):
+    if re.fullmatch(rf"\[\s*({_QUOTED}\s+)+{_QUOTED}\s*\]", text.strip()):
+        text = f"[{', '.join(re.findall(_QUOTED, text))}]"
+    elif re.search(r"""['"]\s+['"]""", re.sub(_QUOTED, "''", text)):
         return None
     try:
         return ast.literal_eval(text.strip())
@@ -52,6 +57,10 @@ def _number(value: object) -> int | None:
         return int(value)
     spelled = re.fullmatch(r"(\d{1,9})(\.0*)?", str(value).strip())
     return int(spelled[1]) if spelled else None
+
+
+def numbers_in_column(rows: list[Row], field: str) -> set[int]:
+    return {n for row in rows if (n := _number(row.fields.get(field))) is not None}
 
 
 def _by_index(value: object, choices: list[str], first: int = 0) -> int | None:
@@ -87,8 +96,12 @@ def answer_indices(
     choices: list[list[str]],
     stated: AnswerFormat | None,
     setting: str = "answer",
+    highest: int | None = None,
 ) -> list[int]:
-    """Each row's right choice. The whole column decides how its answers are written."""
+    """Each row's right choice. The whole column decides how its answers are written.
+
+    `highest` is that column's, where it has no 0.
+    """
     values = [row.get(field, setting) for row in rows]
     readings = {
         name: [read(value, options) for value, options in zip(values, choices, strict=True)]
@@ -104,9 +117,11 @@ def answer_indices(
     fitting = [name for name in candidates if None not in readings[name]]
     if "index" in fitting and all(isinstance(value, int) for value in values):
         fitting = ["index"]
-    if not fitting and not stated and None not in readings["one_based"]:
+    reaches_last = highest == max(map(len, choices)) and "text" not in fitting
+    if (not fitting or reaches_last) and not stated and None not in readings["one_based"]:
+        first = readings["index"].index(None) if None in readings["index"] else 0
         raise UserError(
-            f'{rows[readings["index"].index(None)].place}: the {setting}s in "{field}" seem to '
+            f'{rows[first].place}: the {setting}s in "{field}" seem to '
             "count from 1, and an index counts from 0",
             f"if they do, set `{setting}_format: one_based`",
         )

@@ -9,10 +9,10 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model
 from ckpteval.core.errors import UserError
 from ckpteval.core.settings import Regex, Strings
 from ckpteval.tasks.base import Example, Scores, Subject
-from ckpteval.tasks.data import Row
 from ckpteval.tasks.fields import list_field, texts_of
 from ckpteval.tasks.prompted import PromptedTask, require_text
 from ckpteval.tasks.requests import Decoding
+from ckpteval.tasks.rows import Row
 from ckpteval.tasks.templates import render, render_varying
 from ckpteval.tasks.text_metrics import SCORERS, SQUAD, MetricName, Normalization, normalize
 

@@ -13,9 +13,9 @@ import xxhash
 from ckpteval.core.errors import UserError
 from ckpteval.core.text import read_bytes
 from ckpteval.tasks.base import Example
-from ckpteval.tasks.data import Row
 from ckpteval.tasks.prompted import DataTask
 from ckpteval.tasks.requests import Picture
+from ckpteval.tasks.rows import Row
 from ckpteval.tasks.templates import render_varying
 
 _READERS = 8

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, Literal
 from ckpteval.core.errors import UserError
 from ckpteval.tasks import estimates
 from ckpteval.tasks.base import Example, Scores, Subject
-from ckpteval.tasks.data import Row
 from ckpteval.tasks.fields import AnswerFormat, answer_indices, list_field, texts_of
 from ckpteval.tasks.prompted import PromptedTask
 from ckpteval.tasks.requests import Likelihood
+from ckpteval.tasks.rows import Row
 from ckpteval.tasks.templates import render
 
 
@@ -31,7 +31,14 @@ class MultipleChoice(PromptedTask):
     def render(self, rows: list[Row]) -> list[Example]:
         prompts = [render(self.prompt, row, "prompt") for row in rows]
         choices = [self._choices(row) for row in rows]
-        answers = answer_indices(rows, self.answer, choices, self.answer_format)
+        answers = answer_indices(
+            rows,
+            self.answer,
+            choices,
+            self.answer_format,
+            "answer",
+            self.highest_label(self.answer, rows),
+        )
         return [
             {"prompt": prompt, "choices": options, "answer": answer}
             for prompt, options, answer in zip(prompts, choices, answers, strict=True)

@@ -1,5 +1,6 @@
 """What tasks over rows of data share: reading, few-shot examples and building the prompt."""
 
+import contextlib
 import random
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -12,15 +13,22 @@ from pydantic import NonNegativeInt, PositiveInt, model_validator
 from ckpteval.core.errors import UserError
 from ckpteval.core.settings import Settings
 from ckpteval.tasks.base import Example, Task
-from ckpteval.tasks.data import Data, Row, read_rows
+from ckpteval.tasks.data import Data, read_rows
+from ckpteval.tasks.fields import numbers_in_column
 from ckpteval.tasks.requests import Continuation, Message, Prompt
+from ckpteval.tasks.rows import Row, names_in_settings
+
+_NAME_FIELDS = (
+    *("prompt", "target", "targets", "text", "text_pair", "messages", "choices", "answer"),
+    *("image", "label", "caption"),
+)
 
 
 class DataTask(Task):
     NOT_IN_KEY: ClassVar = Task.NOT_IN_KEY | {"data", "columns", "limit"}
 
     data: Data
-    """A jsonl, json, csv, tsv, parquet or txt file, perhaps gzipped; or a Hub data set."""
+    """A jsonl, json, csv, tsv, xlsx, parquet or txt file, perhaps gzipped; or a Hub data set."""
     columns: list[str] | None = None
     """The names of the fields of a table that has no header."""
     limit: PositiveInt | None = None
@@ -32,7 +40,22 @@ class DataTask(Task):
         return _local(self.data)
 
     def rows(self) -> list[Row]:
-        return read_rows(self.data, self.columns, self.limit)
+        return self.read(self.data, self.limit)
+
+    def read(self, data: Data, limit: int | None) -> list[Row]:
+        own = (getattr(self, name) for name in _NAME_FIELDS if hasattr(self, name))
+        settings = (
+            each for value in own for each in (value if isinstance(value, list) else [value])
+        )
+        return read_rows(data, self.columns, limit, names_in_settings(settings))
+
+    def highest_label(self, field: str, rows: list[Row]) -> int | None:
+        """Of all the data, if no label there is 0: the first rows may not show a count from 1."""
+        numbers = numbers_in_column(rows, field)
+        if self.limit and numbers and 0 not in numbers:
+            with contextlib.suppress(UserError):  # a bad row beyond the limit is not used
+                numbers |= numbers_in_column(self.read(self.data, None), field)
+        return max(numbers) if numbers and 0 not in numbers else None
 
 
 class FewShot(Settings):
@@ -102,7 +125,7 @@ class PromptedTask(DataTask):
         if self.fewshot and self.fewshot.count:
             data = self.fewshot.data or self.data
             enough = self.fewshot.sampler == "first" and data != self.data
-            pool = read_rows(data, self.columns, self.fewshot.count if enough else None)
+            pool = self.read(data, self.fewshot.count if enough else None)
             solved = [[shot["prompt"], self.solution(shot)] for shot in self.render(pool)]
             draws = self.fewshot.draw(pool, rows, own_data=data == self.data)
             for example, places in zip(examples, draws, strict=True):

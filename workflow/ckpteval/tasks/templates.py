@@ -5,10 +5,12 @@ from functools import lru_cache
 from typing import Any
 
 import jinja2
+import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ckpteval.core.errors import UserError, some_of
-from ckpteval.tasks.data import Row
+from ckpteval.core.limits import LARGEST_ROW
+from ckpteval.tasks.rows import Row
 
 
 def _printable(value: Any) -> Any:
@@ -19,15 +21,30 @@ def _printable(value: Any) -> Any:
     return value
 
 
-_ENVIRONMENT = ImmutableSandboxedEnvironment(
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        sizes = [abs(v) if isinstance(v, int | float) else len(v) for v in (left, right)]
+        repeats = not all(isinstance(v, int | float) for v in (left, right))
+        if (repeats and sizes[0] * sizes[1] > LARGEST_ROW) or (
+            operator == "**" and sizes[1] > 1000
+        ):
+            raise ValueError(f"the result of {operator} would be too large")
+        return super().call_binop(context, operator, left, right)
+
+
+_ENVIRONMENT = _Sandbox(
     undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_printable
 )
 _MISSING_NAME = re.compile(r"'([^']*)'(?: is undefined)?$")
 
 
 @lru_cache(maxsize=256)
-def _compile(template: str) -> jinja2.Template:
-    return _ENVIRONMENT.from_string(template)
+def _compile(template: str) -> tuple[jinja2.Template, set[str]]:
+    """And the names that it uses."""
+    names = jinja2.meta.find_undeclared_variables(_ENVIRONMENT.parse(template))
+    return _ENVIRONMENT.from_string(template), names
 
 
 def render(template: str, row: Row, setting: str) -> str:
@@ -39,7 +56,9 @@ def render(template: str, row: Row, setting: str) -> str:
 
 def render_template(template: str, row: Row, setting: str) -> str:
     try:
-        return _compile(template).render({**row.fields, "row": row.fields})
+        compiled, names = _compile(template)
+        used = {name: row.fields[name] for name in names if name in row.fields}
+        return compiled.render(row.fields | used | {"row": row.fields})
     except jinja2.TemplateSyntaxError as error:
         raise UserError(f"{setting} is not a valid template: {error.message}") from None
     except Exception as error:  # a template can raise whatever its expressions do

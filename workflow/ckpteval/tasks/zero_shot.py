@@ -44,7 +44,14 @@ class ZeroShot(ImageTask):
                 raise UserError(f'the template "{template}" has no {{c}} for the class\'s name')
         rows = self.rows()
         examples = self.images(self.image, rows)
-        labels = answer_indices(rows, self.label, [classes] * len(rows), self.label_format, "label")
+        labels = answer_indices(
+            rows,
+            self.label,
+            [classes] * len(rows),
+            self.label_format,
+            "label",
+            self.highest_label(self.label, rows),
+        )
         for example, label in zip(examples, labels, strict=True):
             example["label"] = label
         examples[0] |= {"classes": classes, "templates": templates}

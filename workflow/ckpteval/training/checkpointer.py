@@ -1,6 +1,5 @@
 """Saving and resuming a training loop."""
 
-import dataclasses
 import os
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -10,11 +9,12 @@ import torch
 import yaml
 
 from ckpteval.core.errors import some_of
-from ckpteval.core.files import write_atomically
-from ckpteval.formats.arguments import RUN_FILES, cleaned
+from ckpteval.core.files import write_atomically, write_if_changed
+from ckpteval.formats.arguments import RUN_FILES
 from ckpteval.formats.manifest import MANIFEST, Manifest
 from ckpteval.training import folders
 from ckpteval.training.folders import CheckpointError
+from ckpteval.training.plain import plain_arguments, without_numpy
 from ckpteval.training.randomness import random_state, set_random_state
 from ckpteval.training.ranks import Ranks
 from ckpteval.training.results import results_of
@@ -51,7 +51,7 @@ class Checkpointer:
         keep: int | None = None,
         weights: Which = "all",
         enabled: bool = True,
-        resume: bool | str | os.PathLike[str] = False,
+        resume: bool | str | os.PathLike[str] | None = False,
         init_from: str | os.PathLike[str] | None = None,
         may_change: Collection[str] = (),
     ) -> None:
@@ -65,10 +65,11 @@ class Checkpointer:
         self.metrics: dict[str, Any] = {}
         self._optimizer, self._scheduler, self._tokenizer = optimizer, scheduler, tokenizer
         self._models, self._ranks = Models(model, weights), Ranks()
-        self._state, self._args = dict(state or {}), _plain(args)
+        self._state, self._args = dict(state or {}), plain_arguments(args)
         self._save_every, self._keep, self._enabled = save_every, keep, enabled
         self._saved_step: int | None = None
         self._notes: dict[str, Any] = {}  # the console's own state
+        self._is_amended = False
         self._after_save: list[Callable[[], object]] = []
         if last := self._ranks.by_leader(lambda: self._to_resume(resume)):
             self._resume(last, _MAY_CHANGE.union(may_change))
@@ -86,6 +87,7 @@ class Checkpointer:
     ) -> None:
         """Call it after each optimizer step. It counts the step, and saves if that is due."""
         self.step += 1
+        self._is_amended = False
         self.metrics = dict(metrics or {})  # tensors stay as they are, so no GPU is waited for
         self.epoch = self.epoch if epoch is None else epoch
         self.position = self.position if position is None else position
@@ -105,7 +107,7 @@ class Checkpointer:
         self._ranks.by_leader(
             lambda: (self._write if is_new else self._amend)(folder, ranks, evaluate)
         )
-        self._saved_step = self.step
+        self._saved_step, self._is_amended = self.step, False
         for action in self._after_save if is_new else ():
             action()
         return folder
@@ -132,10 +134,10 @@ class Checkpointer:
         if error_type is None and self.step and self._saved_step != self.step:
             self.save()
 
-    def _to_resume(self, resume: bool | str | os.PathLike[str]) -> Path | None:
+    def _to_resume(self, resume: bool | str | os.PathLike[str] | None) -> Path | None:
         steps = folders.saved_steps(self.run_dir)
         last = folders.folder_of(self.run_dir, steps[-1]) if steps else None
-        if resume is False:
+        if not resume:
             if last and self._enabled:
                 raise CheckpointError(
                     f"{self.run_dir} already has checkpoints, up to step {steps[-1]}",
@@ -235,28 +237,16 @@ class Checkpointer:
             self._tokenizer.save_pretrained(folder)
 
     def _write(self, folder: Path, ranks: list[dict[str, Any]], evaluate: bool) -> None:
-        saved = {
-            "optimizer": self._optimizer and self._optimizer.state_dict(),
-            "scheduler": self._scheduler and self._scheduler.state_dict(),
-            "weights": self._models.for_resuming(),
-            "setup": self._setup(),
-            "notes": self._notes,
-            "ranks": ranks,
-        }
         with folders.staged(folder) as draft:
             self._write_model(draft)
-            torch.save(saved, draft / _STATE)
-            if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(draft / _STATE):
-                raise CheckpointError(
-                    f"the loop's state holds {some_of(unsafe)}, and so could not be loaded again",
-                    "keep to tensors, numbers, texts, lists and dicts in `position` and `state`",
-                )
+            sizes = {f.name: f.stat().st_size for f in sorted(draft.iterdir()) if f.is_file()}
+            self._write_state(draft / _STATE, ranks)
             manifest = Manifest(
                 step=self.step,
                 epoch=self.epoch,
-                metrics={name: float(_detached(value)) for name, value in self.metrics.items()},
+                metrics=self._numbers(),
                 args=self._args,
-                files={f.name: f.stat().st_size for f in sorted(draft.iterdir()) if f.is_file()},
+                files=sizes,
                 only_trainable=self._models.only_trainable,
                 evaluate=evaluate,
             )
@@ -265,15 +255,31 @@ class Checkpointer:
             folders.remove(folders.folder_of(self.run_dir, step))
 
     def _amend(self, folder: Path, ranks: list[dict[str, Any]], evaluate: bool) -> None:
-        if evaluate and not (manifest := folders.read_manifest(folder)).evaluate:
-            marked = manifest.model_copy(update={"evaluate": True})
-            write_atomically(folder / MANIFEST, marked.to_json())
+        """Since the step was saved, a command may have changed all but the weights."""
+        if self._is_amended:
+            with folders.staged_file(folder / _STATE) as draft:
+                self._write_state(draft, ranks)
+        before = folders.read_manifest(folder)
+        news = {"evaluate": evaluate or before.evaluate, "metrics": self._numbers()}
+        write_if_changed(folder / MANIFEST, before.model_copy(update=news).to_json(), durable=True)
 
+    def _write_state(self, path: Path, ranks: list[dict[str, Any]]) -> None:
+        saved = {
+            "optimizer": self._optimizer and self._optimizer.state_dict(),
+            "scheduler": self._scheduler and self._scheduler.state_dict(),
+            "setup": self._setup(),
+            "notes": self._notes,
+            "ranks": ranks,
+        }
+        torch.save(without_numpy(saved) | {"weights": self._models.for_resuming()}, path)
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+            raise CheckpointError(
+                f"the loop's state holds {some_of(unsafe)}, and so could not be loaded again",
+                "keep to tensors, numbers, texts, lists and dicts in `position` and in state dicts",
+            )
 
-def _plain(args: Any) -> dict[str, Any]:
-    if dataclasses.is_dataclass(args) and not isinstance(args, type):
-        args = dataclasses.asdict(args)
-    return cleaned(dict(args) if isinstance(args, Mapping) else vars(args) if args else {}).values
+    def _numbers(self) -> dict[str, float]:
+        return {name: float(_detached(value)) for name, value in self.metrics.items()}
 
 
 def _checkpoint_folder(path: Path) -> Path:

@@ -58,7 +58,10 @@ class Console:
         # Saved with each checkpoint, so that they hold after resuming too.
         self._notes = checkpointer._notes
         self._events: list[tuple[int, str]] = self._notes.setdefault("events", [])
-        self._events[:] = [event for event in self._events if event[0] > checkpointer.step]
+        # Those of this very step were still to come when it was saved; but a quit has been obeyed.
+        self._events[:] = [
+            e for e in self._events if e[0] > checkpointer.step or "quit" not in e[1].lower()
+        ]
         self._started, self._evaluated = (time.monotonic(), checkpointer.step), checkpointer.step
         self._quitting: bool | None = None  # once set: whether to save
         if export_on_save:
@@ -75,6 +78,7 @@ class Console:
         due = [text for at, text in self._events if at <= step]
         self._events[:] = [event for event in self._events if event[0] > step]
         for line in (*due, *self._ranks.shared(self._inbox.lines() if self._inbox else [])):
+            self._run._is_amended = True
             self._obey(line)
         if self._eval_every and step % self._eval_every == 0 and self._evaluated != step:
             self._eval()
@@ -178,7 +182,9 @@ class Console:
         groups, scheduler = self._run._optimizer.param_groups, self._run._scheduler
         factor = rate / groups[0]["lr"] if groups[0]["lr"] else None
         for group in groups:
-            group["lr"] = rate if factor is None else group["lr"] * factor
+            for key in group.keys() & {"lr", "initial_lr", "max_lr", "min_lr"}:
+                if factor is not None or key != "min_lr":
+                    group[key] = rate if factor is None else group[key] * factor
         for each in (scheduler, *getattr(scheduler, "_schedulers", ())):
             if hasattr(each, "base_lrs"):
                 each.base_lrs = [rate if factor is None else old * factor for old in each.base_lrs]

@@ -61,6 +61,18 @@ def staged(folder: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+@contextmanager
+def staged_file(path: Path) -> Iterator[Path]:
+    draft = partial_path(path.parent)  # beside the checkpoint, where leftovers are cleared away
+    draft.mkdir()
+    try:
+        yield draft / path.name
+        _flush(draft / path.name)
+        os.replace(draft / path.name, path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
 def remove(folder: Path) -> None:
     if folder.exists():
         shutil.rmtree(folder.rename(partial_path(folder)), ignore_errors=True)

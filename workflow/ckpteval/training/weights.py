@@ -39,6 +39,21 @@ class Models:
                 'weights="merged" needs a PEFT model; for a LoRA of your own, pass a function that '
                 "returns the merged state dict"
             )
+        if self._is_peft and which in ("all", "trainable"):
+            self._require_adapter_is_all()
+
+    def _require_adapter_is_all(self) -> None:
+        adapter = sys.modules["peft"].get_peft_model_state_dict(
+            self._module, save_embedding_layers=False
+        )
+        saved = {tensor.data_ptr() for tensor in adapter.values()}
+        trained = (pair for pair in self._module.named_parameters() if pair[1].requires_grad)
+        left = [n for n, w in trained if w.data_ptr() not in saved and "prompt_encoder" not in n]
+        if left:
+            raise CheckpointError(
+                f"these weights are trained, but are no part of the adapter: {some_of(left, 4)}",
+                'list their modules in the PEFT config\'s modules_to_save, or set weights="merged"',
+            )
 
     @property
     def only_trainable(self) -> bool:
@@ -48,7 +63,7 @@ class Models:
         """What evaluation reads."""
         module: Any = self._module
         if self._is_peft and self._which in ("all", "trainable"):
-            module.save_pretrained(folder, save_embedding_layers=False)
+            module.save_pretrained(folder)
             return
         if self._which == "merged":  # on a copy: taking a merge back would round the base
             module = copy.deepcopy(module).merge_and_unload()

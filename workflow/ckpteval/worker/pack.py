@@ -130,7 +130,7 @@ class PackRunner:
 
     def _attempt(self, work: Work, checkpoint: Checkpoint, lock: Lock) -> None:
         member, planned = checkpoint.member, self._pack.tasks[work.task]
-        failure = self._failures(member).get(planned.key)
+        failure = planned.failure_among(self._failures(member), member.state)
         if failure and failure.final:
             return
         killed = Failure(
@@ -219,7 +219,8 @@ class PackRunner:
             truncated=scores.truncated,
             higher_is_better=scores.higher_is_better,
             provenance=Provenance(
-                definition=planned.settings,
+                # A command's environment may hold secrets.
+                definition={k: v for k, v in planned.settings.items() if k != "env"},
                 device=device,
                 versions=library_versions(),
                 seconds=round(seconds, 3),
@@ -259,7 +260,9 @@ def receipt_for(pack: Pack, store: Store) -> Receipt:
 def _failure_from(error: BaseException, member: Member, task: PlannedTask) -> Failure:
     if isinstance(error, UserError):
         named = f'the {task.settings["type"]} task "{task.name}" ' * isinstance(error, Unsuited)
-        return Failure(state=member.state, reason=f"{named}{error}", details=error.details)
+        return Failure(
+            state=member.state, reason=f"{named}{error}", details=error.details, limits=task.limits
+        )
     reason = f"{type(error).__name__}: {error}"[:1000]
     return Failure(
         state=member.state, reason=reason, details="".join(traceback.format_exception(error))

@@ -131,7 +131,7 @@ class Checkpoint:
     def path(self) -> Path:
         self._require_unchanged()
         self._files_exposed = True
-        self._reads |= {"other_files", "adapter"}
+        self._reads |= {"other_files", "adapter", "base_weights"}
         if self.location.parts.get("tokenizer") == self.location.path:
             self._reads |= {"tokenizer", "chat_template"}
         return Path(self.location.path)

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from ckpteval.controller.layouts.base import Candidate, Contents, Incomplete
+from ckpteval.controller.layouts.naming import series
 from ckpteval.controller.layouts.tensor_files import require_whole
 from ckpteval.controller.layouts.weight_sets import weights_of
 
@@ -19,6 +20,10 @@ class Accelerate:
     def inspect(self, candidate: Candidate, earlier: Candidate | None) -> Contents:
         contents = weights_of(candidate)
         if _LAST not in candidate.files:
+            # A plain loop may call its optimizer's file the same.
+            by_accelerate = series(candidate.path) == "checkpoint_0"
+            if not (by_accelerate or (earlier and _LAST in earlier.files)):
+                return contents.model_copy(update={"proved": False})
             raise Incomplete(f"Accelerate has not written {_LAST}, its last file")
         require_whole(f"{candidate.folder}/{_LAST}")
         return contents.model_copy(update={"proved": True})

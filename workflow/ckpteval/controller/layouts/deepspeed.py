@@ -41,8 +41,7 @@ def deepspeed_weights(candidate: Candidate) -> Contents:
     saved, rest = read_saved(f"{candidate.folder}/{models[0]}")
     fields = mapping(saved)
     ranks, is_partitioned = fields.get("dp_world_size"), "zero_pp_rank_" in models[0]
-    uses_zero = is_partitioned or bool(fields.get("param_shapes"))
-    if uses_zero and isinstance(ranks, int):
+    if (is_partitioned or optimizers) and isinstance(ranks, int):  # unneeded ones may be deleted
         have = min(len(optimizers), len(models) if is_partitioned else ranks)
         if have < ranks:
             raise Incomplete(f"only {have} of {ranks} ranks have written their files")

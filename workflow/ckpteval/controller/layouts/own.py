@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from pydantic import ValidationError
 
-from ckpteval.controller.layouts.base import Candidate, Contents, Incomplete, is_for_resuming
+from ckpteval.controller.layouts.base import Candidate, Contents, Incomplete
 from ckpteval.controller.layouts.tensor_files import numbers_among
 from ckpteval.controller.layouts.weight_sets import weights_of
 from ckpteval.formats.manifest import MANIFEST, Manifest
@@ -21,7 +21,7 @@ class OwnLayout:
         except ValidationError:
             raise Incomplete(f"{MANIFEST} is damaged") from None
         for name, size in manifest.files.items():
-            if not is_for_resuming(name) and candidate.files.get(name, (0, 0))[0] < size:
+            if candidate.files.get(name, (0, 0))[0] < size:
                 raise Incomplete(f"{name} is missing or cut off")
         known = manifest.model_dump(include={"step", "epoch", "only_trainable", "evaluate"})
         return weights_of(candidate).model_copy(

@@ -1,4 +1,4 @@
-"""The subcommands that train something to try the pipeline on."""
+"""The subcommands for a first start: a new project, and a training to try it on."""
 
 from pathlib import Path
 from typing import Annotated
@@ -23,3 +23,16 @@ def grok(
     from ckpteval.demo.grok import train
 
     train(folder, steps, save_every, keep, resume)
+
+
+@app.command()
+def init(
+    runs_dir: Annotated[
+        Path | None,
+        typer.Argument(metavar="[RUNS_DIR]", help="Default: runs, or else this folder."),
+    ] = None,
+) -> None:
+    """Look at your runs, and write a config, a Snakefile and the profiles here."""
+    from ckpteval.controller import starter
+
+    starter.init(runs_dir)

@@ -1,0 +1,48 @@
+# Relative paths start at the working directory. `ckpteval check configs/config.yaml` shows what
+# would run, and `ckpteval schema` lists every key.
+output: results
+
+checkpoints:
+  - path: $path
+    # select: {every: 1000}          # or steps, min, max, latest, log_spaced
+    # model:
+    #   base: EleutherAI/pythia-70m  # an adapter's base, or the architecture of bare weights
+    #   tokenizer: path/or/hub-id
+    #   factory: model.py:build      # build(run_args) returns your own torch.nn.Module
+
+tasks:
+  # The numbers that the trainer saved with each checkpoint.
+  trainer: {type: logged}
+
+  # Your own function.
+  weights: {type: python, function: "configs/evaluate.py:evaluate"}
+
+  # For language models. Put your validation text in the sample's place.
+  ${text}text: {type: perplexity, data: data/sample.txt}
+
+  # For runs of openai/grok.
+  ${arithmetic}arithmetic: {type: arithmetic}
+
+  # quiz:
+  #   type: multiple_choice
+  #   data: data/quiz.csv
+  #   prompt: "Question: {{ question }}\nAnswer:"
+  #   choices: ["{{ A }}", "{{ B }}", "{{ C }}", "{{ D }}"]
+  #   answer: answer                 # an index, a letter or the choice's text
+
+  # harness: {type: lm_eval, tasks: [hellaswag, arc_easy]}
+
+# The metric by which a checkpoint is the best.
+$primary
+
+# For each job. On Slurm, this is also the place for your site's settings.
+resources:
+  gpu: 1
+  mem_mb: 16000
+  runtime: 60 # minutes
+  # gpu_model: a100
+  # slurm_partition: gpu
+  # slurm_account: my-lab
+  # qos: normal
+
+# wandb: {project: my-project}

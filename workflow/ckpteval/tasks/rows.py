@@ -1,0 +1,71 @@
+"""A row of data, which knows where it came from."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from ckpteval.core.errors import UserError, some_of
+
+
+@lru_cache(maxsize=4096)
+def loosely(name: str) -> str:
+    """What "Right Answer", "right_answer" and "RightAnswer" have in common."""
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+class Fields(dict[str, Any]):
+    """A name that is not there finds the one field that differs from it in case or spaces."""
+
+    def __missing__(self, name: Any) -> Any:
+        alike = self.alike(name)
+        if len(alike) != 1:
+            raise KeyError(name)
+        return self[alike[0]]
+
+    def __contains__(self, name: Any) -> bool:
+        return super().__contains__(name) or len(self.alike(name)) == 1
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def alike(self, name: Any) -> list[str]:
+        is_name = isinstance(name, str) and bool(loosely(name))
+        return [key for key in self if is_name and loosely(str(key)) == loosely(name)]
+
+
+@dataclass
+class Row:
+    fields: dict[str, Any]
+    place: str
+
+    def __post_init__(self) -> None:
+        self.fields = Fields(self.fields)
+
+    def get(self, name: str, setting: str) -> Any:
+        """The field that a setting names."""
+        if name not in self.fields:
+            raise self.lacks(name, setting)
+        if self.fields[name] is None:
+            raise UserError(f'{self.place}: "{name}" is null', "give it a value, or remove the row")
+        return self.fields[name]
+
+    def lacks(self, name: str, setting: str) -> UserError:
+        if alike := Fields(self.fields).alike(name):
+            return UserError(
+                f'{setting} uses "{name}", which in {self.place} could be {some_of(alike)}'
+            )
+        return UserError(
+            f'{setting} uses "{name}", which {self.place} does not have',
+            f"it has: {some_of((f'{key!s:.60}' for key in self.fields), 20)}",
+        )
+
+
+def names_in_settings(settings: Iterable[Any]) -> frozenset[str]:
+    """The fields that these templates and bare names may refer to, `loosely`."""
+    names = set()
+    for text in (each for each in settings if isinstance(each, str)):
+        code = " ".join(re.findall(r"\{[{%](.*?)[%}]\}", text, re.DOTALL))
+        names |= {text, *re.findall(r"\w+", code), *re.findall(r"""["']([^"']+)["']""", code)}
+    return frozenset(filter(None, map(loosely, names)))
