@@ -15,6 +15,8 @@ from ckpteval.controller.requests import Holder, Request
 from ckpteval.controller.scan import Scan, scan
 from ckpteval.controller.status import CheckpointStatus, State, assess_all, outcomes_in, tally
 from ckpteval.controller.tables import STATUS_COLUMNS, status_rows
+from ckpteval.controller.trackers.publisher import Publisher
+from ckpteval.controller.trackers.survey import survey_all
 from ckpteval.core.errors import UserError, count, did_you_mean, some_of
 
 _LONGEST_PREVIEW = 1500
@@ -37,6 +39,7 @@ def check(project: Project) -> None:
     _print_skipped(out, found)
     print_grouped(out, statuses, State.PENDING)
     print_problems(out, found, statuses)
+    _print_owed(out, project, statuses)
     pending = sum(bool(status.tasks_in(State.PENDING)) for status in statuses)
     work = f"{count(tally(statuses)[State.PENDING], 'result')} for {count(pending, 'checkpoint')}"
     out.print(f"The config is valid. A run would compute {work}.", style="green")
@@ -57,6 +60,7 @@ def status(project: Project, *, as_json: bool) -> None:
         print_grouped(out, statuses, State.RUNNING)
         print_problems(out, found, statuses)
         _print_outlook(out, found, statuses)
+        _print_owed(out, project, statuses)
         out.print(f"Results: {totals(statuses)}.")
 
 
@@ -78,6 +82,26 @@ def request(project: Project, checkpoint: str) -> Path | None:
         raise UserError(f'there is no run "{name}"', did_you_mean(name, runs))
     Request(run=name, step=int(step)).leave(project.store)
     return project.store.metrics_file(name, int(step)) if int(step) in runs[name].steps() else None
+
+
+def publish(project: Project, *, again: bool) -> bool:
+    """Needs no turn at the output, so it works beside a watcher. Returns whether all was sent."""
+    if not project.config.trackers():
+        raise UserError(
+            f"{project.source.locate(())} names no tracker",
+            "add `wandb: {project: NAME}`, or `mlflow: {tracking_uri: URI, experiment_name: NAME}`",
+        )
+    return Publisher().publish(project, assess_all(scan(project, Hold(project.store))), again=again)
+
+
+def _print_owed(out: Console, project: Project, statuses: list[CheckpointStatus]) -> None:
+    for survey in survey_all(project, statuses).values():
+        reason = survey.tracker.switched_off()
+        out.print(f"{survey}; {reason}." if reason else f"{survey}.")
+        for advice in survey.advice():
+            out.print(advice)
+        if survey.problem:
+            out.print(f"warning: {survey.problem}", style="yellow")
 
 
 def _print_outlook(out: Console, found: Scan, statuses: list[CheckpointStatus]) -> None:

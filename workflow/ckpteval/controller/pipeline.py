@@ -14,6 +14,8 @@ from ckpteval.controller.progress import Progress
 from ckpteval.controller.project import Project, store_of
 from ckpteval.controller.session import Session
 from ckpteval.controller.status import CheckpointStatus, State, tally
+from ckpteval.controller.trackers.publisher import Publisher
+from ckpteval.controller.trackers.settings import TrackerSettings
 from ckpteval.core.errors import UserError, count, some_of, user_errors
 from ckpteval.core.records import Pack
 from ckpteval.jobs import CONFIG_VARIABLE, Jobs
@@ -130,6 +132,8 @@ class Pipeline(Jobs):
             session.publish()
             print_summary(session.scan, session.statuses, session.hold)
             session.close()
+        if not session.read_only:
+            Publisher().finish(session.project, session.statuses)
         asked = [
             status
             for status in session.statuses
@@ -161,6 +165,11 @@ def _config_source(workflow: Any, config: dict[str, Any]) -> ConfigSource:
     files = [Path(os.path.relpath(file)) for file in workflow.overwrite_configfiles or ()]
     # Jobs get a frozen plan. Were they told of the file, a bad edit would kill those still queued.
     workflow.config_settings.configfiles = []
+    # Nor may a tracker's key or password reach their command lines.
+    given = workflow.config_settings.config_args or ()
+    workflow.config_settings.config_args = [
+        each for each in given if each.partition("=")[0] not in TrackerSettings.model_fields
+    ]
     if named := os.environ.pop(CONFIG_VARIABLE, None):
         files.insert(0, Path(named))
     overrides = dict(workflow.config_settings.config)

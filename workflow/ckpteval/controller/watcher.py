@@ -12,11 +12,13 @@ from ckpteval.controller.live import LiveView
 from ckpteval.controller.project import Project
 from ckpteval.controller.session import Session
 from ckpteval.controller.status import State, tally
+from ckpteval.controller.trackers.publisher import Publisher
 from ckpteval.controller.waves import machine_for
 from ckpteval.core.errors import UserError, some_of
 from ckpteval.core.files import stamp
 
 _TICK = 0.2
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Watcher:
@@ -27,13 +29,14 @@ class Watcher:
         self._session = Session(Project.load(source), machine_for(options), read_only=False)
         self._store = self._session.store
         self._jobs = Dispatcher(self._session, options)
+        self._publisher = Publisher()
         self._signal: int | None = None
         self._problem = self._config_problem = ""
         self._last_busy = time.monotonic()
 
     def run(self) -> int:
         """Returns the exit status."""
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in _SIGNALS:
             signal.signal(number, self._on_signal)
         self._store.stop_file().unlink(missing_ok=True)
         paths = (source.path for source in self._session.project.config.checkpoints)
@@ -69,6 +72,7 @@ class Watcher:
             session.publish()
             session.tidy()
             view.update(session.statuses, len(jobs.active))
+            self._publisher.advance(session.project, session.statuses)
             self._problem = ""
         except (UserError, OSError) as error:
             if str(error) != self._problem:
@@ -140,6 +144,9 @@ class Watcher:
         session.close()
         if self._signal is not None:
             return 128 + self._signal
+        for number in _SIGNALS:  # all else is done, so they may cut the wait for a tracker short
+            signal.signal(number, signal.SIG_DFL)
+        self._publisher.finish(session.project, session.statuses)
         return int(
             bool(tally(session.statuses)[State.FAILED] or self._problem or self._jobs.setbacks)
         )

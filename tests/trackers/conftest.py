@@ -1,0 +1,83 @@
+import os
+
+import pytest
+
+from ckpteval.controller import commands
+from ckpteval.controller.project import Project
+from support.inprocess import CONFIG, evaluate
+from support.wandb_server import KEY, WandbServer, kept_at_home
+
+
+@pytest.fixture(autouse=True)
+def setenv(project, monkeypatch):
+    """Sets or removes variables, here and for the project's commands. The user's own are gone."""
+
+    def change(**variables):
+        for name, value in variables.items():
+            if value is None:
+                monkeypatch.delenv(name, raising=False)
+                project.environment.pop(name, None)
+            else:
+                monkeypatch.setenv(name, value)
+                project.environment[name] = value
+
+    change(**{name: None for name in os.environ if name.startswith(("WANDB_", "MLFLOW_"))})
+    (project.root / "home").mkdir()
+    change(**kept_at_home(project.root / "home"))
+    return change
+
+
+@pytest.fixture
+def server(setenv):
+    made = WandbServer()
+    setenv(WANDB_BASE_URL=made.url, WANDB_API_KEY=KEY)
+    yield made
+    made.stop()
+
+
+@pytest.fixture
+def arrive(project):
+    """Saves and evaluates checkpoints. Each one's value is half its step."""
+
+    def save(*steps, run="a"):
+        for step in steps:
+            project.save(step, step / 2, run)
+        evaluate()
+
+    return save
+
+
+@pytest.fixture
+def publish(capsys):
+    """`ckpteval publish` with its controller in this process. Returns what it printed."""
+
+    def run(*, again=False, succeeds=True):
+        capsys.readouterr()
+        outcome = commands.publish(Project.load(CONFIG), again=again)
+        text = capsys.readouterr().err
+        assert outcome == succeeds, text
+        assert succeeds or text.count("warning:") == 1, text
+        return text
+
+    return run
+
+
+@pytest.fixture
+def status(capsys):
+    def run():
+        capsys.readouterr()
+        commands.status(Project.load(CONFIG), as_json=False)
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def files_with(project):
+    """The files of the project, its home and its temporary folder that hold a text."""
+
+    def search(text):
+        files = (path for path in project.root.rglob("*") if path.is_file())
+        return [str(p.relative_to(project.root)) for p in files if text.encode() in p.read_bytes()]
+
+    return search
