@@ -1,4 +1,4 @@
-"""Publishing 1,000 checkpoints of 20 runs, and what a broken tracker costs. See docs/trackers.md."""
+"""Publishing a large backlog, and what a broken tracker costs. See docs/trackers.md."""
 
 import argparse
 import contextlib

@@ -25,14 +25,14 @@ class Notebook(TrackerSection):
     def connect(self, folder):
         return self
 
-    def open(self, training, target, run_id):
+    def open(self, training, target, run_id, *, known):
         with open("opened", "a") as opened:
             print(os.getpid(), file=opened)
         while Path("hang").exists():
             time.sleep(0.02)
         if training.name in self.refuses:
             raise PermissionError("open sesame is the wrong password")
-        return Entry(self.book, training, run_id, not any(e["id"] == run_id for e in self.read()))
+        return Entry(self.book, training, run_id)
 
     def read(self):
         path = Path(f"{self.book}.jsonl")
@@ -44,7 +44,6 @@ class Entry:
     book: str
     training: Training
     run_id: str
-    is_empty: bool
 
     def log(self, points):
         with open(f"{self.book}.jsonl", "a") as book:

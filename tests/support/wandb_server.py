@@ -92,6 +92,9 @@ class WandbServer:
         if operation == "RunResumeStatus":
             self.inits += 1
             return 200, {"data": {"model": {"bucket": _resume_status(self.runs.get(key))}}}
+        if operation == "CreateRunFiles":
+            files = [{"name": n, "uploadUrl": f"{self.url}/storage/{n}"} for n in given["files"]]
+            return 200, {"data": {"createRunFiles": {"uploadHeaders": [], "files": files}}}
         if operation != "UpsertBucket":
             return 200, {"data": {}}
         if key[2] in self.deleted:
@@ -151,6 +154,11 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(*server.upload(stream.groups(), body.get("files") or {}))
         operation = re.search(r"(query|mutation)\s+(\w+)", body["query"])[2]
         return self._answer(*server.query(operation, body.get("variables") or {}))
+
+    def do_PUT(self):
+        self.server.owner.paths.append(self.path)
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self._answer(200, {})
 
     def _answer(self, status, body):
         content = json.dumps(body).encode()

@@ -48,6 +48,17 @@ def arrive(project):
 
 
 @pytest.fixture
+def overflow(project):
+    """Makes a stored value infinite, as a perplexity can be and a Python task's value cannot."""
+
+    def change(value):
+        for file in project.output.rglob(".results/*/result.json"):
+            file.write_text(file.read_text().replace(f'"value": {value:.1f}', '"value": Infinity'))
+
+    return change
+
+
+@pytest.fixture
 def publish(capsys):
     """`ckpteval publish` with its controller in this process. Returns what it printed."""
 

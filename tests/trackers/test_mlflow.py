@@ -15,7 +15,7 @@ from support.project import probe_task, wait_until
 LOCAL = {"tracking_uri": "sqlite:///db/mlflow.db", "experiment_name": "e"}
 ODD = """
 def evaluate(ctx):
-    return {"pass@1": 1, "pass_1": 2, "pass#1": 3, "acc,none": 4, "ppl": float("inf")}
+    return {"pass@1": 1, "pass_1": 2, "pass#1": 3, "acc,none": 4, "ppl": 99}
 """
 
 
@@ -53,7 +53,7 @@ def start_server(project, port):
     wait_until(answers, 180)
 
 
-def test_steps_in_any_order_then_repeats_and_deletions(project, arrive, publish):
+def test_steps_in_any_order_and_a_deleted_run(project, arrive, publish):
     ranked = {"probe": probe_task() | {"higher_is_better": False}}
     project.configure(mlflow=LOCAL, tasks=ranked, primary="probe/value")
     for step in (50, 20, 30):
@@ -67,10 +67,6 @@ def test_steps_in_any_order_then_repeats_and_deletions(project, arrive, publish)
     assert sql("SELECT value FROM tags WHERE key = 'best_step'") == [("20",)]
     assert sql("SELECT substr(key, 1, 9), value FROM params") == [("lr", "50"), ("model.a_b", "2")]
 
-    shutil.rmtree(project.output / ".ckpteval")
-    assert "sent 3 values" in publish()
-    assert curve() == expected
-
     sql("UPDATE runs SET lifecycle_stage = 'deleted'")
     assert "a successor replaces the deleted run of it's" in publish()
     assert curve() == expected
@@ -78,16 +74,21 @@ def test_steps_in_any_order_then_repeats_and_deletions(project, arrive, publish)
 
 
 @pytest.mark.slow
-def test_odd_names_recomputed_results_and_a_deleted_experiment(project, arrive, publish):
+def test_odd_names_recomputed_results_and_a_deleted_experiment(project, arrive, overflow, publish):
     project.write("odd.py", ODD)
     odd = {"type": "python", "function": "odd.py:evaluate"}
     for factor in (1, 3, 1):
         project.configure(mlflow=LOCAL, tasks={"probe": probe_task(factor=factor), "t": odd})
         arrive(10)
+        overflow(99)
         publish()
         assert sql("SELECT value FROM latest_metrics WHERE key = 'probe/value'") == [(5 * factor,)]
     publish(again=True)
     assert curve() == [(10, 5), (10, 15), (10, 5)]
+    shutil.rmtree(project.output / ".ckpteval")
+    assert "sent 6 values" in publish()
+    assert curve() == [(10, 5), (10, 15), (10, 5)]
+    assert len(sql("SELECT * FROM runs")) == 1
     mapped = dict(sql("SELECT value, key FROM metrics WHERE key LIKE 't/%'"))
     assert len(set(mapped.values())) == 5
     assert (mapped[2], mapped[sys.float_info.max]) == ("t/pass_1", "t/ppl")

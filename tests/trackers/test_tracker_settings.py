@@ -82,7 +82,8 @@ def test_a_run_without_the_argument_is_held_back_alone(project, server, arrive, 
 def test_passwords_are_cut_from_messages(uri):
     tracker = Mlflow(tracking_uri=uri, experiment_name="e")
     message = explain(OSError(f"{uri} ({uri.replace('%63', 'c')}) is down"), tracker)
-    assert "ret" not in message + repr(tracker)
+    assert "ret" not in message
+    assert "s3" not in repr(tracker)
     assert message.endswith("is down")
 
 

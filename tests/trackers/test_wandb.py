@@ -3,6 +3,7 @@
 import math
 import os
 import shlex
+import shutil
 import signal
 import threading
 
@@ -33,7 +34,7 @@ def test_steps_in_any_order_across_invocations(project, server, setenv, files_wi
     server.after_rows = lambda: while_sending.append(files_with(KEY) + command_lines_with(KEY))
     for step, value in IN_ARRIVAL_ORDER:
         project.save(step, value)
-        text = project.run()
+        text = project.run() if step == 50 else evaluate() and project.ckpteval("publish")
         assert "W&B: sent 1 value of 1 run to p" in text
         assert KEY not in text
 
@@ -53,6 +54,7 @@ def test_steps_in_any_order_across_invocations(project, server, setenv, files_wi
         "best_checkpoint": "runs/a/checkpoint-20",
     }
     assert server.inits == 3
+    assert not any("storage" in path for path in server.paths)
     assert [*while_sending, files_with(KEY)] == [["configs/config.yaml"]] * 4
     assert not (project.root / "theirs").exists()
 
@@ -81,8 +83,8 @@ def test_offline_and_the_command_that_uploads_it(project, server, arrive, publis
     assert len(server.only_run().history) == 3
 
 
-def test_odd_names_and_values(project, server, arrive, publish):
-    project.write("odd.py", "evaluate = lambda ctx: {'pass@1': 1, 'a.b': 2, 'x*y': float('inf')}")
+def test_odd_names_and_values(project, server, arrive, overflow, publish):
+    project.write("odd.py", "evaluate = lambda ctx: {'pass@1': 1, 'a.b': 2, 'x*y': 3}")
     name = "l'r=1e-4; #β?" + "x" * 130
     project.write(f"runs/{name}/args.yaml", "size: S\ndata: {a: 'wandb-artifact://e/p/d:v0'}\n")
     settings = {"project": "p-{{ size }}", "entity": "team", "group": "size", "tags": "nightly"}
@@ -90,6 +92,7 @@ def test_odd_names_and_values(project, server, arrive, publish):
         wandb=settings, tasks={"t": {"type": "python", "function": "odd.py:evaluate"}}
     )
     arrive(1, run=name)
+    overflow(3)
     publish()
     run = server.only_run()
     assert [run.curve(f"t/{n}") for n in ("pass@1", "a.b", "x*y")] == [
@@ -170,7 +173,7 @@ def test_a_killed_sender_leaves_no_process_behind(project, server, arrive):
 
 
 def test_a_deleted_run_gets_a_successor(project, server, arrive, publish):
-    project.configure(wandb={"project": "p", "timeout": 6})
+    project.configure(wandb={"project": "p"})
     arrive(20)
     publish()
     deleted = server.only_run()
@@ -180,10 +183,16 @@ def test_a_deleted_run_gets_a_successor(project, server, arrive, publish):
     assert server.only_run().id == f"{deleted.id}-2"
     assert server.only_run().curve() == [(20, 10), (30, 15)]
 
-    server.runs.clear()  # as when its whole project is deleted
-    arrive(40)
+
+@pytest.mark.slow
+def test_a_deleted_run_that_the_ledger_does_not_know(project, server, arrive, publish):
+    project.configure(wandb={"project": "p"})
+    arrive(20)
     publish()
-    assert server.only_run().curve() == [(20, 10), (30, 15), (40, 20)]
+    server.delete(server.only_run())
+    shutil.rmtree(project.output / ".ckpteval")
+    assert "a successor replaces" in publish()
+    assert server.only_run().curve() == [(20, 10)]
 
 
 def test_the_users_mode_and_server(project, server, setenv, arrive, publish, status):

@@ -65,14 +65,10 @@ class Target:
 
 
 class RunDeleted(Exception):
-    """The run was deleted, and its id cannot be used again."""
+    """The tracker no longer has the run, so a successor must be sent everything."""
 
 
 class RemoteRun(Protocol):
-    @property
-    def is_empty(self) -> bool:
-        """Whether the tracker was found to have no point of this run."""
-
     def log(self, points: Sequence[Point]) -> None:
         """Add these, whatever steps it has. The points of one step come in one call."""
 
@@ -81,8 +77,8 @@ class RemoteRun(Protocol):
 
 
 class Client(Protocol):
-    def open(self, training: Training, target: Target, run_id: str) -> RemoteRun:
-        """Find the run, or create it. May raise `RunDeleted`."""
+    def open(self, training: Training, target: Target, run_id: str, *, known: bool) -> RemoteRun:
+        """Find the run, or create it. If one that is `known` is not there, raise `RunDeleted`."""
 
 
 class Tracker(Protocol):

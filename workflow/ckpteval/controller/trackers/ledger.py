@@ -25,7 +25,7 @@ class Account(BaseModel):
     unconfirmed: set[str] = set()
     """Those of them that the tracker may not have."""
     described: str = ""
-    """A digest of the labels, arguments and summary that the tracker has."""
+    """A digest of the labels, arguments and summary that the tracker has; empty at first."""
     attempts: int = 0
     """Since the last success. Runs with the fewest go first, so that none blocks the others."""
 

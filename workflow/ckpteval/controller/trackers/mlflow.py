@@ -15,6 +15,7 @@ from pydantic import AfterValidator, Field, SecretStr, model_validator
 from ckpteval.controller.run_args import flattened
 from ckpteval.controller.trackers.base import (
     Point,
+    RunDeleted,
     Secret,
     Target,
     TrackerSection,
@@ -155,12 +156,13 @@ class _Client:
             )
         return str(experiment.experiment_id)
 
-    def open(self, training: Training, target: Target, run_id: str) -> "_Run":
-        """A deleted run is not found, so its successor is simply the next with that tag."""
+    def open(self, training: Training, target: Target, run_id: str, *, known: bool) -> "_Run":
         experiment, tags = self._experiment_id, {ID_TAG: run_id, "ckpteval.run": training.name}
         found = self.api.search_runs([experiment], f"tags.`{ID_TAG}` = '{run_id}'", max_results=1)
         if found:
             return _Run(self, found[0], training)
+        if known:
+            raise RunDeleted
         created = self.api.create_run(experiment, tags=tags, run_name=target.labels["name"])
         return _Run(self, created, training)
 
@@ -169,7 +171,6 @@ class _Run:
     def __init__(self, client: _Client, run: Any, training: Training) -> None:
         self._api, self._entities = client.api, client.mlflow.entities
         self._run, self._id, self._training = run, run.info.run_id, training
-        self.is_empty = not run.data.metrics
 
     def log(self, points: Sequence[Point]) -> None:
         """A database drops a point that it has with the same time, so a repeat does no harm."""

@@ -8,8 +8,6 @@ from pydantic import AfterValidator
 
 from ckpteval.controller.trackers.base import Training
 from ckpteval.core.digest import digest
-from ckpteval.tasks.data import Row
-from ckpteval.tasks.templates import render
 
 _URI = re.compile(r"(?P<scheme>[^:/]*://)((?P<user>.*)@)?(?P<place>[^?]*)(\?(?P<query>.*))?", re.S)
 
@@ -30,6 +28,9 @@ def is_constant(template: str) -> bool:
 
 
 def fill(template: str, training: Training, setting: str) -> str:
+    from ckpteval.tasks.data import Row  # the tasks take a third of a sender's start
+    from ckpteval.tasks.templates import render
+
     if is_constant(template):  # `render` would take a bare word for an argument's name
         return template.strip()
     fields = training.arguments | {"run": training.name, "run_args": training.arguments}

@@ -147,6 +147,8 @@ class Publisher:
                 failed.add(name)
                 if not channel.failures:
                     warn(_failure(sending, project))
+                elif wait:
+                    announce(f"{sending.order.tracker.TITLE} still fails; the rest stays owed")
             channel.failures = channel.failures + 1 if name in failed else 0
             pause = min(poll * 2 ** min(channel.failures, 20), _LONGEST_PAUSE)
             channel.sending, channel.not_before = None, time.monotonic() + pause

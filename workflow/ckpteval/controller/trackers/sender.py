@@ -89,16 +89,14 @@ class Sender:
         account.attempts += 1
         self._ledger.save(page)
 
+        was_deleted, known = False, bool(account.described)
         try:
-            remote, was_deleted = client.open(training, target, page.id_in(account)), False
+            remote = client.open(training, target, page.id_in(account), known=known)
         except RunDeleted:
-            account = page.succeed(target)
+            was_deleted, account = True, page.succeed(target)
             self._ledger.save(page)
             self._note_progress()
-            remote, was_deleted = client.open(training, target, page.id_in(account)), True
-        if remote.is_empty and account.offered.keys() - account.unconfirmed:
-            was_deleted = True
-            account.doubt_everything()
+            remote = client.open(training, target, page.id_in(account), known=False)
 
         points = account.owed(training.points)
         account.offer(points)

@@ -39,6 +39,7 @@ from ckpteval.core.settings import Strings
 AXIS = "checkpoint_step"
 
 _LONGEST_NAME, _LONGEST_TAG = 128, 64
+_NO_SUCH_RUN = re.compile("previously created and deleted|has not been initialized")
 
 # Whatever else starts with WANDB_ may be a trainer's or a sweep's, and would outrank our settings.
 _HONOURED = re.compile(
@@ -181,11 +182,11 @@ class _Client:
             os.environ.pop("WANDB_IDENTITY_TOKEN_FILE", None)
             os.environ["WANDB_API_KEY"] = settings.key.get_secret_value()
 
-    def open(self, training: Training, target: Target, run_id: str) -> "_Run":
+    def open(self, training: Training, target: Target, run_id: str, *, known: bool) -> "_Run":
         try:
             run = self.wandb.init(
                 id=run_id,
-                resume="allow",
+                resume="must" if known and not self.offline else "allow",
                 reinit="create_new",
                 project=target.address["project"],
                 entity=target.address["entity"] or None,
@@ -196,8 +197,8 @@ class _Client:
                 # It retries until then, and only then says what went wrong.
                 settings=self.wandb.Settings(init_timeout=self.timeout / 2),
             )
-        except self.wandb.errors.CommError as error:
-            if "previously created and deleted" in str(error):
+        except self.wandb.errors.Error as error:
+            if _NO_SUCH_RUN.search(str(error)):
                 raise RunDeleted(f"the run {run_id} was deleted") from None
             raise
         return _Run(self, run, training)
@@ -206,7 +207,6 @@ class _Client:
 class _Run:
     def __init__(self, client: _Client, run: Any, training: Training) -> None:
         self._client, self._run, self._training = client, run, training
-        self.is_empty = not client.offline and run.step == 0
         self._newest = {k: v for point in training.points for k, v in point.values.items()}
         # W&B drops a `step=` that is lower than an earlier one, so ours is a value like the others.
         # Each init replaces the definitions, also of metrics that it does not log.
