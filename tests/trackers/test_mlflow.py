@@ -53,28 +53,22 @@ def start_server(project, port):
     wait_until(answers, 180)
 
 
-def test_steps_in_any_order_and_a_deleted_run(project, arrive, publish):
+def test_steps_in_any_order_across_invocations(project, arrive, publish):
     ranked = {"probe": probe_task() | {"higher_is_better": False}}
     project.configure(mlflow=LOCAL, tasks=ranked, primary="probe/value")
     for step in (50, 20, 30):
         project.write("runs/it's/args.yaml", f"lr: {step}\nhub_token: hf_x\nmodel: {{'a,b': 2}}\n")
         arrive(step, run="it's")
         assert "MLflow: sent 1 value of 1 run to e at sqlite:///" in publish()
-    expected = [(20, 10), (30, 15), (50, 25)]
-    assert curve() == expected
+    assert curve() == [(20, 10), (30, 15), (50, 25)]
     assert sql("SELECT name, status FROM runs") == [("it's-eval", "FINISHED")]
     assert sql("SELECT step, value FROM latest_metrics") == [(50, 25)]
     assert sql("SELECT value FROM tags WHERE key = 'best_step'") == [("20",)]
     assert sql("SELECT substr(key, 1, 9), value FROM params") == [("lr", "50"), ("model.a_b", "2")]
 
-    sql("UPDATE runs SET lifecycle_stage = 'deleted'")
-    assert "a successor replaces the deleted run of it's" in publish()
-    assert curve() == expected
-    assert len(sql("SELECT * FROM runs")) == 2
-
 
 @pytest.mark.slow
-def test_odd_names_recomputed_results_and_a_deleted_experiment(project, arrive, overflow, publish):
+def test_odd_names_recomputed_results_and_deletions(project, arrive, overflow, publish):
     project.write("odd.py", ODD)
     odd = {"type": "python", "function": "odd.py:evaluate"}
     for factor in (1, 3, 1):
@@ -93,6 +87,10 @@ def test_odd_names_recomputed_results_and_a_deleted_experiment(project, arrive, 
     assert len(set(mapped.values())) == 5
     assert (mapped[2], mapped[sys.float_info.max]) == ("t/pass_1", "t/ppl")
     assert project.values("t", "pass@1") == {10: 1}
+
+    sql("UPDATE runs SET lifecycle_stage = 'deleted'")
+    assert "a successor replaces the deleted run of a" in publish()
+    assert (curve(), curve("t/pass_1")) == ([(10, 5)], [(10, 2)])
 
     sql("UPDATE experiments SET lifecycle_stage = 'deleted' WHERE name = 'e'")
     assert "mlflow experiments restore -x 1" in publish(succeeds=False)

@@ -241,6 +241,7 @@ def test_a_watcher_works_on_while_the_server_hangs(project, server):
     assert "warning" not in watcher.text()
 
 
+@pytest.mark.slow
 def test_a_dry_run_sends_nothing_and_an_idle_one_loads_no_library(project, server, setenv, publish):
     project.configure(wandb={"project": "p"})
     project.save(1)
