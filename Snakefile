@@ -12,6 +12,7 @@ rule all:
     default_target: True
     input:
         pipeline.targets,
+        attachments,
     log:
         store.log_file("all"),
     localrule: True

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shutil
 import statistics
 import struct
 import subprocess
@@ -12,11 +13,20 @@ from pathlib import Path
 
 import psutil
 
+from browser import open_report
 from measure import Verdicts, ckpteval, describe_machine, measure, write_config
 
 TASKS = {"free": {"type": "python", "function": "free.py:evaluate"}}
 HEADER = json.dumps({"w": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}).encode()
 CHECKPOINTS_PER_RUN = 500
+SCORED = """
+import numpy as np
+
+def evaluate(ctx):
+    noise = np.random.default_rng([ctx.step, *ctx.run.encode()]).normal(size=(5, 200))
+    right = {f"acc_{i}": noise[i] < ctx.step / 500 for i in range(3)}
+    return right | {f"loss_{i}": 3 + noise[i] / 3 - ctx.step / 500 for i in (3, 4)}
+"""
 
 
 def save(runs, number):
@@ -34,11 +44,30 @@ def rows_in(output):
     return table.read_bytes().count(b"\n") - 1 if table.exists() else 0
 
 
-def case_backlog(folder, verdicts):
+def empty_workflow_seconds(folder):
     (folder / "Snakefile").write_text("rule all:\n    input: []\n")
     command = [sys.executable, "-m", "snakemake", "--cores", "2"]
     empty = statistics.median(measure(command, folder).seconds for _ in range(3))
     (folder / "Snakefile").unlink()
+    return empty
+
+
+def judge_rerun(folder, config, empty, verdicts):
+    again = sorted(
+        (measure(ckpteval("run", config, "--cores", "2"), folder) for _ in range(3)),
+        key=lambda m: m.seconds,
+    )[1]
+    verdicts.at_most(
+        "nothing to do at 10,000 / an empty workflow",
+        again.seconds / empty,
+        5,
+        f"{again.seconds:.1f} s / {empty:.1f} s",
+    )
+    verdicts.at_most("  its peak memory, MB", again.peak_mb, 500)
+
+
+def case_backlog(folder, verdicts):
+    empty = empty_workflow_seconds(folder)
     seconds = {}
     for size in (1000, 10_000):
         for number in range(size):
@@ -49,10 +78,6 @@ def case_backlog(folder, verdicts):
         seconds[size] = measure(ckpteval("run", config, "--cores", "2"), folder).seconds
         if rows_in(folder / f"out{size}") != size:
             sys.exit(f"one command left some of {size} checkpoints without a result")
-    again = sorted(
-        (measure(ckpteval("run", config, "--cores", "2"), folder) for _ in range(3)),
-        key=lambda m: m.seconds,
-    )[1]
     large = seconds[10_000]
     verdicts.at_most(
         "10,000 checkpoints / 1,000",
@@ -66,13 +91,36 @@ def case_backlog(folder, verdicts):
         200,
         f"{large:.1f} s / {empty:.1f} s",
     )
-    verdicts.at_most(
-        "nothing to do at 10,000 / an empty workflow",
-        again.seconds / empty,
-        5,
-        f"{again.seconds:.1f} s / {empty:.1f} s",
+    judge_rerun(folder, config, empty, verdicts)
+
+
+def case_report(folder, verdicts):
+    """With five metrics of 200 examples each, so that every checkpoint is tested and drawn."""
+    (folder / "scored.py").write_text(SCORED)
+    for number in range(10_000):
+        save(folder / "sweep", number)
+    tasks = {"scored": {"type": "python", "function": "scored.py:evaluate"}}
+    config = write_config(
+        folder, "scored", checkpoints=["sweep/*/checkpoint-*"], tasks=tasks, primary="scored/acc_0"
     )
-    verdicts.at_most("  its peak memory, MB", again.peak_mb, 500)
+    run, report = ckpteval("run", config, "--cores", "2"), folder / "scored/report.html"
+    measure(run, folder)
+    print("with 50,000 values that have per-example scores:")
+    judge_rerun(folder, config, empty_workflow_seconds(folder), verdicts)
+    report.unlink()
+    print(f"a rerun that builds the report again: {measure(run, folder).seconds:.1f} s")
+    shutil.rmtree(folder / "scored/.ckpteval/cache")
+    print(f"a rerun that also makes every test again: {measure(run, folder).seconds:.1f} s")
+    verdicts.at_most("report.html, MB", report.stat().st_size / 1e6, 15)
+    if not shutil.which("chromium"):
+        print("chromium is not on PATH, so the report was not opened")
+        return
+    with open_report(report) as (load, troubles):
+        started = time.perf_counter()
+        page = load()
+        page.screenshot()
+        seconds, lines = time.perf_counter() - started, page.locator(".series").count()
+    verdicts.at_most("  its errors", len(troubles), 0, f"{lines} curves drawn in {seconds:.1f} s")
 
 
 def case_watch(folder, verdicts):
@@ -122,7 +170,7 @@ def case_watch(folder, verdicts):
 
 
 def main():
-    cases = {"backlog": case_backlog, "watch": case_watch}
+    cases = {"backlog": case_backlog, "report": case_report, "watch": case_watch}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
     chosen, verdicts = parser.parse_args().cases, Verdicts()

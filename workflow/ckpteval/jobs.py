@@ -64,6 +64,13 @@ class Jobs:
     def receipts(self, wildcards: Any) -> list[str]:
         return []
 
+    def attachments(self) -> list[str]:
+        """For `snakemake --report`. A run rewrites the report, so there it must be no input."""
+        report = self.store.report_file()
+        return (
+            [str(report)] if self._workflow.execution_settings is None and report.exists() else []
+        )
+
     def start(self) -> None:
         pass
 

@@ -4,6 +4,9 @@ pipeline = connect(workflow, config)
 store = pipeline.store
 
 
+include: "common.smk"
+
+
 wildcard_constraints:
     job=r"[0-9a-f-]+",
     step=r"\d+",

@@ -1,1 +1,99 @@
 """The subcommands that answer questions about the results."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ckpteval.cli.app import PASS_ON, ConfigFile, app, load_project
+
+_CHECKPOINT = "RUN@STEP, RUN@best, RUN@latest or a reference's name."
+
+RunName = Annotated[str, typer.Option("--run", metavar="RUN", help="The run's name in the tables.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def compare(
+    config: ConfigFile,
+    a: Annotated[str, typer.Argument(metavar="A", help=_CHECKPOINT)],
+    b: Annotated[str, typer.Argument(metavar="B", help=_CHECKPOINT)],
+    tasks: Annotated[
+        list[str] | None,
+        typer.Option("--task", metavar="TASK", help="Only this task. It may be repeated."),
+    ] = None,
+    flips: Annotated[
+        bool, typer.Option("--flips", help="Show examples that only one of the two gets right.")
+    ] = False,
+    limit: Annotated[
+        int, typer.Option(min=1, metavar="N", help="With --flips: the most per metric, each way.")
+    ] = 5,
+    as_json: AsJson = False,
+) -> None:
+    """Test whether two checkpoints differ on the same examples. Differences are B less A."""
+    from ckpteval.controller.analysis.compare import compare
+
+    compare(load_project(config), (a, b), tasks or [], as_json=as_json, flips=limit * flips)
+
+
+@app.command()
+def export(
+    config: ConfigFile,
+    file: Annotated[Path, typer.Argument(metavar="OUT.npz", help="The file to write.")],
+    run: RunName,
+    task: Annotated[str, typer.Option("--task", metavar="TASK", help="The task's name.")],
+    metric: Annotated[str, typer.Option("--metric", metavar="METRIC", help="The metric's name.")],
+) -> None:
+    """Write a metric's per-example scores as a matrix of checkpoints by examples."""
+    from ckpteval.controller.analysis.export import export
+
+    print(f"Wrote {file}: {export(load_project(config), run, f'{task}/{metric}', file)}.")
+
+
+@app.command(context_settings=PASS_ON)
+def bisect(
+    context: typer.Context,
+    config: ConfigFile,
+    run: RunName,
+    metric: Annotated[str, typer.Option(metavar="TASK/METRIC", help="The metric to follow.")],
+    threshold: Annotated[float, typer.Option(metavar="X", help="The value that it crosses.")],
+    first: Annotated[int, typer.Option("--from", metavar="STEP", help="Search from here.")] = 0,
+    last: Annotated[
+        int | None, typer.Option("--to", metavar="STEP", help="Search up to here.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find where a metric crosses a value, by evaluating about log2(n) of a run's checkpoints.
+
+    It assumes one crossing. Other options go to Snakemake, as for `run`.
+    """
+    from ckpteval.controller.analysis.bisection import Question, bisect
+
+    question = Question(run, metric, threshold, first, last)
+    bisect(load_project(config), question, context.args, as_json=as_json)
+
+
+@app.command()
+def plot(
+    config: ConfigFile,
+    file: Annotated[Path, typer.Argument(metavar="OUT", help="A .png, .svg or .pdf file.")],
+    metric: Annotated[
+        str | None, typer.Option(metavar="TASK/METRIC", help="Default: the config's `primary`.")
+    ] = None,
+    runs: Annotated[
+        list[str] | None,
+        typer.Option("--run", metavar="RUN", help="Only this run. It may be repeated."),
+    ] = None,
+    by_setting: Annotated[
+        bool, typer.Option("--by-setting", help="Mean and standard deviation over the seeds.")
+    ] = False,
+    log_steps: Annotated[bool, typer.Option("--log-steps", help="Steps on a log scale.")] = False,
+    log_values: Annotated[
+        bool, typer.Option("--log-values", help="Values on a log scale.")
+    ] = False,
+) -> None:
+    """Draw a metric against the step, with its 95% interval, as a figure."""
+    from ckpteval.controller.report.plot import Look, plot
+
+    plot(load_project(config), file, metric, runs or [], Look(log_steps, log_values, by_setting))
+    print(f"Wrote {file}.")

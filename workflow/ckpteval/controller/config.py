@@ -15,6 +15,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
+from ckpteval.controller.analysis.directions import Direction, direction_of
 from ckpteval.controller.sources import AnySource, Source
 from ckpteval.controller.trackers.settings import TrackerSettings
 from ckpteval.core.errors import did_you_mean
@@ -22,16 +23,10 @@ from ckpteval.core.settings import (
     Resources,
     Seconds,
     Settings,
+    Strings,
 )
 from ckpteval.tasks import TASK_TYPES
 from ckpteval.tasks.base import Task
-
-_LOWER_IS_BETTER = re.compile(
-    r"(^|[\W_])(loss|perplexity|ppl|nll|bits_per_byte|bpb|wer|cer|error|err|r?mse|mae)($|[\W_])"
-)
-_HIGHER_IS_BETTER = re.compile(
-    r"(^|[\W_])(acc|accuracy|exact_match|f1|rouge\w*|bleu|chrf|recall|precision|auc)($|[\W_])"
-)
 
 
 class HoldSettings(Settings):
@@ -49,6 +44,11 @@ class HoldSettings(Settings):
 class WatchSettings(Settings):
     poll: Annotated[Seconds, Field(gt=0)] = 10
     """Seconds between looks at the runs. Keep it under half the time between two saves."""
+
+
+class ReportSettings(Settings):
+    samples: bool = True
+    """False keeps prompts, targets and generated text out of report.html."""
 
 
 def _sources(value: Any) -> Any:
@@ -91,6 +91,9 @@ class Config(TrackerSettings):
     tasks: Annotated[dict[str, AnyTask], Field(min_length=1)]
     primary: str | None = None
     """The task/metric by which a checkpoint is the best."""
+    group_by: Strings | None = None
+    """Runs that agree on these columns of runs.csv are one setting. Default: all but the seed."""
+    report: ReportSettings = Field(default_factory=ReportSettings)
     resources: Resources = Field(default_factory=Resources)
     hold: HoldSettings = Field(default_factory=HoldSettings)
     watch: WatchSettings = Field(default_factory=WatchSettings)
@@ -110,13 +113,13 @@ class Config(TrackerSettings):
         for index, source in enumerate(self.checkpoints):
             for name in source.tasks or ():
                 self._require_task(name, ("checkpoints", index, "tasks"))
-        if self.primary is not None:
-            task, _, metric = self.primary.partition("/")
-            self._require_task(task, ("primary",))
-            known = self.tasks[task].metric_names()
-            if not metric or (known is not None and metric not in known):
-                hint = did_you_mean(metric, known) if known else "write it as task/metric"
-                raise _at(("primary",), f'task "{task}" has no metric "{metric}"; {hint}')
+        for name, task in self.tasks.items():
+            stated = task.higher_is_better if task.type != "lm_eval" else None
+            for metric in stated if isinstance(stated, dict) else ():
+                if problem := self.why_no_metric(f"{name}/{metric}"):
+                    raise _at(("tasks", name, "higher_is_better"), problem)
+        if self.primary is not None and (problem := self.why_no_metric(self.primary)):
+            raise _at(("primary",), problem)
         if self.hold.keep_best and self.primary_sign() is None:
             needs = "`higher_is_better` on the primary task" if self.primary else "`primary`"
             raise _at(("hold", "keep_best"), f"to tell which is best, it needs {needs}")
@@ -139,11 +142,36 @@ class Config(TrackerSettings):
         if self.primary is None:
             return None
         task, _, metric = self.primary.partition("/")
-        stated = self.tasks[task].higher_is_better
-        if (stated := stated.get(metric) if isinstance(stated, dict) else stated) is not None:
-            return 1 if stated else -1
-        lower, higher = (p.search(metric.lower()) for p in (_LOWER_IS_BETTER, _HIGHER_IS_BETTER))
-        return None if bool(lower) == bool(higher) else 1 if higher else -1
+        direction = self.direction(task, metric)
+        return direction.sign if direction else None
+
+    def task_behind(self, shown: str) -> str:
+        """The config's name for a table's task: `h.arc_easy` is part of the lm_eval task `h`."""
+        harnesses = (name for name, task in self.tasks.items() if task.type == "lm_eval")
+        owners = (
+            name for name in harnesses if shown.startswith(f"{name}.") and shown != f"{name}."
+        )
+        return shown if shown in self.tasks else max(owners, key=len, default=shown)
+
+    def direction(self, task: str, metric: str, told: bool | None = None) -> Direction | None:
+        """For a task and metric as the tables name them. `told` is what a result says of it."""
+        owner = self.task_behind(task)
+        stored = metric if owner == task else f"{task[len(owner) + 1 :]}/{metric}"
+        return direction_of(self.tasks[owner], stored, told)
+
+    def why_no_metric(self, name: str) -> str | None:
+        """None unless it is plain that the tables will never have this task/metric."""
+        task, _, metric = name.partition("/")
+        owner = self.task_behind(task)
+        if owner not in self.tasks:
+            return f'there is no task "{task}"; {did_you_mean(task, self.tasks)}'
+        if owner == task and self.tasks[task].type == "lm_eval":
+            return f"name one of the harness's tasks, as in {task}.arc_easy/acc"
+        known = self.tasks[task].metric_names() if owner == task else None
+        if not metric or (known is not None and metric not in known):
+            hint = did_you_mean(metric, known) if known else "write it as task/metric"
+            return f'task "{task}" has no metric "{metric}"; {hint}'
+        return None
 
 
 def _at(place: tuple[str | int, ...], problem: str) -> PydanticCustomError:

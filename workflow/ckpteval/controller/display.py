@@ -12,17 +12,20 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ckpteval.controller.analysis.curves import Curve
+from ckpteval.controller.analysis.directions import Direction
+from ckpteval.controller.config import Config
 from ckpteval.controller.hold import Hold
-from ckpteval.controller.project import Project
 from ckpteval.controller.retention import best_checkpoints
 from ckpteval.controller.scan import Scan
 from ckpteval.controller.status import CheckpointStatus, State, outcomes_in, tally
-from ckpteval.controller.tables import values_of
-from ckpteval.core.errors import count, some_of
+from ckpteval.controller.tables import arguments_of, curves_of, trained_and_references, values_of
+from ckpteval.core.errors import count, did_you_mean, some_of
 from ckpteval.core.files import read_if_present
 from ckpteval.core.store import PROBLEMS
 
 _COLOURS = {State.FAILED: "red", State.LOST: "yellow", State.STALE: "yellow", State.DONE: "green"}
+_TABLES = ("summary", "metrics", "best", "leaderboard", "references", "status", "stale")
 _COLUMNS = 4
 _MOST_ROWS = 40
 _MOST_REASONS = 8
@@ -81,18 +84,23 @@ def activity(statuses: list[CheckpointStatus]) -> str:
 def print_summary(scan: Scan, statuses: list[CheckpointStatus], hold: Hold) -> None:
     """The end of a run: the newest results, what went wrong, and where the tables are."""
     out = console(stderr=True)
-    store = scan.project.store
-    if newest := _newest(statuses):
+    store, config = scan.project.store, scan.project.config
+    trained, _ = trained_and_references(statuses)
+    if newest := _newest(trained):
         out.print()
         out.print(_results_table(newest))
-    _print_best(out, scan.project, statuses)
-    if kept := sorted(best_checkpoints(scan.project.config, statuses) & hold.keys()):
+    curves = curves_of(config, trained)
+    _print_best(out, config, curves)
+    _print_directions(out, curves)
+    if kept := sorted(best_checkpoints(config, statuses) & hold.keys()):
         out.print(f"Kept as best: {some_of(map(hold.folder, kept))}")
     out.print()
     print_problems(out, scan, statuses)
     out.print(f"Results: {totals(statuses)}.")
-    tables = (store.table_file(name) for name in ("summary", "metrics", "status", "stale"))
+    tables = map(store.table_file, _TABLES)
     out.print(f"Tables: {', '.join(str(table) for table in tables if table.exists())}")
+    if store.report_file().exists():
+        out.print(f"Report: {store.report_file()}")
 
 
 def runs_table(statuses: list[CheckpointStatus], most: int | None = None) -> Table:
@@ -115,6 +123,7 @@ def print_problems(out: Console, scan: Scan, statuses: list[CheckpointStatus]) -
     store = scan.project.store
     for text in scan.warnings:
         out.print(f"warning: {text}", style="yellow")
+    _print_unknown_arguments(out, scan)
     for state in (State.INCOMPLETE, State.LOST, State.STALE, State.FAILED):
         print_grouped(out, statuses, state)
     cut = defaultdict(list)
@@ -171,11 +180,35 @@ def _results_table(statuses: list[CheckpointStatus]) -> Table:
     return table
 
 
-def _print_best(out: Console, project: Project, statuses: list[CheckpointStatus]) -> None:
-    primary, sign = project.config.primary, project.config.primary_sign()
-    scored = [(v[primary], s) for s in statuses if primary and primary in (v := values_of(s))]
-    if scored and sign:
-        value, best = max(scored, key=lambda pair: sign * pair[0])
-        out.print(f"\nBest {primary}: {value:.4g} at {best.label}")
-    elif scored:
-        out.print(f"\nSet `higher_is_better` on its task to rank checkpoints by {primary}.")
+def _print_best(out: Console, config: Config, curves: list[Curve]) -> None:
+    primary = [curve for curve in curves if curve.name == config.primary]
+    ranked = [(c.direction.sign, c.best, c.run) for c in primary if c.direction and c.best]
+    if ranked:
+        _, best, run = max(ranked, key=lambda each: each[0] * each[1].value)
+        out.print(f"\nBest {config.primary}: {best.value:.4g} at {run}@{best.step}")
+    elif primary:
+        out.print(f"\nSet `higher_is_better` on its task to rank checkpoints by {config.primary}.")
+    elif config.primary and curves:
+        hint = did_you_mean(config.primary, {curve.name for curve in curves})
+        out.print(f"\nNo checkpoint has the primary metric {config.primary} yet; {hint}")
+
+
+def _print_directions(out: Console, curves: list[Curve]) -> None:
+    """What best.csv took for granted, and what it had to leave out."""
+    names: dict[Direction | None, dict[str, None]] = defaultdict(dict)
+    for curve in curves:
+        names[curve.direction][curve.name] = None
+    for direction, each in names.items():
+        if direction is None:
+            out.print(f"Not in best.csv until `higher_is_better` is set: {some_of(each)}")
+        elif direction.inferred:
+            out.print(f"Going by the name, {direction} for {some_of(each)}")
+
+
+def _print_unknown_arguments(out: Console, scan: Scan) -> None:
+    if names := scan.project.config.group_by:
+        known = {"run"}.union(*arguments_of(scan).values())
+        for name in names:
+            if name not in known:
+                problem = f'group_by: no run has the argument "{name}"; {did_you_mean(name, known)}'
+                out.print(f"warning: {problem}", style="yellow")

@@ -71,7 +71,8 @@ def best_checkpoints(config: Config, statuses: list[CheckpointStatus]) -> set[Ke
         return set()
     ranked = defaultdict(list)
     for status in statuses:
-        if status.run.is_readable(status.step) and primary in (values := values_of(status)):
+        may_keep = status.run.is_readable(status.step) and not status.run.is_reference
+        if may_keep and primary in (values := values_of(status)):
             ranked[status.run.name].append((-sign * values[primary], status.step))
     return {
         (run, step)

@@ -1,12 +1,23 @@
 """The CSV tables. They are a view of the result files, and can always be built again."""
 
-from collections.abc import Iterator, Sequence
+import csv
+import io
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from ckpteval import __version__
+from ckpteval.controller.analysis.curves import Curve, Point, identity
+from ckpteval.controller.analysis.findings import BEST_COLUMNS, LEADERBOARD_COLUMNS, Findings
+from ckpteval.controller.analysis.seeds import Arguments, settings_of
+from ckpteval.controller.analysis.verdicts import judge
+from ckpteval.controller.config import Config
+from ckpteval.controller.report import page
 from ckpteval.controller.run_args import flattened
 from ckpteval.controller.scan import Scan
 from ckpteval.controller.status import CheckpointStatus, State
-from ckpteval.core.files import write_if_changed
+from ckpteval.core.digest import digest
+from ckpteval.core.files import read_if_present, stamp, write_if_changed
+from ckpteval.core.records import Metric, Result
 from ckpteval.core.store import Store
 
 METRIC_COLUMNS = (
@@ -14,20 +25,66 @@ METRIC_COLUMNS = (
     *("stderr", "ci_low", "ci_high", "n", "dtype", "checkpoint"),
 )
 STATUS_COLUMNS = ("run", "step", "task", "state", "reason", "checkpoint")
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 Row = tuple[Any, ...]
 
 
 def write_tables(scan: Scan, statuses: list[CheckpointStatus]) -> None:
-    store = scan.project.store
-    _write(store, "runs", *_runs(scan))
-    _write(store, "metrics", METRIC_COLUMNS, list(_metric_rows(statuses, State.DONE)))
-    _write(store, "summary", *_summary(statuses))
-    _write(store, "status", STATUS_COLUMNS, list(status_rows(statuses)))
-    if stale := list(_metric_rows(statuses, State.STALE)):
-        _write(store, "stale", (*METRIC_COLUMNS, "reason"), stale)
-    else:
-        store.table_file("stale").unlink(missing_ok=True)
+    """Every table, and the report."""
+    store, arguments = scan.project.store, arguments_of(scan)
+    trained, references = trained_and_references(statuses)
+    _write(store, "runs", *_runs(arguments))
+    _write(store, "metrics", METRIC_COLUMNS, _metric_rows(trained, State.DONE))
+    _write(store, "summary", *_summary(trained))
+    _write(store, "status", STATUS_COLUMNS, status_rows(statuses))
+    _write_if_any(store, "stale", (*METRIC_COLUMNS, "reason"), _metric_rows(statuses, State.STALE))
+    _write_if_any(store, "references", METRIC_COLUMNS, _metric_rows(references, State.DONE))
+    _write_findings(scan, statuses, arguments)
+
+
+def metrics_of(
+    status: CheckpointStatus, state: State = State.DONE
+) -> Iterator[tuple[str, str, Metric, Result]]:
+    """Each metric, after the names of task and metric that the tables give it."""
+    for task, result in status.results(state).items():
+        has_subtasks = result.provenance.definition.get("type") == "lm_eval"
+        for name, metric in result.metrics.items():
+            if has_subtasks and "/" in name:
+                subtask, _, rest = name.partition("/")
+                yield f"{task}.{subtask}", rest, metric, result
+            else:
+                yield task, name, metric, result
+
+
+def values_of(status: CheckpointStatus) -> dict[str, float]:
+    """The checkpoint's current metrics, as task/metric."""
+    return {f"{task}/{name}": metric.value for task, name, metric, _ in metrics_of(status)}
+
+
+def curves_of(config: Config, statuses: Iterable[CheckpointStatus]) -> list[Curve]:
+    curves: dict[tuple[str, str, str], Curve] = {}
+    for status in statuses:
+        run = status.run.name
+        for task, name, metric, result in metrics_of(status):
+            point = Point(status.step, status.epoch, metric, result)
+            if (run, task, name) not in curves:
+                told = result.higher_is_better.get(point.stored_name)
+                curves[run, task, name] = Curve(run, task, name, config.direction(task, name, told))
+            curves[run, task, name].points.append(point)
+    return list(curves.values())
+
+
+def trained_and_references(
+    statuses: list[CheckpointStatus],
+) -> tuple[list[CheckpointStatus], list[CheckpointStatus]]:
+    trained = [status for status in statuses if not status.run.is_reference]
+    return trained, [status for status in statuses if status.run.is_reference]
+
+
+def arguments_of(scan: Scan) -> Arguments:
+    trained = (run for run in scan.runs.values() if run.steps() and not run.is_reference)
+    return {run.name: flattened(run.arguments) for run in trained}
 
 
 def status_rows(statuses: list[CheckpointStatus]) -> Iterator[Row]:
@@ -37,22 +94,54 @@ def status_rows(statuses: list[CheckpointStatus]) -> Iterator[Row]:
             yield status.run.name, status.step, task, outcome.state.value, reason, status.path
 
 
+def _write_findings(scan: Scan, statuses: list[CheckpointStatus], arguments: Arguments) -> None:
+    """Nothing is worked out again while the files and all that they depend on are unchanged."""
+    store, config = scan.project.store, scan.project.config
+    files = (store.table_file("best"), store.table_file("leaderboard"), store.report_file())
+    basis, note = _basis(config, statuses, arguments), store.cache_file("findings")
+
+    def seal() -> bytes:
+        return digest([basis, list(map(stamp, files))]).encode()
+
+    if read_if_present(note) == seal():
+        return
+    curves, references = (curves_of(config, each) for each in trained_and_references(statuses))
+    settings = settings_of(arguments, config.group_by)
+    findings = Findings(curves, references, judge(store, curves), arguments, settings)
+    _write(store, "best", BEST_COLUMNS, findings.best_rows())
+    _write_if_any(
+        store, "leaderboard", LEADERBOARD_COLUMNS, findings.leaderboard_rows(config.primary)
+    )
+    write_if_changed(store.report_file(), page.render(scan.project, statuses, findings))
+    write_if_changed(note, seal())
+
+
+def _basis(config: Config, statuses: list[CheckpointStatus], arguments: Arguments) -> str:
+    outcomes = [
+        (
+            *(status.label, status.run.is_reference, status.epoch, task),
+            "owed" if each.work else f"{each.state} {each.reason}",
+            each.result and identity(each.result),
+        )
+        for status in statuses
+        for task, each in status.outcomes.items()
+    ]
+    settings = config.model_dump(include={"output", "primary", "group_by", "report"})
+    directions = [task.higher_is_better for task in config.tasks.values()]
+    return digest([__version__, page.assets(), settings, directions, arguments, outcomes])
+
+
 def _metric_rows(statuses: list[CheckpointStatus], state: State) -> Iterator[Row]:
     for status in statuses:
-        for task, result in status.results(state).items():
-            reason = (status.outcomes[task].reason,) if state == State.STALE else ()
-            for name, metric in result.metrics.items():
-                yield (
-                    *(status.run.name, status.step, status.epoch, task, name, metric.value),
-                    *(metric.stderr, metric.ci_low, metric.ci_high, metric.n),
-                    *(result.inputs.get("dtype"), status.path, *reason),
-                )
-
-
-def values_of(status: CheckpointStatus) -> dict[str, float]:
-    """The checkpoint's current metrics, as task/metric."""
-    results = status.results().items()
-    return {f"{t}/{name}": m.value for t, result in results for name, m in result.metrics.items()}
+        for task, name, metric, result in metrics_of(status, state):
+            row = (
+                *(status.run.name, status.step, status.epoch, task, name, metric.value),
+                *(metric.stderr, metric.ci_low, metric.ci_high, metric.n),
+                *(result.inputs.get("dtype"), status.path),
+            )
+            if state == State.STALE:
+                row += (next(o.reason for o in status.outcomes.values() if o.result is result),)
+            yield row
 
 
 def _summary(statuses: list[CheckpointStatus]) -> tuple[Sequence[str], list[Row]]:
@@ -66,25 +155,27 @@ def _summary(statuses: list[CheckpointStatus]) -> tuple[Sequence[str], list[Row]
     return ("run", "step", "epoch", *names), rows
 
 
-def _runs(scan: Scan) -> tuple[Sequence[str], list[Row]]:
-    arguments = {name: flattened(run.arguments) for name, run in scan.runs.items() if run.steps()}
+def _runs(arguments: Arguments) -> tuple[Sequence[str], list[Row]]:
     names = sorted(set[str]().union(*arguments.values()))
     rows = [(run, *map(each.get, names)) for run, each in arguments.items()]
-    rows = [(run, *(_defuse(v) if isinstance(v, str) else v for v in rest)) for run, *rest in rows]
     return ("run", *("args.run" if name == "run" else name for name in names)), rows
 
 
-def _write(store: Store, name: str, columns: Sequence[str], rows: list[Row]) -> None:
-    import pandas as pd  # slow to import, and jobs parse the Snakefile too
-
-    table = pd.DataFrame(rows, columns=list(map(_defuse, columns)), dtype=object)
-    for column in {"run", "task", "metric", "reason", "checkpoint"}.intersection(columns):
-        table[column] = table[column].map(_defuse)
-    write_if_changed(
-        store.table_file(name), table.to_csv(index=False, lineterminator="\n").encode()
-    )
+def _write_if_any(store: Store, name: str, columns: Sequence[str], rows: Iterable[Row]) -> None:
+    if listed := list(rows):
+        _write(store, name, columns, listed)
+    else:
+        store.table_file(name).unlink(missing_ok=True)
 
 
-def _defuse(text: str) -> str:
-    """Keep a spreadsheet from running the text as a formula."""
-    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
+def _write(store: Store, name: str, columns: Sequence[str], rows: Iterable[Row]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(_defused(columns))
+    writer.writerows(map(_defused, rows))
+    write_if_changed(store.table_file(name), text.getvalue().encode(errors="backslashreplace"))
+
+
+def _defused(cells: Sequence[Any]) -> list[Any]:
+    """Keep a spreadsheet from running text as a formula."""
+    return [f"'{c}" if isinstance(c, str) and c.startswith(FORMULA_STARTS) else c for c in cells]

@@ -107,6 +107,17 @@ FORMULAS: dict[str, Callable[[Terms], float]] = {
 """Stored results name these, so the names must not change."""
 
 
+def per_example(formula: str, terms: Terms) -> NDArray[np.float64]:
+    """The metric of each example alone. NaN where that divides nothing by nothing."""
+    inner = formula.removeprefix("exp_")
+    with np.errstate(all="ignore"):
+        if inner in ("proportion", "mean", "ratio"):
+            values = terms[:, 0] / terms[:, 1] if inner == "ratio" else terms[:, 0]
+        else:
+            values = np.array([FORMULAS[inner](row[None]) for row in terms])
+        return values if inner == formula else np.exp(values)
+
+
 def _normal(value: float, stderr: float, n: int) -> Metric:
     half = _student(n - 1) * stderr
     return Metric(value=value, stderr=stderr, ci_low=value - half, ci_high=value + half, n=n)

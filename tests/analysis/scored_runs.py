@@ -1,0 +1,71 @@
+"""Runs whose per-example scores, or generated texts, a test chooses."""
+
+import contextlib
+import json
+
+import numpy as np
+import yaml
+from typer.testing import CliRunner
+
+import ckpteval.cli.analysis  # noqa: F401 (it adds its commands)
+from ckpteval.cli.app import app
+from ckpteval.controller.display import console
+from ckpteval.tasks.generation import Generation
+from support.inprocess import open_session
+
+TASK = {"type": "python", "function": "scores.py:evaluate"}
+_CODE = """
+import json
+
+def evaluate(ctx):
+    return json.loads((ctx.checkpoint / "scores.json").read_text())
+"""
+
+
+def configure(project, task=None, **config):
+    project.write("scores.py", _CODE)
+    project.configure(**{"checkpoints": ["runs"], "tasks": {"t": TASK | (task or {})}} | config)
+
+
+def save(project, step, run="a", arguments=None, **metrics):
+    """A checkpoint at which the task returns these metrics."""
+    plain = {name: np.asarray(value).tolist() for name, value in metrics.items()}
+    project.write(f"runs/{run}/checkpoint-{step}/scores.json", json.dumps(plain))
+    if arguments:
+        project.write(f"runs/{run}/args.yaml", yaml.safe_dump(arguments))
+    return project.save(step, run=run)
+
+
+def hits(right, n=100):
+    """The first few examples are right."""
+    return [1] * right + [0] * (n - right)
+
+
+def generation_task(project, monkeypatch, rows, write, **settings):
+    """A real generation task, but for the model: `write(step, row)` gives each output."""
+
+    def evaluate(self, examples, subject):
+        outputs = (write(subject.member.step, row) for row in rows)
+        return self.rescore(examples, [{"output": text, "truncated": False} for text in outputs])
+
+    monkeypatch.setattr(Generation, "evaluate", evaluate)
+    project.write_rows("qa.jsonl", rows)
+    templates = {"prompt": "{{ q }}", "target": "{{ a }}"}
+    return {"type": "generation", "data": "qa.jsonl", **templates, **settings}
+
+
+@contextlib.contextmanager
+def republished():
+    """Writes the tables again, after the test has changed what the session saw."""
+    with contextlib.closing(open_session()) as session:
+        yield session
+        session.publish()
+
+
+def command(verb, *options):
+    """In this process, to spare its start-up. A UserError is raised, and not printed."""
+    console.cache_clear()
+    words = [verb, "configs/config.yaml", *map(str, options)]
+    done = CliRunner().invoke(app, words, catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+    return done

@@ -1,0 +1,42 @@
+"""Whether more or less of a metric is better, and how that is known."""
+
+import re
+from typing import NamedTuple
+
+from ckpteval.tasks.base import Task
+
+
+def _any_word(words: str) -> re.Pattern[str]:
+    return re.compile(rf"(^|[\W_])({words})($|[\W_])", re.IGNORECASE)
+
+
+_LOWER = _any_word("loss|perplexity|ppl|nll|bits_per_byte|bpb|wer|cer|error|err|r?mse|mae")
+_HIGHER = _any_word(r"acc|accuracy|exact_match|f1|rouge\w*|bleu|chrf|recall|precision|auc")
+# As in loss_scale and acc_std, which are no loss and no accuracy.
+_NEITHER = _any_word(
+    "std|stderr|var|variance|scale|weight|coef|steps?|epoch|count|time|seconds|gap|diff|delta"
+)
+
+
+class Direction(NamedTuple):
+    sign: int
+    """+1 where higher is better, -1 where lower is."""
+    inferred: bool = False
+    """Whether it rests on the name alone, which the user must then be told."""
+
+    def __str__(self) -> str:
+        return f"{'higher' if self.sign > 0 else 'lower'} is better"
+
+
+def direction_of(task: Task, metric: str, told: bool | None = None) -> Direction | None:
+    """By the config, else by what running the task `told`, else by the name; None if unknown."""
+    stated = task.higher_is_better
+    name = metric.split("/", 1)[-1] if task.type == "lm_eval" else metric
+    if isinstance(stated, dict):
+        stated = stated.get(metric, stated.get(name))
+    if (higher_is_better := told if stated is None else stated) is not None:
+        return Direction(1 if higher_is_better else -1)
+    higher, lower = bool(_HIGHER.search(name)), bool(_LOWER.search(name))
+    if higher == lower or _NEITHER.search(name):
+        return None
+    return Direction(1 if higher else -1, inferred=task.metric_names() is None)

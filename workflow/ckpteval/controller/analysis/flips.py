@@ -1,0 +1,79 @@
+"""The examples that one checkpoint gets right and another wrong."""
+
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from rich.console import Console
+from rich.text import Text
+
+from ckpteval.controller.analysis.curves import Point
+from ckpteval.controller.project import Project
+from ckpteval.core.store import Row
+
+_LONGEST = 600
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+class Flip(NamedTuple):
+    example: int
+    """Its place in the data, from 0."""
+    a: int
+    b: int
+    text: dict[str, str]
+    """The example, and what each checkpoint answered, as far as the task keeps them."""
+
+
+def flips_between(
+    project: Project,
+    task: str,
+    points: tuple[Point, Point],
+    scores: tuple[NDArray[np.float64], NDArray[np.float64]],
+    most: int,
+) -> list[Flip]:
+    """The first few that went from 0 to 1, then the first few that went the other way."""
+    (before, after), name = scores, project.config.task_behind(task)
+    examples, settings = project.examples[name], project.config.tasks[name]
+    has_rows = len(examples) == len(before) and not settings.RUNS_USER_CODE
+    samples = [_samples(project, point) for point in points]
+    flips = []
+    for index in (*np.flatnonzero(after > before)[:most], *np.flatnonzero(after < before)[:most]):
+        example = {k: v for k, v in examples[index].items() if k != "shots"} if has_rows else {}
+        text = settings.preview([example]) if has_rows else {}
+        for side, rows in zip("ab", samples, strict=True):
+            sample = rows[index] if len(rows) == len(before) else {}
+            if not has_rows:
+                text |= {k: v for k, v in sample.items() if isinstance(v, str) and k != "output"}
+            if (answer := _answer(example, sample)) is not None:
+                text[f"{side} answered"] = str(answer)
+        flips.append(Flip(int(index), int(before[index]), int(after[index]), text))
+    return flips
+
+
+def _samples(project: Project, point: Point) -> list[Row]:
+    try:
+        return project.store.samples(point.result)
+    except (FileNotFoundError, ValueError):  # the scores alone still tell which examples flipped
+        return []
+
+
+def _answer(example: Row, sample: Row) -> Any:
+    answer = sample.get("output", sample.get("predicted"))
+    return (
+        example["choices"][answer] if isinstance(answer, int) and "choices" in example else answer
+    )
+
+
+def print_flips(out: Console, name: str, flips: list[Flip]) -> None:
+    for flip in flips:
+        out.print(f"\n{name}, example {flip.example}: {flip.a} at a, {flip.b} at b", style="bold")
+        for label, text in flip.text.items():
+            out.print(Text.assemble((f"  {label}: ", "dim"), _printable(text)))
+
+
+def _printable(text: str) -> str:
+    """A model's output must not steer the terminal."""
+    if len(text) > _LONGEST:
+        text = f"{text[: _LONGEST // 2]} [...] {text[-_LONGEST // 2 :]}"
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text).replace("\n", "\n    ")

@@ -1,0 +1,84 @@
+"""Which runs are one setting, repeated with several seeds."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
+
+Arguments = Mapping[str, Mapping[str, Any]]
+"""Each run's flattened arguments."""
+
+_SEED = re.compile(r"(.*[._])?seed", re.IGNORECASE)
+_SEED_IN_NAME = re.compile(r"(?<=seed)([-_=]?)\d+", re.IGNORECASE)
+# What a run is called, where it writes and on which device it happened to start.
+_INCIDENTAL = re.compile(
+    r"(.*[._])?((output|out|logging|log|run|save|checkpoint|ckpt|work|root)_?(dir|folder|path|file)"
+    r"|(run|exp|experiment|job)_?(name|id)|hub_model_id|resume(_from_checkpoint)?|local_rank|port)"
+    r"|name|output|gpu|device|(wandb|mlflow|distributed_state|__cached_).*",
+    re.IGNORECASE,
+)
+_MOST_IN_A_NAME = 3
+
+
+def differing(arguments: Arguments) -> list[str]:
+    """The names on which the runs that have arguments disagree, incidental ones aside."""
+    known = [each for each in arguments.values() if each]
+    names = sorted(name for name in set[str]().union(*known) if not _INCIDENTAL.fullmatch(name))
+    return [name for name in names if len({each.get(name) for each in known}) > 1]
+
+
+def settings_of(arguments: Arguments, group_by: list[str] | None) -> dict[str, str]:
+    """The name of each run's setting. A run that is alone in its setting gives it its name."""
+    names = group_by or [name for name in differing(arguments) if not _SEED.fullmatch(name)]
+
+    def values(run: str) -> tuple[Any, ...]:
+        return tuple(
+            run if name == "run" and group_by else arguments[run].get(name) for name in names
+        )
+
+    if group_by:
+        groups = _split(arguments, lambda r: values(r) if set(values(r)) != {None} else r)
+    else:
+        alike = _split(arguments, lambda run: values(run) if arguments[run] else _unseeded(run))
+        groups = [group for runs in alike for group in _with_distinct_seeds(runs, arguments)]
+    labels = [_label(runs, names, arguments) for runs in groups]
+    uses = Counter(labels)
+    return {
+        run: label if uses[label] == 1 or len(runs) == 1 else f"{runs[0]} and {len(runs) - 1} more"
+        for runs, label in zip(groups, labels, strict=True)
+        for run in runs
+    }
+
+
+def _split(runs: Iterable[str], key: Callable[[str], Hashable]) -> list[list[str]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[key(run)].append(run)
+    return list(groups.values())
+
+
+def _with_distinct_seeds(runs: list[str], arguments: Arguments) -> list[list[str]]:
+    """Two runs with one seed differ in something that the arguments omit, such as the model."""
+
+    def seed(run: str) -> Hashable:
+        stated = sorted(item for item in arguments[run].items() if _SEED.fullmatch(item[0]))
+        return tuple(stated) or tuple(match[0] for match in _SEED_IN_NAME.finditer(run))
+
+    if len(_split(runs, seed)) == len(runs):
+        return [runs]
+    return _split(runs, _unseeded)
+
+
+def _unseeded(run: str) -> str:
+    return _SEED_IN_NAME.sub(r"\1*", run)
+
+
+def _label(runs: list[str], names: list[str], arguments: Arguments) -> str:
+    if len(runs) == 1:
+        return runs[0]
+    if len(patterns := set(map(_unseeded, runs))) == 1:
+        return patterns.pop()
+    if 0 < len(names) <= _MOST_IN_A_NAME:
+        return ", ".join(f"{name}={arguments[runs[0]].get(name)}" for name in names)
+    return f"{os.path.commonprefix(runs)}*"  # noqa: RUF071 (they are names, not paths)

@@ -1,0 +1,95 @@
+"""A few generated texts from a few of each run's steps, for reading side by side."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from ckpteval.controller.analysis.curves import identity
+from ckpteval.controller.analysis.findings import Standing
+from ckpteval.controller.analysis.memo import Memo
+from ckpteval.controller.project import Project
+from ckpteval.controller.status import CheckpointStatus
+from ckpteval.core.records import Result
+from ckpteval.core.store import Store
+
+Item = TypeVar("Item")
+
+_STEPS, _EXAMPLES, _LONGEST = 5, 10, 500
+_MOST_BYTES = 2_500_000
+
+
+def evenly(items: Sequence[Item], most: int) -> list[Item]:
+    """The first, the last, and others spread between them."""
+    if len(items) <= (most := max(2, most)):
+        return list(items)
+    return [items[round(i * (len(items) - 1) / (most - 1))] for i in range(most)]
+
+
+def shortened(text: str, longest: int = _LONGEST) -> str:
+    half = longest // 2
+    return (
+        text if len(text) <= longest else f"{text[:half]} [\N{HORIZONTAL ELLIPSIS}] {text[-half:]}"
+    )
+
+
+def excerpts_of(
+    project: Project,
+    statuses: list[CheckpointStatus],
+    runs: list[str],
+    standings: Mapping[str, Standing],
+) -> list[dict[str, Any]]:
+    """For each generation task, and as many of these runs as fit, in their order."""
+    results: dict[str, dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
+    for status in statuses:
+        for task, result in status.results().items():
+            if result.provenance.definition.get("type") == "generation":
+                results[status.run.name][task].append(result)
+    excerpts, room = [], _MOST_BYTES
+    for run in (run for run in runs if run in results):
+        best = standings[run].best.step if run in standings else None
+        for excerpt in _of_run(project.store, run, results[run], best):
+            if (room := room - len(json.dumps(excerpt))) < 0:
+                return excerpts
+            excerpts.append(excerpt)
+    return excerpts
+
+
+def _of_run(
+    store: Store, run: str, results: dict[str, list[Result]], best: int | None
+) -> list[dict[str, Any]]:
+    memo, read, excerpts = Memo(store, "excerpts-1", run), {}, []
+    for task, each in results.items():
+        steps = {best, *(result.step for result in evenly(each, _STEPS))}
+        columns = {}
+        for result in (result for result in each if result.step in steps):
+            key = identity(result)
+            if rows := memo.known.get(key) or _first_rows(store, result):
+                columns[result.step] = read[key] = rows
+        examples = [
+            {
+                "prompt": row[0]["prompt"],
+                "target": row[0]["target"],
+                "outputs": [[cell["output"], cell["right"]] for cell in row],
+            }
+            for row in zip(*columns.values(), strict=False)
+        ]
+        excerpts.append({"run": run, "task": task, "steps": list(columns), "examples": examples})
+    memo.replace(read)
+    return excerpts
+
+
+def _first_rows(store: Store, result: Result) -> list[dict[str, Any]]:
+    try:
+        samples = store.samples(result)[:_EXAMPLES]
+    except (FileNotFoundError, ValueError):  # a damaged file must not cost the whole report
+        return []
+    return [
+        {
+            "prompt": shortened(sample["prompt"]),
+            "target": shortened(" | ".join(sample["targets"])),
+            "output": shortened(sample["output"]),
+            "right": bool(sample["exact_match"]),
+        }
+        for sample in samples
+    ]

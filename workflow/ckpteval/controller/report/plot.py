@@ -1,0 +1,149 @@
+"""`ckpteval plot`: one metric's curves as a figure."""
+
+import io
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from ckpteval.controller.analysis.curves import Curve
+from ckpteval.controller.analysis.findings import Spread
+from ckpteval.controller.analysis.lookup import Lookup
+from ckpteval.controller.analysis.seeds import settings_of
+from ckpteval.controller.display import warn
+from ckpteval.controller.project import Project
+from ckpteval.controller.tables import arguments_of
+from ckpteval.core.errors import UserError, count
+from ckpteval.core.files import write_atomically
+
+_FORMATS = (".png", ".svg", ".pdf")
+_COLOURS, _STYLES = 10, ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)))
+_MOST_BANDS = 10
+_MOST_MARKERS = 40
+_MOST_INSIDE = 6
+_LEGEND_ROWS = 17
+# Text stays editable text, in fonts that journals accept.
+_FOR_PAPERS = {"svg.fonttype": "none", "pdf.fonttype": 42, "font.size": 9}
+
+
+@dataclass(frozen=True)
+class Look:
+    log_steps: bool
+    log_values: bool
+    by_setting: bool
+
+
+@dataclass(frozen=True)
+class _Line:
+    label: str
+    points: list[tuple[int, float, float | None, float | None]]
+    """Step, value, and the band's two edges."""
+
+
+def plot(project: Project, file: Path, metric: str | None, runs: list[str], look: Look) -> None:
+    if file.suffix.lower() not in _FORMATS:
+        raise UserError(f"{file}: the name must end in one of {', '.join(_FORMATS)}")
+    if (name := metric or project.config.primary) is None:
+        raise UserError("say what to plot: --metric TASK/METRIC, or `primary` in the config")
+    lookup = Lookup(project)
+    fixed = [each for each, run in lookup.scan.runs.items() if run.is_reference]
+    chosen = [each for each in dict.fromkeys(runs or lookup.scan.runs) if each not in fixed]
+    curves = lookup.curves_named(name, chosen)
+    for run in set(runs) - {*fixed, *(curve.run for curve in curves)}:
+        warn(f"{run} has no {name}")
+    settings = {curve.run: curve.run for curve in curves}
+    if look.by_setting:
+        settings = settings_of(arguments_of(lookup.scan), project.config.group_by)
+    groups = defaultdict(list)
+    for curve in curves:
+        groups[settings[curve.run]].append(curve)
+    lines = [_line(label, group) for label, group in groups.items()]
+    levels = {c.run: c.points[0].value for c in lookup.curves(fixed) if c.name == name}
+    with matplotlib.rc_context(_FOR_PAPERS):
+        content = io.BytesIO()
+        figure = _figure(name, lines, levels, look)
+        figure.savefig(content, format=file.suffix[1:].lower(), dpi=300, bbox_inches="tight")
+    write_atomically(file, content.getvalue())
+
+
+def _line(label: str, curves: list[Curve]) -> _Line:
+    if len(curves) == 1:
+        points = curves[0].points
+        return _Line(label, [(p.step, p.value, p.metric.ci_low, p.metric.ci_high) for p in points])
+    values = defaultdict(list)
+    for point in (point for curve in curves for point in curve.points):
+        values[point.step].append(point.value)
+    # Only steps that every seed has, or the mean would jump where one of them ends.
+    shared = [
+        (s, Spread.of(each)) for s, each in sorted(values.items()) if len(each) == len(curves)
+    ]
+    if not shared:
+        warn(f"the seeds of {label} have no step in common")
+    return _Line(
+        f"{label} ({count(len(curves), 'seed')})",
+        [(step, mean, mean - (std or 0), mean + (std or 0)) for step, (_, mean, std) in shared],
+    )
+
+
+def _figure(name: str, lines: list[_Line], levels: dict[str, float], look: Look) -> Figure:
+    figure = Figure(figsize=(5.5, 3.4))
+    axes = figure.add_subplot()
+    lines = [line for line in lines if line.points]
+    handles = [_draw(axes, line, index, len(lines)) for index, line in enumerate(lines)]
+    levels = {label: value for label, value in levels.items() if math.isfinite(value)}
+    for index, value in enumerate(levels.values()):
+        style = _STYLES[1:][index % len(_STYLES[1:])]
+        handles.append(axes.axhline(value, color="0.35", linewidth=1, linestyle=style))
+    steps = [point[0] for line in lines for point in line.points]
+    if look.log_steps and 0 in steps:
+        axes.set_xscale("symlog", linthresh=min(filter(None, steps), default=1), linscale=0.4)
+    elif look.log_steps:
+        axes.set_xscale("log")
+    else:
+        axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    if look.log_values:
+        if any(point[1] <= 0 for line in lines for point in line.points):
+            raise UserError(f"--log-values: {name} has values that are not above 0")
+        axes.set_yscale("log")
+    axes.set(xlabel="step", ylabel=_literal(name))
+    axes.grid(color="0.92")
+    axes.set_axisbelow(True)
+    axes.spines[["top", "right"]].set_visible(False)
+    legend = axes.legend(
+        handles,
+        ["label"] * len(handles),
+        frameon=False,
+        ncols=math.ceil(len(handles) / _LEGEND_ROWS) or 1,
+        loc="upper left" if len(handles) > _MOST_INSIDE else "best",
+        bbox_to_anchor=(1, 1) if len(handles) > _MOST_INSIDE else None,
+    )
+    # Afterwards, since some releases of Matplotlib drop a label that starts with an underscore.
+    for text, label in zip(legend.texts, [*(line.label for line in lines), *levels], strict=True):
+        text.set_text(_literal(label))
+    return figure
+
+
+def _draw(axes: Axes, line: _Line, index: int, total: int) -> Line2D:
+    steps, values, lows, highs = (
+        [x if x is not None and math.isfinite(x) else math.nan for x in column]
+        for column in zip(*line.points, strict=True)
+    )
+    if gaps := sum(map(math.isnan, values)):
+        warn(f"{line.label}: {count(gaps, 'value')} not finite, and left out")
+    colour, style = f"C{index % _COLOURS}", _STYLES[index // _COLOURS % len(_STYLES)]
+    if total <= _MOST_BANDS:
+        axes.fill_between(steps, lows, highs, color=colour, alpha=0.15, linewidth=0)
+    marker = "o" if len(steps) <= _MOST_MARKERS else ""
+    return axes.plot(
+        steps, values, color=colour, linestyle=style, linewidth=1.3, marker=marker, markersize=2.5
+    )[0]
+
+
+def _literal(text: str) -> str:
+    """Matplotlib takes what lies between dollar signs for mathematics."""
+    return text.replace("$", r"\$")
