@@ -11,7 +11,6 @@ from support.inprocess import evaluate
 from support.project import probe_task, wait_until
 
 ASK = ("--run", "a", "--metric", "probe/value", "--threshold")
-NOTHING = {"path": "runs", "select": {"steps": [0]}}
 
 
 def answer(printed):
@@ -66,14 +65,16 @@ def test_it_evaluates_one_task_and_uses_and_adds_to_the_results(project):
 def test_it_leaves_requests_for_a_watcher(project):
     for step in (1, 2, 3):
         project.save(step, -step)
-    project.configure(checkpoints=[NOTHING], watch={"poll": 0.2})
+    source = {"path": "runs", "select": {"steps": [1, 3]}}
+    project.configure(checkpoints=[source], watch={"poll": 0.2})
+    evaluate()
     watcher = project.watch("--cores", "1")
     printed = project.ckpteval("bisect", *ASK, "-1.5")
     assert "Leaving requests for a watcher" in printed
     assert "falls below -1.5 at a@2" in printed
     project.ckpteval("stop")
     assert watcher.wait() == 0
-    assert watcher.text().count("Starting 1 job") == 3
+    assert watcher.text().count("Starting 1 job") == 1
     assert list(project.output.glob(".ckpteval/requests/*")) == []
 
 

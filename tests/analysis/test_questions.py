@@ -210,7 +210,7 @@ def test_plot(project, monkeypatch):
 
 def test_frames_keep_names_and_hold_only_current_results(project):
     for run in ("007", "NA", "=x"):
-        save(project, 1, run, acc=[1, 0, 1], step=[0.5, 2, 3], norm=0.1 + 0.2)
+        save(project, 1, run, acc=[1, 0, 1], example=[0.5, 2, 3], norm=0.1 + 0.2)
     gone = save(project, 2, "=x", acc=[0, 0, 1])
     configure(project, tasks={"-t": TASK})
     evaluate()
@@ -221,7 +221,7 @@ def test_frames_keep_names_and_hold_only_current_results(project):
     assert norm.value == 0.1 + 0.2
     assert norm[["stderr", "n"]].isna().all()
     samples = ckpteval.read_samples("results", "=x", "-t")
-    assert list(samples) == ["run", "step", "example", "acc", "sample.step"]
+    assert list(samples) == ["run", "step", "example", "acc", "sample.example"]
     matrix = samples.pivot(index="step", columns="example", values="acc")
     assert matrix.to_numpy().tolist() == [[1, 0, 1], [0, 0, 1]]
 

@@ -134,7 +134,7 @@ def _basis(config: Config, statuses: list[CheckpointStatus], arguments: Argument
 def _metric_rows(statuses: list[CheckpointStatus], state: State) -> Iterator[Row]:
     for status in statuses:
         for task, name, metric, result in metrics_of(status, state):
-            row = (
+            row: Row = (
                 *(status.run.name, status.step, status.epoch, task, name, metric.value),
                 *(metric.stderr, metric.ci_low, metric.ci_high, metric.n),
                 *(result.inputs.get("dtype"), status.path),

@@ -61,7 +61,7 @@ class Search:
         if crossings := self.crossings():
             low, high = crossings[0]
             between = [step for step in self.steps if low < step < high]
-            return between[len(between) // 2] if between else None
+            return between[(len(between) - 1) // 2] if between else None
         ends = (*self.steps[-1:], *self.steps[:1])
         return next((step for step in ends if step not in self.known), None)
 

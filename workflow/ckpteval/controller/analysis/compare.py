@@ -151,6 +151,8 @@ def _print(
     out.print(f"a: {a.label}\nb: {b.label}\n")
     table = new_table("metric", "a", "b", "b - a", "95% interval", "p", "")
     table.columns[-1].justify = "left"
+    for column in table.columns[1:-1]:
+        column.no_wrap = True
     for each in comparisons:
         table.add_row(
             Text(each.curve.name),

@@ -19,15 +19,9 @@ _KEYS = ("run", "step", "example")
 
 def read_metrics(output: str | os.PathLike[str]) -> pd.DataFrame:
     """metrics.csv, with names as they really are: a run called "007" or "NA" stays text."""
-    frame = pd.read_csv(
-        _store(output).table_file("metrics"),
-        dtype={"step": "int64", "n": "Int64"}
-        | dict.fromkeys(_TEXTS, "str")
-        | dict.fromkeys(_DECIMALS, "float64"),
-        keep_default_na=False,
-        na_values={name: ["", "nan"] for name in (*_DECIMALS, "n", "dtype")},
-        float_precision="round_trip",
-    )
+    file = _store(output).table_file("metrics")
+    frame = pd.read_csv(file, dtype=str, keep_default_na=False, na_values=[""])
+    frame = frame.astype({"step": "int64", "n": "Int64"} | dict.fromkeys(_DECIMALS, "float64"))
     defused = tuple(f"'{start}" for start in FORMULA_STARTS)
     for name in _TEXTS:
         texts = frame[name]

@@ -1,12 +1,12 @@
 """Getting one result at a time from the workflow, whatever the selection."""
 
+import subprocess
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 
 from ckpteval.controller.display import explain_unfinished, say
 from ckpteval.controller.hold import Hold
-from ckpteval.controller.progress import Progress
 from ckpteval.controller.project import Project
 from ckpteval.controller.requests import Holder, Request
 from ckpteval.controller.scan import Scan, scan
@@ -99,16 +99,17 @@ class OnDemand:
         return status
 
     def _run_jobs(self, session: Session, packs: list[Pack]) -> Wave:
-        wave, progress = Wave.start(self._store, packs, self._options), Progress(session)
-        progress.start()  # it also keeps the hold, as the trainer may still be rotating
+        wave = Wave.start(self._store, packs, self._options)
         try:
-            wave.process.wait()
+            while wave.process.poll() is None:
+                try:
+                    wave.process.wait(self._project.config.watch.poll)
+                except subprocess.TimeoutExpired:
+                    session.look()  # it keeps the hold, as the trainer may still be rotating
         except KeyboardInterrupt:
             wave.cancel()
             wave.process.wait()
             raise
-        finally:
-            progress.stop()
         for pack in packs:
             session.jobs.await_landing(pack)
         return wave

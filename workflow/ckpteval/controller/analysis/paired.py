@@ -103,6 +103,6 @@ def _interval_of_exponentials(a: Contributions, b: Contributions) -> tuple[float
         both.mean(1) + noise / np.sqrt(generator.chisquare(n - 1, (_DRAWS, 1)) / (n - 1))
     ).T
     with np.errstate(over="ignore", invalid="ignore"):
-        differences = np.exp(start) * np.expm1(change)
+        differences = np.where(change == 0, 0, np.exp(start) * np.expm1(change))
         low, high = np.percentile(differences, [2.5, 97.5], method="nearest")
     return float(low), float(high)

@@ -9,7 +9,7 @@ from ckpteval.controller.analysis.curves import Curve, Point
 from ckpteval.controller.analysis.findings import Findings, Standing
 from ckpteval.controller.analysis.seeds import differing
 from ckpteval.controller.project import Project
-from ckpteval.controller.report.excerpts import evenly, excerpts_of, shortened
+from ckpteval.controller.report.excerpts import excerpts_of, shortened
 from ckpteval.controller.status import CheckpointStatus, State, outcomes_in, tally
 from ckpteval.core.errors import some_of
 
@@ -122,7 +122,11 @@ def _metric(
     lines = []
     for curve in curves:
         chosen = standings[curve.run].best.step if curve.run in standings else None
-        points = _thinned(curve, findings, chosen, most) if most else curve.points
+        points = (
+            _thinned(curve, findings, chosen, most)
+            if most and len(curve.points) > most
+            else curve.points
+        )
         line: Json = {
             "run": curve.run,
             "best": curve.best and curve.best.step,
@@ -147,7 +151,9 @@ def _thinned(curve: Curve, findings: Findings, chosen: int | None, most: int) ->
     drops = findings.verdicts[curve].drops if curve in findings.verdicts else []
     clearest = sorted(drops, key=lambda drop: drop.p_value)[: most // 10]
     kept = {curve.best, *(point for drop in clearest for point in (drop.before, drop.after))}
-    kept.update(evenly(curve.points, most - len(kept)))
+    # A power of two, so that the seeds of a setting keep the same steps whatever their lengths.
+    stride = 2 ** math.ceil(math.log2(len(curve.points) / max(1, most - len(kept))))
+    kept.update(curve.points[::stride], curve.points[-1:])
     return [point for point in curve.points if point in kept or point.step == chosen]
 
 

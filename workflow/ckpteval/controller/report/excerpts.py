@@ -2,8 +2,8 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
 from ckpteval.controller.analysis.curves import identity
 from ckpteval.controller.analysis.findings import Standing
@@ -13,17 +13,8 @@ from ckpteval.controller.status import CheckpointStatus
 from ckpteval.core.records import Result
 from ckpteval.core.store import Store
 
-Item = TypeVar("Item")
-
 _STEPS, _EXAMPLES, _LONGEST = 5, 10, 500
 _MOST_BYTES = 2_500_000
-
-
-def evenly(items: Sequence[Item], most: int) -> list[Item]:
-    """The first, the last, and others spread between them."""
-    if len(items) <= (most := max(2, most)):
-        return list(items)
-    return [items[round(i * (len(items) - 1) / (most - 1))] for i in range(most)]
 
 
 def shortened(text: str, longest: int = _LONGEST) -> str:
@@ -45,7 +36,7 @@ def excerpts_of(
         for task, result in status.results().items():
             if result.provenance.definition.get("type") == "generation":
                 results[status.run.name][task].append(result)
-    excerpts, room = [], _MOST_BYTES
+    excerpts, room = list[dict[str, Any]](), _MOST_BYTES
     for run in (run for run in runs if run in results):
         best = standings[run].best.step if run in standings else None
         for excerpt in _of_run(project.store, run, results[run], best):
@@ -60,7 +51,8 @@ def _of_run(
 ) -> list[dict[str, Any]]:
     memo, read, excerpts = Memo(store, "excerpts-1", run), {}, []
     for task, each in results.items():
-        steps = {best, *(result.step for result in evenly(each, _STEPS))}
+        spread = (each[round(i * (len(each) - 1) / (_STEPS - 1))] for i in range(_STEPS))
+        steps = {best, *(result.step for result in spread)}
         columns = {}
         for result in (result for result in each if result.step in steps):
             key = identity(result)

@@ -27,8 +27,6 @@ _MOST_BANDS = 10
 _MOST_MARKERS = 40
 _MOST_INSIDE = 6
 _LEGEND_ROWS = 17
-# Text stays editable text, in fonts that journals accept.
-_FOR_PAPERS = {"svg.fonttype": "none", "pdf.fonttype": 42, "font.size": 9}
 
 
 @dataclass(frozen=True)
@@ -64,7 +62,8 @@ def plot(project: Project, file: Path, metric: str | None, runs: list[str], look
         groups[settings[curve.run]].append(curve)
     lines = [_line(label, group) for label, group in groups.items()]
     levels = {c.run: c.points[0].value for c in lookup.curves(fixed) if c.name == name}
-    with matplotlib.rc_context(_FOR_PAPERS):
+    # Text stays editable text, in fonts that journals accept.
+    with matplotlib.rc_context({"svg.fonttype": "none", "pdf.fonttype": 42, "font.size": 9}):
         content = io.BytesIO()
         figure = _figure(name, lines, levels, look)
         figure.savefig(content, format=file.suffix[1:].lower(), dpi=300, bbox_inches="tight")

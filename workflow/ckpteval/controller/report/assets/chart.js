@@ -16,13 +16,19 @@ function linearTicks(low, high, most, smallest = 0) {
 }
 
 function logTicks(low, high, most, smallest) {
-  if (high / low < 10) return linearTicks(low, high, most, smallest);
+  if (high / low < 5) return linearTicks(low, high, most, smallest);
   const powers = linearTicks(Math.log10(low) - 1, Math.log10(high), most + 1, 1);
   const within = (factors) =>
     powers
       .flatMap((power) => factors.map((factor) => factor * 10 ** power))
       .filter((tick) => tick >= low * 0.9999 && tick <= high * 1.0001);
-  const candidates = high / low < 1e4 ? [[1, 2, 5], [1, 3]].map(within) : [];
+  const candidates =
+    high / low < 1e4
+      ? [
+          [1, 2, 5],
+          [1, 3],
+        ].map(within)
+      : [];
   return candidates.find((ticks) => ticks.length <= most + 1) ?? within([1]);
 }
 
@@ -36,7 +42,7 @@ function tickLabel(tick) {
 
 function stepScale(steps, [left, right]) {
   const [first, last] = extent(steps);
-  const most = Math.floor((right - left) / 55);
+  const most = Math.floor((right - left) / 48);
   const [smallest] = extent(steps.filter((step) => step > 0));
   if (first === last) return { at: () => (left + right) / 2, ticks: [first] };
   if (!view.logSteps) {
@@ -46,7 +52,8 @@ function stepScale(steps, [left, right]) {
   // Step 0 has no logarithm, so it is drawn a little before the first step that has.
   const zero = Math.log(smallest) - Math.max(0.5, Math.log(last / smallest) / 8);
   const log = (step) => (step > 0 ? Math.log(step) : zero);
-  const at = (step) => left + ((log(step) - log(first)) / (log(last) - log(first))) * (right - left);
+  const at = (step) =>
+    left + ((log(step) - log(first)) / (log(last) - log(first))) * (right - left);
   return { at, ticks: [...(first === 0 ? [0] : []), ...logTicks(smallest, last, most, 1)] };
 }
 
@@ -90,21 +97,28 @@ function drawSeries({ name, colour, points, best }, x, y) {
     "g",
     { class: colour === MUTED ? "series muted" : "series", "data-name": name },
     svg("path", { class: "band", fill: colour, d: bands.map(outline).join(""), ...bar }),
-    svg("path", { class: "line", stroke: colour, d: lines.map((l) => `M${path(l, "value")}`).join("") }),
+    svg("path", {
+      class: "line",
+      stroke: colour,
+      d: lines.map((l) => `M${path(l, "value")}`).join(""),
+    }),
     dots.map((point) => dot(point, { r: 2.2, fill: colour })),
     top && dot(top, { class: "best", r: 3.6, stroke: colour }),
   );
 }
 
 function drawAxes(x, y, [left, right], [bottom]) {
-  const level = (height, kind) => svg("line", { class: kind, x1: left, x2: right, y1: height, y2: height });
+  const level = (height, kind) =>
+    svg("line", { class: kind, x1: left, x2: right, y1: height, y2: height });
   const text = (label, across, down, anchor) =>
     svg("text", { x: across, y: down, "text-anchor": anchor }, label);
   return [
     y.ticks.map((tick) => level(y.at(tick), "grid")),
     y.ticks.map((tick) => text(tickLabel(tick), left - 7, y.at(tick) + 4, "end")),
     level(bottom, "axis"),
-    x.ticks.map((t) => svg("line", { class: "axis", x1: x.at(t), x2: x.at(t), y1: bottom, y2: bottom + 4 })),
+    x.ticks.map((t) =>
+      svg("line", { class: "axis", x1: x.at(t), x2: x.at(t), y1: bottom, y2: bottom + 4 }),
+    ),
     x.ticks.map((tick) => text(tickLabel(tick), x.at(tick), bottom + 16, "middle")),
     text("step", (left + right) / 2, bottom + 31, "middle"),
   ].flat();
@@ -134,7 +148,9 @@ function showTooltip(event, series, nearest) {
   const rows = series
     .map((each) => ({ each, point: each.points.find((point) => point.step === step) }))
     .filter((row) => row.point)
-    .sort((a, b) => (b.each === nearest.each) - (a.each === nearest.each) || distance(a) - distance(b))
+    .sort(
+      (a, b) => (b.each === nearest.each) - (a.each === nearest.each) || distance(a) - distance(b),
+    )
     .slice(0, MOST_IN_TOOLTIP)
     .sort((a, b) => b.point.value - a.point.value)
     .map(({ each, point }) =>
@@ -143,7 +159,11 @@ function showTooltip(event, series, nearest) {
         { class: each === nearest.each && "nearest" },
         html("td", {}, swatch(each.colour), each.name),
         html("td", { class: "number" }, format(point.value)),
-        html("td", { class: "soft" }, point.std >= 0 ? `± ${format(point.std, 2)}` : interval(point.low, point.high)),
+        html(
+          "td",
+          { class: "soft" },
+          point.std >= 0 ? `± ${format(point.std, 2)}` : interval(point.low, point.high),
+        ),
       ),
     );
   put(tooltip, html("table", {}, html("tr", {}, html("th", {}, `step ${step}`)), rows));
@@ -154,7 +174,9 @@ function showTooltip(event, series, nearest) {
 }
 
 function followPointer(image, series, x, y, [bottom, top]) {
-  const cursor = image.appendChild(svg("line", { class: "cursor", y1: top, y2: bottom, hidden: "" }));
+  const cursor = image.appendChild(
+    svg("line", { class: "cursor", y1: top, y2: bottom, hidden: "" }),
+  );
   image.addEventListener("pointermove", (event) => {
     const box = image.getBoundingClientRect();
     let nearest = { distance: Infinity };
@@ -182,23 +204,34 @@ function drawChart(area, metric, logValues) {
   const series = seriesOf(metric);
   const points = series.flatMap((each) => each.points);
   const values = points.map((point) => point.value).filter(Number.isFinite);
-  if (!values.length) return put(area, note(points.length ? "No value is finite." : "Nothing to show."));
+  if (!values.length)
+    return put(area, note(points.length ? "No value is finite." : "Nothing to show."));
   const [width, height] = [area.clientWidth, area.clientHeight];
   const across = [MARGIN.left, width - MARGIN.right];
   const down = [height - MARGIN.bottom, MARGIN.top];
   const levels = metric.references.filter((each) => Number.isFinite(each.value));
   const crowded = series.length > MOST_BANDS;
   const edges = crowded ? [] : points.flatMap((point) => [point.low, point.high]);
-  const x = stepScale(points.map((point) => point.step), across);
+  const x = stepScale(
+    points.map((point) => point.step),
+    across,
+  );
   const y = valueScale([...values, ...levels.map((each) => each.value)], edges, logValues, down);
   const infinite = points.filter((point) => Math.abs(point.value) === Infinity).length;
   const image = svg(
     "svg",
-    { width, height, class: crowded && "crowded", role: "img", "aria-label": `${metric.name} by step` },
+    {
+      width,
+      height,
+      class: crowded && "crowded",
+      role: "img",
+      "aria-label": `${metric.name} by step`,
+    },
     drawAxes(x, y, across, down),
     [...series].reverse().map((each) => drawSeries(each, x, y)),
     levels.map((each, index) => drawReference(each, index, y, across)),
-    infinite > 0 && svg("text", { x: width, y: height - 5, "text-anchor": "end" }, `${infinite} infinite`),
+    infinite > 0 &&
+      svg("text", { x: width, y: height - 5, "text-anchor": "end" }, `${infinite} infinite`),
   );
   followPointer(image, series, x, y, down);
   put(area, image);
@@ -211,7 +244,10 @@ function directionOf(metric) {
 
 /** Returns the figure, and a function that draws into it. */
 function chartOf(metric) {
-  const values = [...metric.curves.flatMap((c) => c.values), ...metric.references.map((r) => r.value)];
+  const values = [
+    ...metric.curves.flatMap((c) => c.values),
+    ...metric.references.map((r) => r.value),
+  ];
   const [least, most] = extent(values.map(number));
   const area = html("div", { class: "plot" });
   const draw = () => drawChart(area, metric, logValues.checked);
@@ -224,5 +260,8 @@ function chartOf(metric) {
     html("span", { class: "note" }, directionOf(metric)),
     least > 0 && html("label", { title: "Values on a log scale" }, logValues, "log"),
   );
-  return { figure: html("figure", { class: "card", "data-metric": metric.name }, caption, area), draw };
+  return {
+    figure: html("figure", { class: "card", "data-metric": metric.name }, caption, area),
+    draw,
+  };
 }

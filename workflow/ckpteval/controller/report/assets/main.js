@@ -6,7 +6,8 @@ const MOST_TOGGLES = 500;
 function legendOf(grid, redraw) {
   const toggles = html("div", { id: "toggles" });
   const filter = html("input", { type: "search", placeholder: "Find runs", oninput: () => list() });
-  const matching = () => view.names().filter((name) => name.toLowerCase().includes(filter.value.toLowerCase()));
+  const matching = () =>
+    view.names().filter((name) => name.toLowerCase().includes(filter.value.toLowerCase()));
   const paint = () => {
     const colourOf = colours();
     for (const label of toggles.querySelectorAll("label")) {
@@ -22,17 +23,26 @@ function legendOf(grid, redraw) {
   const toggle = (name) =>
     html(
       "label",
-      { "data-name": name, onpointerenter: () => highlight(grid, name), onpointerleave: () => highlight(grid, null) },
+      {
+        "data-name": name,
+        onpointerenter: () => highlight(grid, name),
+        onpointerleave: () => highlight(grid, null),
+      },
       html("input", { type: "checkbox", onchange: (event) => show([name], event.target.checked) }),
       swatch(MUTED),
       name,
     );
   const list = () => {
     const names = matching();
-    put(toggles, names.slice(0, MOST_TOGGLES).map(toggle), names.length > MOST_TOGGLES && note("Search for others."));
+    put(
+      toggles,
+      names.slice(0, MOST_TOGGLES).map(toggle),
+      names.length > MOST_TOGGLES && note("Search for others."),
+    );
     paint();
   };
-  const button = (label, shown) => html("button", { class: "link", onclick: () => show(matching(), shown) }, label);
+  const button = (label, shown) =>
+    html("button", { class: "link", onclick: () => show(matching(), shown) }, label);
   filter.hidden = data.runs.length <= PALETTE.length;
   list();
   const buttons = html("div", { class: "controls" }, button("All", true), button("None", false));
@@ -45,7 +55,8 @@ function curvesSection() {
   const grid = html("div", { id: "charts", class: charts.size < 3 && "few" }, [...charts.keys()]);
   const explanation = note();
   const watcher = new IntersectionObserver(
-    (entries) => entries.filter((entry) => entry.isIntersecting).forEach((entry) => draw(entry.target)),
+    (entries) =>
+      entries.filter((entry) => entry.isIntersecting).forEach((entry) => draw(entry.target)),
     { rootMargin: "600px" },
   );
   const draw = (figure) => {
@@ -69,7 +80,9 @@ function curvesSection() {
   };
   const findMetrics = ({ target }) => {
     const wanted = target.value.toLowerCase();
-    charts.forEach((_, figure) => (figure.hidden = !figure.dataset.metric.toLowerCase().includes(wanted)));
+    charts.forEach(
+      (_, figure) => (figure.hidden = !figure.dataset.metric.toLowerCase().includes(wanted)),
+    );
     redraw();
   };
   const alone = data.runs.length === 1;
@@ -81,8 +94,10 @@ function curvesSection() {
       "div",
       { class: "controls" },
       choice("Steps", ["linear", "log"], "linear", setSteps),
-      hasSeeds && choice("Lines", ["runs", "settings"], view.bySetting ? "settings" : "runs", setLines),
-      charts.size > 6 && html("input", { type: "search", placeholder: "Find metrics", oninput: findMetrics }),
+      hasSeeds &&
+        choice("Lines", ["runs", "settings"], view.bySetting ? "settings" : "runs", setLines),
+      charts.size > 6 &&
+        html("input", { type: "search", placeholder: "Find metrics", oninput: findMetrics }),
     ),
     html("div", { class: alone ? "explorer alone" : "explorer" }, !alone && legend, grid),
   ];
@@ -109,7 +124,8 @@ function explainCurves() {
     shown > PALETTE.length && ` The best ${PALETTE.length} are in colour.`,
     shown > MOST_BANDS && " Point at a line to see its band.",
     data.thinnedTo && ` Long curves are thinned to ${data.thinnedTo} points; metrics.csv has all.`,
-    data.metricsLeftOut > 0 && ` ${count(data.metricsLeftOut, "more metric")} can be found in metrics.csv.`,
+    data.metricsLeftOut > 0 &&
+      ` ${count(data.metricsLeftOut, "more metric")} can be found in metrics.csv.`,
   ];
 }
 
@@ -124,9 +140,12 @@ function buildPage() {
   };
   for (const [id, build] of Object.entries(sections)) {
     const heading = put(document.getElementById(id), build()).querySelector("h2");
-    if (heading) document.querySelector("nav").append(html("a", { href: `#${id}` }, heading.textContent));
+    if (heading)
+      document.querySelector("nav").append(html("a", { href: `#${id}` }, heading.textContent));
   }
-  const states = Object.entries(data.counts).map(([state, n]) => `${n.toLocaleString("en-US")} ${state}`);
+  const states = Object.entries(data.counts).map(
+    ([state, n]) => `${n.toLocaleString("en-US")} ${state}`,
+  );
   const totals = [
     count(data.runs.length, "run"),
     count(data.checkpoints, "checkpoint"),
@@ -134,9 +153,16 @@ function buildPage() {
     data.newest && `newest from ${data.newest.slice(0, 16).replace("T", " ")} UTC`,
   ];
   document.title = `${data.title}: checkpoint evaluation`;
-  put(document.querySelector("h1"), "Checkpoint evaluation", html("span", { class: "soft" }, ` · ${data.title}`));
+  put(
+    document.querySelector("h1"),
+    "Checkpoint evaluation",
+    html("span", { class: "soft" }, ` · ${data.title}`),
+  );
   put(document.getElementById("totals"), totals.filter(Boolean).join(" · "));
-  put(document.querySelector("footer"), `Made by ckpteval ${data.version}, with the CSV tables beside this file.`);
+  put(
+    document.querySelector("footer"),
+    `Made by ckpteval ${data.version}, with the CSV tables beside this file.`,
+  );
 }
 
 buildPage();

@@ -11,7 +11,10 @@ function samplesSection() {
   const [runs, tasks] = [menu("run", "Run"), menu("task", "Task")];
   const draw = () => {
     const found = data.samples.find((each) => each.run === runs.value && each.task === tasks.value);
-    put(holder, found ? samplesTable(found) : html("table", {}, html("td", {}, "This run has none.")));
+    put(
+      holder,
+      found ? samplesTable(found) : html("table", {}, html("td", {}, "This run has none.")),
+    );
   };
   draw();
   return [
@@ -24,7 +27,11 @@ function samplesSection() {
 
 function samplesTable({ run, steps, examples }) {
   const best = data.runs.find((each) => each.name === run).best?.step;
-  const titles = ["Prompt", "Target", ...steps.map((step) => `Step ${step}${step === best ? " (best)" : ""}`)];
+  const titles = [
+    "Prompt",
+    "Target",
+    ...steps.map((step) => `Step ${step}${step === best ? " (best)" : ""}`),
+  ];
   const output = ([text, right]) =>
     html(
       "td",
@@ -35,6 +42,10 @@ function samplesTable({ run, steps, examples }) {
   const rows = examples.map(({ prompt, target, outputs }) =>
     html("tr", {}, html("td", {}, prompt), html("td", {}, target), outputs.map(output)),
   );
-  const head = html("tr", {}, titles.map((title) => html("th", {}, title)));
+  const head = html(
+    "tr",
+    {},
+    titles.map((title) => html("th", {}, title)),
+  );
   return html("table", {}, html("thead", {}, head), html("tbody", {}, rows));
 }

@@ -1,11 +1,19 @@
 // What the charts draw: a line for each run, or for each setting with its seeds together.
 
 const PALETTE = [
-  "#2563c9", "#e8770e", "#1a9850", "#d1313d", "#8455c9",
-  "#0e9fb0", "#d45aa5", "#8c5a3c", "#9a9a14", "#3b4a63",
+  "#2563c9",
+  "#e8770e",
+  "#1a9850",
+  "#d1313d",
+  "#8455c9",
+  "#0e9fb0",
+  "#d45aa5",
+  "#8c5a3c",
+  "#9a9a14",
+  "#3b4a63",
 ];
 const MUTED = "#c3c9d3";
-const MOST_BANDS = 6;
+const MOST_BANDS = 10;
 
 const settings = groupBy(data.runs, (run) => run.setting);
 const hasSeeds = settings.size < data.runs.length;
@@ -42,10 +50,11 @@ function seriesOf(metric) {
   return view.shown().flatMap((name) => {
     const runs = view.bySetting ? settings.get(name).map((run) => run.name) : [name];
     const curves = runs.map((run) => metric.byRun.get(run)).filter(Boolean);
-    if (!curves.length) return [];
-    const points = curves.length > 1 ? meanOf(curves) : pointsOf(curves[0]);
-    const best = curves.length > 1 ? null : curves[0].best;
-    return [{ name, colour: colourOf.get(name) ?? MUTED, points, best }];
+    const colour = colourOf.get(name) ?? MUTED;
+    const means = curves.length > 1 ? meanOf(curves) : [];
+    if (means.length) return [{ name, colour, points: means }];
+    // One seed; or several with no step in common, as in a task that runs only at the best.
+    return curves.map((curve) => ({ name, colour, points: pointsOf(curve), best: curve.best }));
   });
 }
 
@@ -65,7 +74,10 @@ function meanOf(curves) {
   return [...byStep]
     .filter(([, points]) => points.length === curves.length)
     .map(([step, points]) => {
-      const value = average(points.map((point) => point.value), points.length);
+      const value = average(
+        points.map((point) => point.value),
+        points.length,
+      );
       const squares = points.map((point) => (point.value - value) ** 2);
       const std = Math.sqrt(average(squares, points.length - 1));
       return { step, value, low: value - std, high: value + std, std };

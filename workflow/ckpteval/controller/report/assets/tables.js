@@ -15,8 +15,12 @@ function table(columns, rows, most) {
   const more = html("button", { class: "link more", onclick: () => draw((most *= 50)) });
   const cell = (column, row) => (column.show ? column.show(row) : String(column.value(row) ?? ""));
   const draw = () => {
-    const cells = (row) => columns.map((each) => html("td", { class: each.style }, cell(each, row)));
-    put(body, rows.slice(0, most).map((row) => html("tr", {}, cells(row))));
+    const cells = (row) =>
+      columns.map((each) => html("td", { class: each.style }, cell(each, row)));
+    put(
+      body,
+      rows.slice(0, most).map((row) => html("tr", {}, cells(row))),
+    );
     put(more, rows.length > 50 * most ? "Show more" : `Show all ${rows.length}`);
     more.hidden = rows.length <= most;
   };
@@ -48,19 +52,25 @@ function numberColumn(title, value, more = {}) {
 }
 
 function nameColumn(title, value) {
-  return { title, value, style: "name", show: (row) => html("span", { title: value(row) }, value(row)) };
+  return {
+    title,
+    value,
+    style: "name",
+    show: (row) => html("span", { title: value(row) }, value(row)),
+  };
 }
 
 /** Each row's value and range on one scale, so that overlaps can be seen. */
 function rangeColumn(rows, range) {
   const [least, most] = extent(rows.flatMap((row) => range(row).map(number)));
-  const at = (value) => 5 + (150 * (Math.min(number(value), most) - least)) / (most - least || 1);
+  const at = (value) => 5 + (230 * (Math.min(number(value), most) - least)) / (most - least || 1);
   const show = (row) => {
     const [low, value, high] = range(row).map(at);
     return svg(
       "svg",
-      { class: "range", width: 160, height: 14, "aria-hidden": true },
-      Number.isFinite(low + high) && svg("path", { d: `M${low},7H${high}`, stroke: "#a9c2ec", "stroke-width": 4 }),
+      { class: "range", width: 240, height: 14, "aria-hidden": true },
+      Number.isFinite(low + high) &&
+        svg("path", { d: `M${low},7H${high}`, stroke: "#a9c2ec", "stroke-width": 4 }),
       Number.isFinite(value) && svg("circle", { cx: value, cy: 7, r: 3.5, fill: PALETTE[0] }),
     );
   };
@@ -72,7 +82,10 @@ function bestSection() {
   const heading = html("h2", {}, "Best checkpoints");
   if (!data.runs.length) return [heading, note("There are no results yet.")];
   if (!ranked.length) {
-    return [heading, note("No metric's direction is known. Set higher_is_better on a task to rank by it.")];
+    return [
+      heading,
+      note("No metric's direction is known. Set higher_is_better on a task to rank by it."),
+    ];
   }
   const { name, best } = ranked[0];
   const range = interval(best.low, best.high);
@@ -84,12 +97,24 @@ function bestSection() {
     { title: "#", value: (run) => run.best.rank, style: "number rank" },
     nameColumn("Run", (run) => run.name),
     { title: "Best step", value: (run) => run.best.step, style: "number" },
-    numberColumn(ranking.name, (run) => run.best.value, { style: "number strong", highFirst: ranking.sign > 0 }),
-    ...(range ? [{ title: "95% interval", show: ({ best }) => interval(best.low, best.high) }] : []),
+    numberColumn(ranking.name, (run) => run.best.value, {
+      style: "number strong",
+      highFirst: ranking.sign > 0,
+    }),
+    ...(range
+      ? [{ title: "95% interval", show: ({ best }) => interval(best.low, best.high) }]
+      : []),
     ...rangeColumn(ranked, ({ best }) => [best.low, best.value, best.high]),
-    { title: "Steps not measurably worse", value: (run) => run.best.tiedCount, show: tied, style: "wrap" },
+    {
+      title: "Steps not measurably worse",
+      value: (run) => run.best.tiedCount,
+      show: tied,
+      style: "wrap",
+    },
   ];
-  const levels = ranking.references.map((each) => ` ${each.name} has ${format(each.value)}.`);
+  const levels = ranking.references.map(
+    (each) => ` The reference ${each.name} has ${format(each.value)}.`,
+  );
   const instead = data.primary
     ? `The primary metric, ${data.primary}, has no values or no known direction, so this one ranks the runs.`
     : "The config names no primary metric, so the first with a known direction ranks the runs.";
@@ -113,11 +138,18 @@ function settingsTable() {
   const rows = settingNames
     .map((name) => ({ name, runs: settings.get(name).filter((run) => run.best) }))
     .filter((row) => row.runs.length)
-    .map((row) => ({ ...row, mean: number(row.runs[0].best.mean), std: number(row.runs[0].best.std) }));
+    .map((row) => ({
+      ...row,
+      mean: number(row.runs[0].best.mean),
+      std: number(row.runs[0].best.std),
+    }));
   const columns = [
     nameColumn("Setting", (row) => row.name),
     { title: "Seeds", value: (row) => row.runs.length, style: "number" },
-    numberColumn("Mean", (row) => row.mean, { style: "number strong", highFirst: ranking.sign > 0 }),
+    numberColumn("Mean", (row) => row.mean, {
+      style: "number strong",
+      highFirst: ranking.sign > 0,
+    }),
     numberColumn("Standard deviation", (row) => row.std, { show: (row) => format(row.std, 2) }),
     ...rangeColumn(rows, ({ mean, std }) => [mean - std, mean, mean + std]),
   ];
@@ -137,7 +169,10 @@ function problemsSection() {
   ];
   return [
     html("h2", {}, "Missing results"),
-    note(states.map((each) => `${data.counts[each]} ${each}`).join(", "), ". All are listed in status.csv."),
+    note(
+      states.map((each) => `${data.counts[each]} ${each}`).join(", "),
+      ". All are listed in status.csv.",
+    ),
     table(columns, data.problems, 5),
   ];
 }
@@ -147,7 +182,10 @@ function runsSection() {
   const holder = html("div");
   const lastStep = (run) => extent(data.metrics.map((m) => m.byRun.get(run.name)?.steps.at(-1)))[1];
   const draw = (which) => {
-    const rows = data.runs.map((run) => ({ ...run, step: which === "best" ? run.best?.step : lastStep(run) }));
+    const rows = data.runs.map((run) => ({
+      ...run,
+      step: which === "best" ? run.best?.step : lastStep(run),
+    }));
     const valueOf = (metric) => (row) => {
       const curve = metric.byRun.get(row.name);
       return curve?.values[curve.steps.indexOf(row.step)];
@@ -160,15 +198,21 @@ function runsSection() {
       nameColumn("Run", (row) => row.name),
       ...data.arguments.map(argument),
       { title: "Step", value: (row) => row.step, style: "number" },
-      ...data.metrics.map((m) => numberColumn(m.name.replace("/", "/\n"), valueOf(m), { highFirst: m.sign > 0 })),
+      ...data.metrics.map((m) =>
+        numberColumn(m.name.replace("/", "/\n"), valueOf(m), { highFirst: m.sign > 0 }),
+      ),
     ];
     put(holder, table(columns, rows, rows.length > 20 ? 12 : 20));
   };
   draw(ranking ? "best" : "latest");
   return [
     html("h2", {}, "Runs"),
-    note(data.arguments.length ? "The arguments that differ, and every metric." : "Every metric.", " Click a header to sort."),
-    ranking && html("div", { class: "controls" }, choice("Checkpoint", ["best", "latest"], "best", draw)),
+    note(
+      data.arguments.length ? "The arguments that differ, and every metric." : "Every metric.",
+      " Click a header to sort.",
+    ),
+    ranking &&
+      html("div", { class: "controls" }, choice("Checkpoint", ["best", "latest"], "best", draw)),
     holder,
   ];
 }
@@ -177,20 +221,37 @@ function dropsSection() {
   if (!data.runs.length) return [];
   const heading = html("h2", {}, "Drops");
   if (!data.drops.length) {
-    return [heading, note("No checkpoint is measurably worse than the one before it, in any metric that has per-example scores and a known direction.")];
+    return [
+      heading,
+      note(
+        "No checkpoint is measurably worse than the one before it, in any metric that has per-example scores and a known direction.",
+      ),
+    ];
   }
   const columns = [
     nameColumn("Run", (drop) => drop.run),
     nameColumn("Metric", (drop) => drop.metric),
-    { title: "Steps", value: (drop) => drop.steps[1], show: (drop) => drop.steps.join(" → "), style: "number" },
+    {
+      title: "Steps",
+      value: (drop) => drop.steps[1],
+      show: (drop) => drop.steps.join(" → "),
+      style: "number",
+    },
     numberColumn("Before", (drop) => drop.values[0]),
     numberColumn("After", (drop) => drop.values[1], { style: "number wrong" }),
-    numberColumn("p", (drop) => drop.p, { show: ({ p }) => (p < 1e-12 ? "< 1e-12" : format(p, 2)) }),
+    numberColumn("p", (drop) => drop.p, {
+      show: ({ p }) => (p < 1e-12 ? "< 1e-12" : format(p, 2)),
+    }),
   ];
-  const cut = data.dropCount > data.drops.length && ` These are the clearest ${data.drops.length} of ${data.dropCount}.`;
+  const cut =
+    data.dropCount > data.drops.length &&
+    ` These are the clearest ${data.drops.length} of ${data.dropCount}.`;
   return [
     heading,
-    note("Where a checkpoint is measurably worse than the one before it, by a paired test corrected for all the run's comparisons.", cut),
+    note(
+      "Where a checkpoint is measurably worse than the one before it, by a paired test corrected for all the run's comparisons.",
+      cut,
+    ),
     table(columns, data.drops, 8),
   ];
 }
