@@ -21,6 +21,7 @@ from ckpteval.controller.tables import curves_of
 from ckpteval.core.errors import UserError, did_you_mean, some_of
 
 _LEVEL = 0.05
+_WIDTH_FOR_WORDS = 100
 
 
 @dataclass
@@ -156,11 +157,14 @@ def _print(
     for each in comparisons:
         table.add_row(
             Text(each.curve.name),
-            *(f"{each.a.value:.4g}", f"{each.b.value:.4g}", f"{each.difference:+.3g}"),
+            *(f"{each.a.value:.4g}", f"{each.b.value:.4g}"),
+            Text(f"{each.difference:+.3g}", style=each.verdict().style),
             "{:+.3g} to {:+.3g}".format(*each.interval) if each.interval else "",
             "" if each.p_value is None else f"{each.p_value:.2g}",
             each.verdict(),
         )
+    if out.width < _WIDTH_FOR_WORDS:
+        table.columns.pop()
     out.print(table)
     for each in comparisons:
         if each.flips:

@@ -3,6 +3,7 @@
 import io
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 
 from ckpteval.controller.analysis.curves import Curve
 from ckpteval.controller.analysis.findings import Spread
@@ -39,7 +41,7 @@ class Look:
 @dataclass(frozen=True)
 class _Line:
     label: str
-    points: list[tuple[int, float, float | None, float | None]]
+    points: Sequence[tuple[int, float, float | None, float | None]]
     """Step, value, and the band's two edges."""
 
 
@@ -60,7 +62,7 @@ def plot(project: Project, file: Path, metric: str | None, runs: list[str], look
     groups = defaultdict(list)
     for curve in curves:
         groups[settings[curve.run]].append(curve)
-    lines = [_line(label, group) for label, group in groups.items()]
+    lines = [line for label, group in groups.items() for line in _lines(label, group)]
     levels = {c.run: c.points[0].value for c in lookup.curves(fixed) if c.name == name}
     # Text stays editable text, in fonts that journals accept.
     with matplotlib.rc_context({"svg.fonttype": "none", "pdf.fonttype": 42, "font.size": 9}):
@@ -70,41 +72,37 @@ def plot(project: Project, file: Path, metric: str | None, runs: list[str], look
     write_atomically(file, content.getvalue())
 
 
-def _line(label: str, curves: list[Curve]) -> _Line:
-    if len(curves) == 1:
-        points = curves[0].points
-        return _Line(label, [(p.step, p.value, p.metric.ci_low, p.metric.ci_high) for p in points])
+def _lines(label: str, curves: list[Curve]) -> list[_Line]:
     values = defaultdict(list)
     for point in (point for curve in curves for point in curve.points):
         values[point.step].append(point.value)
     # Only steps that every seed has, or the mean would jump where one of them ends.
-    shared = [
-        (s, Spread.of(each)) for s, each in sorted(values.items()) if len(each) == len(curves)
-    ]
+    shared = sorted(step for step, each in values.items() if len(each) == len(curves) > 1)
     if not shared:
-        warn(f"the seeds of {label} have no step in common")
-    return _Line(
-        f"{label} ({count(len(curves), 'seed')})",
-        [(step, mean, mean - (std or 0), mean + (std or 0)) for step, (_, mean, std) in shared],
-    )
+        return [
+            _Line(c.run, [(p.step, p.value, p.metric.ci_low, p.metric.ci_high) for p in c.points])
+            for c in curves
+        ]
+    spreads = ((step, Spread.of(values[step])) for step in shared)
+    points = [
+        (step, mean, mean - (std or 0), mean + (std or 0)) for step, (_, mean, std) in spreads
+    ]
+    return [_Line(f"{label} ({count(len(curves), 'seed')})", points)]
 
 
 def _figure(name: str, lines: list[_Line], levels: dict[str, float], look: Look) -> Figure:
     figure = Figure(figsize=(5.5, 3.4))
     axes = figure.add_subplot()
-    lines = [line for line in lines if line.points]
     handles = [_draw(axes, line, index, len(lines)) for index, line in enumerate(lines)]
     levels = {label: value for label, value in levels.items() if math.isfinite(value)}
     for index, value in enumerate(levels.values()):
         style = _STYLES[1:][index % len(_STYLES[1:])]
         handles.append(axes.axhline(value, color="0.35", linewidth=1, linestyle=style))
-    steps = [point[0] for line in lines for point in line.points]
-    if look.log_steps and 0 in steps:
-        axes.set_xscale("symlog", linthresh=min(filter(None, steps), default=1), linscale=0.4)
-    elif look.log_steps:
-        axes.set_xscale("log")
+    if look.log_steps:
+        _use_log_steps(axes, {point[0] for line in lines for point in line.points})
     else:
-        axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+        axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     if look.log_values:
         if any(point[1] <= 0 for line in lines for point in line.points):
             raise UserError(f"--log-values: {name} has values that are not above 0")
@@ -117,7 +115,7 @@ def _figure(name: str, lines: list[_Line], levels: dict[str, float], look: Look)
         handles,
         ["label"] * len(handles),
         frameon=False,
-        ncols=math.ceil(len(handles) / _LEGEND_ROWS) or 1,
+        ncols=math.ceil(len(handles) / _LEGEND_ROWS),
         loc="upper left" if len(handles) > _MOST_INSIDE else "best",
         bbox_to_anchor=(1, 1) if len(handles) > _MOST_INSIDE else None,
     )
@@ -125,6 +123,16 @@ def _figure(name: str, lines: list[_Line], levels: dict[str, float], look: Look)
     for text, label in zip(legend.texts, [*(line.label for line in lines), *levels], strict=True):
         text.set_text(_literal(label))
     return figure
+
+
+def _use_log_steps(axes: Axes, steps: set[int]) -> None:
+    """Step 0 has no logarithm, so it is drawn a little before the first step that has."""
+    first, last = min(steps - {0}, default=1), max(steps | {1})
+    axes.set_xscale("symlog", linthresh=first, linscale=max(0.2, math.log10(last / first) / 8))
+    marks = LogLocator(subs=(1, 2, 5) if last <= 100 * first else (1,)).tick_values(first, last + 1)
+    within = [mark for mark in marks if first <= mark <= last]
+    axes.set_xticks([*(steps & {0}), *(within if len(within) > 1 else sorted({first, last}))])
+    axes.set_xticks([], minor=True)
 
 
 def _draw(axes: Axes, line: _Line, index: int, total: int) -> Line2D:
