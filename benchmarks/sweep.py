@@ -36,7 +36,18 @@ class Bench:
     def peer(self, name, run, step, workload, tasks):
         """One lm_eval command, whose scores are then compared with those of our run `name`."""
         out = self.folder / f"{name}-peer-{step}"
-        measured = measure(
+        measured = self._command(run, step, workload, tasks, out)
+        metrics = read_metrics(self.folder / name)
+        ours = {
+            (t, theirs): metrics[step, t, m] for t in tasks for m, theirs in COMPARED[t].items()
+        }
+        self._compare(f"{name} step {step}", ours, out, workload)
+        if "gsm8k" in tasks:
+            self._compare_text(name, run, step, next(out.rglob("samples_sweep_gsm8k*")))
+        return measured
+
+    def _command(self, run, step, workload, tasks, out):
+        return measure(
             [
                 *(sys.executable, "-m", "lm_eval", "--model", "hf", "--model_args"),
                 f"pretrained={run}/checkpoint-{step},dtype=float32,max_length={WINDOW}",
@@ -46,14 +57,6 @@ class Bench:
             ],
             self.folder,
         )
-        metrics = read_metrics(self.folder / name)
-        ours = {
-            (t, theirs): metrics[step, t, m] for t in tasks for m, theirs in COMPARED[t].items()
-        }
-        self._compare(f"{name} step {step}", ours, out, workload)
-        if "gsm8k" in tasks:
-            self._compare_text(name, run, step, next(out.rglob("samples_sweep_gsm8k*")))
-        return measured
 
     def _compare(self, label, ours, out, workload):
         theirs = json.loads(next(out.rglob("results*.json")).read_text())["results"]
@@ -87,12 +90,11 @@ class Bench:
         self.verdicts.at_most(
             "  peak host memory, ours / lm_eval's", ours.peak_mb / peak, 1, detail
         )
-        return run, model, ours, total
+        return run, model, ours
 
     def case_sweep(self):
         count = self.options.checkpoints
-        run, model, ours, peer_seconds = self.against_command("sweep", self.options.model, count, 5)
-        self._through_bridge(run, peer_seconds)
+        run, model, ours = self.against_command("sweep", self.options.model, count, 5)
         views = (self.folder / "sweep" / run.name).glob("*/metrics.json")
         provenance = [json.loads(view.read_text())["provenance"] for view in views]
         # The jobs run side by side, so a second of one job is a share of a second of the machine.
@@ -122,23 +124,25 @@ class Bench:
             f"{needed / sum(seconds.values()) / peak:.0%} within tasks"
         )
 
-    def _through_bridge(self, run, peer_seconds):
-        """The peer's own task files, as an `lm_eval` task."""
+    def case_bridge(self):
+        """The sweep, with the peer's own task files as one `lm_eval` task."""
+        run, steps = self.folder / "bridge-run", range(1, self.options.checkpoints + 1)
+        save_checkpoints(self.options.model, run, len(steps))
         task = {"type": "lm_eval", "include_path": str(self.workload.folder), "max_length": WINDOW}
         task["tasks"] = [f"sweep_{name}" for name in COMPARED]
-        seconds = self.ours("bridge", run, {"h": task}).seconds
-        detail = f"{peer_seconds:.1f} s / {seconds:.1f} s"
-        self.verdicts.at_least("  as an lm_eval task", peer_seconds / seconds, 3, detail)
-        bridged = read_metrics(self.folder / "bridge")
-        for step in range(1, self.options.checkpoints + 1):
+        seconds, total = self.ours("bridge", run, {"h": task}).seconds, 0
+        metrics = read_metrics(self.folder / "bridge")
+        for step in steps:
+            out = self.folder / f"bridge-peer-{step}"
+            total += self._command(run, step, self.workload, COMPARED, out).seconds
             ours = {
-                (t, m): bridged[step, f"h.sweep_{t}", m]
+                (t, m): metrics[step, f"h.sweep_{t}", m]
                 for t in COMPARED
                 for m in COMPARED[t].values()
             }
-            self._compare(
-                f"bridge step {step}", ours, self.folder / f"sweep-peer-{step}", self.workload
-            )
+            self._compare(f"bridge step {step}", ours, out, self.workload)
+        detail = f"{total:.1f} s / {seconds:.1f} s"
+        self.verdicts.at_least("the sweep as an lm_eval task", total / seconds, 3, detail)
 
     def case_second(self):
         self.against_command("second", self.options.second_model, 2, 4)

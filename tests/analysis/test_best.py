@@ -122,6 +122,10 @@ def test_every_built_in_metric_knows_its_direction():
         "completion": prompted | {"target": "t"},
         "multiple_choice": prompted | {"choices": "c", "answer": "a"},
         "generation": prompted | {"target": "t", "metrics": texts},
+        "classification": {"data": "d", "text": "t", "label": "l"},
+        "zero_shot": {"data": "d", "image": "i", "label": "l", "classes": "c"},
+        "retrieval": {"data": "d", "image": "i", "caption": "c"},
+        "arithmetic": {},
     }
     config = Config(checkpoints="runs", tasks={t: {"type": t, **rest} for t, rest in tasks.items()})
     for task, settings in config.tasks.items():

@@ -62,7 +62,9 @@ def test_config_errors(project, config, cause):
 def test_a_reference_is_evaluated_once_whatever_the_selection(project, references):
     shutil.move(project.save(1, 42), project.write("models/x", "").with_name("base"))
     project.save(100)
-    project.configure(tasks={"probe": probe_task() | {"select": {"min": 50}}}, references=references)
+    project.configure(
+        tasks={"probe": probe_task() | {"select": {"min": 50}}}, references=references
+    )
     evaluate()
     assert [(r["run"], r["value"]) for r in project.table("references")] == [("base", "42.0")]
     assert project.values() == {100: 100}

@@ -112,3 +112,11 @@ def test_configs_in_the_docs_are_valid(project):
     for block in blocks:
         files = [project.write("base.yaml", START), project.write("block.yaml", block)]
         assert ConfigSource(list(map(Path, files))).load(), block
+
+
+def test_a_broken_line_is_shown_without_its_secret(project):
+    project.write("configs/config.yaml", "wandb:\n  key: zzz9: x\n")
+    with pytest.raises(UserError, match="line 2") as caught:
+        CONFIG.load()
+    assert "zzz9" not in str(caught.value)
+    assert CONFIG.locate(["wandb"]) == "configs/config.yaml: wandb"

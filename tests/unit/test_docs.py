@@ -57,7 +57,9 @@ def test_links(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings
+        ]
 
 
 def test_the_readmes_config_runs(project, trained):

@@ -15,7 +15,9 @@ from support.project import ROOT
 @pytest.mark.parametrize("release", sorted(ROOT.glob("tests/released/*")), ids=lambda p: p.name)
 def test_stored_results_open_as_they_are(project, release):
     # As after a download: every file has a new time.
-    shutil.copytree(release, project.root, dirs_exist_ok=True, symlinks=True, copy_function=shutil.copy)
+    shutil.copytree(
+        release, project.root, dirs_exist_ok=True, symlinks=True, copy_function=shutil.copy
+    )
     tables = {name: project.table(name) for name in ("metrics", "summary", "best", "status")}
     stored = project.stored()
     for table in project.output.glob("*.csv"):

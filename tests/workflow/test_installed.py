@@ -19,14 +19,18 @@ def test_init_writes_a_project_that_runs_and_overwrites_nothing(project, trained
     assert "Kept your own profiles/slurm/config.yaml" in said
     assert (project.root / "slurm/config.yaml").read_text() == "mine"
     project.command("snakemake", "--cores", "1")
-    assert list(project.values("text", "loss")) == list(project.values("weights", "norm")) == [2, 4, 6]
+    assert (
+        list(project.values("text", "loss")) == list(project.values("weights", "norm")) == [2, 4, 6]
+    )
     assert "Wrote" not in project.command("ckpteval", "init").stdout
 
 
 def test_init_for_a_model_that_is_unknown_and_for_no_runs(project):
     from ckpteval.controller.starter import init
 
-    assert "nowhere does not exist" in project.command("ckpteval", "init", "nowhere", status=1).stdout
+    assert (
+        "nowhere does not exist" in project.command("ckpteval", "init", "nowhere", status=1).stdout
+    )
     init(None)
     project.save(1, 3.0).joinpath("config.json").unlink()
     evaluate()
@@ -35,8 +39,12 @@ def test_init_for_a_model_that_is_unknown_and_for_no_runs(project):
 
 
 def test_the_workflow_as_the_documented_module(project):
-    shown = re.search(r"```python\n(.*?)```", (ROOT / "docs/configuration.md").read_text(), re.DOTALL)
-    project.write("Snakefile", f'configfile: "own.json"\n{shown[1]}\nonsuccess:\n    print("own handler")\n')
+    shown = re.search(
+        r"```python\n(.*?)```", (ROOT / "docs/configuration.md").read_text(), re.DOTALL
+    )
+    project.write(
+        "Snakefile", f'configfile: "own.json"\n{shown[1]}\nonsuccess:\n    print("own handler")\n'
+    )
     inner = {"checkpoints": "runs", "tasks": {"probe": probe_task()}}
     project.write("own.json", json.dumps({"evaluation": inner}))
     for step in (1, 2):
@@ -64,10 +72,14 @@ def test_inits_project_on_slurm(cluster):
 @pytest.mark.slow
 def test_the_wheel_in_a_clean_environment(project, tmp_path_factory):
     place = tmp_path_factory.mktemp("installed")
-    project.command(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", place, cwd=ROOT)
+    project.command(
+        sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", place, cwd=ROOT
+    )
     project.command(sys.executable, "-m", "venv", place / "venv")
     pins = ("--constraint", ROOT / "envs/requirements.txt")
-    project.command(place / "venv/bin/pip", "install", "--quiet", "--no-compile", *pins, *place.glob("*.whl"))
+    project.command(
+        place / "venv/bin/pip", "install", "--quiet", "--no-compile", *pins, *place.glob("*.whl")
+    )
     project.environment = {k: v for k, v in project.environment.items() if k != "PYTHONPATH"}
     project.environment["PATH"] = f"{place}/venv/bin:/usr/bin:/bin"
     save_model("runs/a/checkpoint-1")

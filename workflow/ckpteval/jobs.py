@@ -3,10 +3,11 @@
 import os
 import sys
 from collections.abc import Callable, Collection
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from ckpteval import SNAKEFILE
 from ckpteval.core.records import Pack
 from ckpteval.core.settings import Resources
 from ckpteval.core.store import Store
@@ -30,8 +31,7 @@ _SITE_KEYS = (
 
 def workflow_root() -> Path:
     """The folder of the Snakefile and the profiles: inside the wheel, or the checkout."""
-    bundled = _PACKAGE / "bundled"
-    return bundled if bundled.is_dir() else _PACKAGE.parents[1]
+    return Path(SNAKEFILE).parent
 
 
 def connect(workflow: Any, config: dict[str, Any]) -> "Jobs":
@@ -77,9 +77,21 @@ class Jobs:
     def finish(self, *, jobs_failed: bool) -> None:
         pass
 
-    def _use_threads(self) -> None:
-        """`run:` rules then share this process, in place of a new Snakemake for each."""
-        self._workflow.execution_settings.use_threads = True
+    def tables(self, wildcards: Any) -> list[str]:
+        return []
+
+    def _take_part(self) -> None:
+        """Call it once the Snakefiles are parsed. Snakemake ignores a module's own handlers."""
+        workflow = self._workflow
+        # `run:` rules then share this process, in place of a new Snakemake for each.
+        workflow.execution_settings.use_threads = True
+        handlers: dict[str, Callable[[], None]] = {
+            "_onstart": self.start,
+            "_onsuccess": partial(self.finish, jobs_failed=False),
+            "_onerror": partial(self.finish, jobs_failed=True),
+        }
+        for name, ours in handlers.items():
+            setattr(workflow, name, partial(_in_turn, ours, getattr(workflow, name)))
 
     def describe(self, wildcards: Any) -> str:
         members = self.pack(wildcards.job).members
@@ -132,13 +144,20 @@ class GivenJobs(Jobs):
         ]
 
     def targets(self, wildcards: Any) -> list[str]:
-        self._use_threads()
+        self._take_part()
         return [str(self.store.receipt_of(pack)) for pack in self._packs]
 
     def finish(self, *, jobs_failed: bool) -> None:
         # The watcher keeps this Snakemake's output, and prunes it with the other logs.
         for log in self._workflow.logger_manager.get_logfile():
             Path(log).unlink(missing_ok=True)
+
+
+def _in_turn(ours: Callable[[], None], users: Callable[[Any], None], log: Any) -> None:
+    try:
+        ours()
+    finally:
+        users(log)
 
 
 def _for_attempt(resources: Resources, key: str, attempt: int) -> int | str | None:

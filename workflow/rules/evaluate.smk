@@ -69,13 +69,17 @@ rule complete:
         pipeline.complete(wildcards)
 
 
-onstart:
-    pipeline.start()
-
-
-onsuccess:
-    pipeline.finish(jobs_failed=False)
-
-
-onerror:
-    pipeline.finish(jobs_failed=True)
+rule tables:
+    """Write the tables before the end of the run, for a rule that has one as its input."""
+    input:
+        pipeline.tables,
+    output:
+        store.table_file("metrics"),
+        store.table_file("summary"),
+    log:
+        store.log_file("tables"),
+    localrule: True
+    message:
+        "Writing the tables"
+    run:
+        pipeline.write_tables()

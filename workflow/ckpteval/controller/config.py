@@ -16,7 +16,7 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from ckpteval.controller.analysis.directions import Direction, direction_of
-from ckpteval.controller.sources import AnySource, Source
+from ckpteval.controller.sources import AnySource, References, Source
 from ckpteval.controller.trackers.settings import TrackerSettings
 from ckpteval.core.errors import did_you_mean
 from ckpteval.core.settings import (
@@ -91,6 +91,8 @@ class Config(TrackerSettings):
     tasks: Annotated[dict[str, AnyTask], Field(min_length=1)]
     primary: str | None = None
     """The task/metric by which a checkpoint is the best."""
+    references: References = Field(default={})
+    """Fixed models to compare with, by name: a Hub id, a folder, or a mapping with `path`."""
     group_by: Strings | None = None
     """Runs that agree on these columns of runs.csv are one setting. Default: all but the seed."""
     report: ReportSettings = Field(default_factory=ReportSettings)
@@ -110,9 +112,11 @@ class Config(TrackerSettings):
         for name in self.tasks:
             if "/" in name or not name.strip():
                 raise _at(("tasks", name), 'a task\'s name must not be empty or contain "/"')
-        for index, source in enumerate(self.checkpoints):
+        for place, source in self.placed_sources():
             for name in source.tasks or ():
-                self._require_task(name, ("checkpoints", index, "tasks"))
+                self._require_task(name, (*place, "tasks"))
+            if source.select and source.select.best:
+                raise _at((*place, "select", "best"), "only a task's own `select` can have this")
         for name, task in self.tasks.items():
             stated = task.higher_is_better if task.type != "lm_eval" else None
             for metric in stated if isinstance(stated, dict) else ():
@@ -120,10 +124,31 @@ class Config(TrackerSettings):
                     raise _at(("tasks", name, "higher_is_better"), problem)
         if self.primary is not None and (problem := self.why_no_metric(self.primary)):
             raise _at(("primary",), problem)
-        if self.hold.keep_best and self.primary_sign() is None:
-            needs = "`higher_is_better` on the primary task" if self.primary else "`primary`"
-            raise _at(("hold", "keep_best"), f"to tell which is best, it needs {needs}")
+        places: list[tuple[str | int, ...]] = [
+            ("tasks", name, "select", "best") for name in self.tasks_for_best()
+        ]
+        for place in (*places, *[("hold", "keep_best")] * bool(self.hold.keep_best)):
+            if self.primary is None or self.primary_sign() is None:
+                needs = "`higher_is_better` on the primary task" if self.primary else "`primary`"
+                raise _at(place, f"to tell which is best, it needs {needs}")
+            if place[:2] == ("tasks", self.task_behind(self.primary.partition("/")[0])):
+                raise _at(place, "the primary task chooses the best, so it cannot wait for that")
         return self
+
+    def placed_sources(self) -> list[tuple[tuple[str | int, ...], Source]]:
+        """Those of checkpoints and of references, each with its place in the config."""
+        return [
+            *((("checkpoints", index), source) for index, source in enumerate(self.checkpoints)),
+            *((("references", name), source) for name, source in self.references.items()),
+        ]
+
+    def sources(self) -> list[Source]:
+        return [source for _, source in self.placed_sources()]
+
+    def tasks_for_best(self) -> dict[str, int]:
+        """Those that run only on each run's best checkpoints, and on how many."""
+        rules = ((name, task.select) for name, task in self.tasks.items())
+        return {name: rule.best for name, rule in rules if rule and rule.best}
 
     def _require_task(self, name: str, place: tuple[str | int, ...]) -> None:
         if name not in self.tasks:
@@ -135,7 +160,7 @@ class Config(TrackerSettings):
 
     def resource_keys(self) -> set[str]:
         """The resources that the config sets anywhere."""
-        return set().union(*(self.resources_for(s).model_fields_set for s in self.checkpoints))
+        return set().union(*(self.resources_for(s).model_fields_set for s in self.sources()))
 
     def primary_sign(self) -> int | None:
         """+1 where a higher `primary` is better, -1 where a lower one is; None if unknown."""
@@ -155,9 +180,13 @@ class Config(TrackerSettings):
 
     def direction(self, task: str, metric: str, told: bool | None = None) -> Direction | None:
         """For a task and metric as the tables name them. `told` is what a result says of it."""
-        owner = self.task_behind(task)
-        stored = metric if owner == task else f"{task[len(owner) + 1 :]}/{metric}"
+        owner, stored = self.stored_as(task, metric)
         return direction_of(self.tasks[owner], stored, told)
+
+    def stored_as(self, task: str, metric: str) -> tuple[str, str]:
+        """The config's task and its result's metric, for those names in a table."""
+        owner = self.task_behind(task)
+        return owner, metric if owner == task else f"{task[len(owner) + 1 :]}/{metric}"
 
     def why_no_metric(self, name: str) -> str | None:
         """None unless it is plain that the tables will never have this task/metric."""

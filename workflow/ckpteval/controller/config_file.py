@@ -75,7 +75,10 @@ class ConfigSource:
         dotted = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in place).lstrip(".")
         if not self.files:
             return dotted or "the config"
-        line = _line_of(yaml.compose(read_text(self.files[-1]), _Loader), place)
+        try:
+            line = _line_of(yaml.compose(read_text(self.files[-1]), _Loader), place)
+        except (UserError, yaml.YAMLError, RecursionError):  # edited since, as under a watcher
+            line = None
         where = f"{self.files[-1]}, line {line}" if line else str(self.files[-1])
         return f"{where}: {dotted}" if dotted else where
 
@@ -108,7 +111,7 @@ def _read(path: Path) -> dict[str, Any]:
         raise UserError(
             f"{path}{f', line {mark.line + 1}' if mark else ''}: "
             f"{getattr(error, 'problem', None) or error}",
-            line.strip()[:200] if not re.search(r"(?i)key\s*:|://", line) else "",  # no secret
+            re.sub(r"\b(key|tracking_uri|env)\b.*", r"\1: ...", line.strip())[:200],  # no secret
             "indent with spaces, not tabs" if line.lstrip(" ").startswith("\t") else "",
             'put a template in quotes: "{{ field }}"' if "{{" in line else "",
         ) from None

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
+from ckpteval.controller.hub import local_folder
 from ckpteval.controller.layouts import LAYOUTS
 from ckpteval.controller.layouts.base import Candidate, is_for_resuming
 from ckpteval.controller.layouts.mistral import FOLDERS as CONSOLIDATED
@@ -20,8 +21,8 @@ from ckpteval.controller.layouts.naming import (
     numbers_in,
 )
 from ckpteval.controller.layouts.weight_sets import PRETRAINED
-from ckpteval.controller.sources import Source
-from ckpteval.core.errors import some_of
+from ckpteval.controller.sources import Reference, Source
+from ckpteval.core.errors import UserError, some_of
 from ckpteval.core.files import Stamp, names_in
 from ckpteval.core.names import RESULTS_PREFIX
 from ckpteval.core.text import what_is_near
@@ -55,6 +56,8 @@ class Discovery:
 
 
 def discover(source: Source) -> Discovery:
+    if isinstance(source, Reference):
+        return _reference(source)
     discovery = Discovery()
     base, pattern = _split(source.path)
     runs: dict[str, tuple[str, str]] = {}
@@ -69,6 +72,17 @@ def discover(source: Source) -> Discovery:
             guess = None if source.step else last_number(candidate.named_by)
             discovery.found.append(Found(candidate, name, run_dir, *numbers, guess))
     return discovery
+
+
+def _reference(source: Reference) -> Discovery:
+    """A run of its own, with only the step 0."""
+    path, search = os.path.expanduser(source.path), _Search(source, {})
+    if not os.path.isfile(path):
+        path = local_folder(path, "the model", weights=True)
+    found = next(search.itself(os.path.normpath(path)), None)
+    if found is None or source.name is None:
+        raise UserError(f"{source.path} is not a model of a known layout", what_is_near(Path(path)))
+    return Discovery([Found(found, source.name, found.folder, 0, None, None)])
 
 
 def why_nothing(source: Source) -> str:
@@ -121,6 +135,9 @@ class _Search:
                 yield from self._file(match)
         while self._links:
             yield from self._walk(*self._links.pop(0))
+
+    def itself(self, path: str) -> Iterator[Candidate]:
+        return self._walk(path, _MAX_DEPTH) if os.path.isdir(path) else self._file(path)
 
     def _file(self, path: str) -> Iterator[Candidate]:
         folder, name = os.path.dirname(path) or ".", os.path.basename(path)

@@ -139,6 +139,7 @@ class History(BaseModel):
     """The `path` of each source that last found the run."""
     dtype: str | None = None
     """`model.dtype` at that time."""
+    is_reference: bool = False
     scans: int = 0
     """How many scans have seen new weights."""
     counts: Literal["step", "epoch"] | None = None

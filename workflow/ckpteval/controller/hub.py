@@ -4,6 +4,7 @@ import re
 from functools import cache
 from pathlib import Path
 
+from ckpteval.controller.model_files import MODEL_FILES
 from ckpteval.core.errors import UserError
 from ckpteval.core.text import what_is_near
 
@@ -13,17 +14,15 @@ _WEIGHTS = (
 )
 
 
-def local_folder(
-    reference: str, setting: str, wanted: frozenset[str], *, weights: bool = False
-) -> str:
-    """The folder that `reference` names; for a Hub id, one that holds its `wanted` files."""
+def local_folder(reference: str, setting: str, *, weights: bool = False) -> str:
+    """The folder that `reference` names; for a Hub id, one that holds its files."""
     path = Path(reference).expanduser()
     if path.exists():
         return str(path if path.is_dir() else path.parent)
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?", reference):
         raise UserError(f'{setting}: "{reference}" does not exist', what_is_near(path))
     try:
-        return _download(reference, wanted, weights)
+        return _download(reference, weights)
     except Exception as error:  # network errors come from several libraries
         raise UserError(
             f'{setting}: "{reference}" is not a folder, and cannot be had from the Hub',
@@ -33,7 +32,7 @@ def local_folder(
 
 
 @cache
-def _download(reference: str, wanted: frozenset[str], weights: bool) -> str:
+def _download(reference: str, weights: bool) -> str:
     import huggingface_hub as hub
 
     repository, _, named = reference.partition("@")
@@ -41,14 +40,14 @@ def _download(reference: str, wanted: frozenset[str], weights: bool) -> str:
     try:
         info = hub.model_info(repository, revision=revision, timeout=15)
     except Exception:
-        cached = (hub.try_to_load_from_cache(repository, f, revision=revision) for f in wanted)
+        cached = (hub.try_to_load_from_cache(repository, f, revision=revision) for f in MODEL_FILES)
         paths = [path for path in cached if isinstance(path, str)]
         if not paths:
             raise
     else:
         there = [file.rfilename for file in info.siblings or ()]
         # Code is only fetched: it runs where `trust_remote_code` is set.
-        names = [name for name in there if name in wanted or re.fullmatch(r"\w+\.py", name)]
+        names = [name for name in there if name in MODEL_FILES or re.fullmatch(r"\w+\.py", name)]
         forms = (list(filter(form.fullmatch, there)) for form in _WEIGHTS if weights)
         names += next(filter(None, forms), [])
         paths = [hub.hf_hub_download(repository, name, revision=revision) for name in names]

@@ -3,7 +3,7 @@
 import os
 
 from ckpteval.controller.hold import Hold
-from ckpteval.controller.parts import FILES_OF
+from ckpteval.controller.model_files import FILES_OF
 from ckpteval.controller.runs import Run
 from ckpteval.controller.status import CheckpointStatus, State, failure_state
 from ckpteval.core.records import Location, Member

@@ -89,7 +89,7 @@ def _alike(
     config: Config, statuses: list[CheckpointStatus]
 ) -> Iterable[tuple[Resources, bool, list[CheckpointStatus]]]:
     """The checkpoints that can share a job: what it asks for, and whether it reads weights."""
-    asked = {id(source): config.resources_for(source) for source in config.checkpoints}
+    asked = {id(source): config.resources_for(source) for source in config.sources()}
     keys = {source: resources.model_dump_json() for source, resources in asked.items()}
     groups: dict[tuple[str, bool], tuple[Resources, bool, list[CheckpointStatus]]] = {}
     for status in statuses:

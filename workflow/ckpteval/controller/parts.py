@@ -9,34 +9,19 @@ from pydantic import Field
 
 from ckpteval.controller.discovery import list_folder
 from ckpteval.controller.layouts.weight_sets import ADAPTER_CONFIG
+from ckpteval.controller.model_files import (
+    FILES_OF,
+    MODEL_FILES,
+    TEMPLATES,
+    TOKENIZER,
+    VOCABULARIES,
+)
 from ckpteval.core.digest import digest, digest_files
 from ckpteval.core.files import Stamp
 from ckpteval.core.records import Record
 from ckpteval.formats.arguments import CHECKPOINT_FILES, RUN_FILES, read_run_args
 from ckpteval.formats.inert import Damaged
 
-_VOCABULARIES = frozenset(
-    {
-        "tokenizer.json",
-        "tokenizer.model",
-        *(f"tokenizer.model.v{version}" for version in (1, 2, 3)),
-        "tokenizer_config.json",  # all that a byte-level tokenizer saves
-        "sentencepiece.bpe.model",
-        "spiece.model",
-        "tekken.json",
-        "vocab.json",
-        "vocab.txt",
-    }
-)
-_TEMPLATES = frozenset({"chat_template.jinja", "chat_template.json"})
-_TOKENIZER = _VOCABULARIES | {"added_tokens.json", "merges.txt", "special_tokens_map.json"}
-FILES_OF = {
-    "config": frozenset({"config.json", "generation_config.json", "params.json"}),
-    "adapter": frozenset({ADAPTER_CONFIG}),
-    "tokenizer": _TOKENIZER | _TEMPLATES,
-    "image_processor": frozenset({"preprocessor_config.json", "processor_config.json"}),
-}
-MODEL_FILES = frozenset[str]().union(*FILES_OF.values())
 PART_FILES = MODEL_FILES | {*RUN_FILES, *CHECKPOINT_FILES}
 
 _NO_EFFECT = {
@@ -89,13 +74,13 @@ def parts_among(folder: str, files: dict[str, Stamp]) -> Parts:
         if isinstance(targets := config.get("target_modules"), list):  # a set, in any order
             config["target_modules"] = sorted(targets, key=str)
         digests["adapter"] = digest(_without(config, _NO_EFFECT))
-    if not _VOCABULARIES.isdisjoint(files):
+    if not VOCABULARIES.isdisjoint(files):
         settings = _settings_in(parts, "tokenizer_config.json")
-        vocabulary = _digests_of(parts, _TOKENIZER - {"tokenizer_config.json"})
+        vocabulary = _digests_of(parts, TOKENIZER - {"tokenizer_config.json"})
         own = _without(settings, {"chat_template", *_NO_EFFECT})
         digests["tokenizer"] = digest([vocabulary, own])
         template = settings.get("chat_template")
-        digests["chat_template"] = digest([_digests_of(parts, _TEMPLATES), template])
+        digests["chat_template"] = digest([_digests_of(parts, TEMPLATES), template])
     if processors := _digests_of(parts, FILES_OF["image_processor"]):
         digests["image_processor"] = digest(processors)
     run_args, secret_files = _arguments_in(parts)

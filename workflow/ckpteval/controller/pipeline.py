@@ -1,11 +1,12 @@
 """What the rules `all` and `complete` call, in the Snakemake process that the user started."""
 
 import os
+import subprocess
 import sys
 import time
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from ckpteval.controller.config_file import DEFAULT_CONFIG, ConfigSource
 from ckpteval.controller.display import explain_unfinished, print_summary, say, totals
@@ -13,7 +14,7 @@ from ckpteval.controller.machine import Machine, visible_gpus
 from ckpteval.controller.progress import Progress
 from ckpteval.controller.project import Project, store_of
 from ckpteval.controller.session import Session
-from ckpteval.controller.status import CheckpointStatus, State, tally
+from ckpteval.controller.status import CheckpointStatus, State, outcomes_in, tally
 from ckpteval.controller.trackers.publisher import Publisher
 from ckpteval.controller.trackers.settings import TrackerSettings
 from ckpteval.core.errors import UserError, count, some_of, user_errors
@@ -26,6 +27,7 @@ _MOST_TARGETS = 200
 
 class Pipeline(Jobs):
     def __init__(self, workflow: Any, config: dict[str, Any]) -> None:
+        self._environment = dict(os.environ)
         self._source = _config_source(workflow, config)
         with user_errors():
             loaded = self._source.load()
@@ -41,7 +43,7 @@ class Pipeline(Jobs):
         workflow = self._workflow
         executing = workflow.execution_settings is not None and workflow.executor_plugin is not None
         if executing:
-            self._use_threads()
+            self._take_part()
         cores = workflow.global_resources["_cores"].value or 1
         remote = executing and not workflow.local_exec
         machine = (
@@ -73,6 +75,17 @@ class Pipeline(Jobs):
         if len(members) <= _MOST_TARGETS:
             files += [self.store.metrics_file(member.run, member.step) for member in members]
         return list(map(str, files))
+
+    def tables(self, wildcards: Any) -> list[str]:
+        """They may be outdated although no job is needed."""
+        self._workflow.dag.forcefiles.add(str(self.store.table_file("metrics")))
+        return self.targets(wildcards)
+
+    def write_tables(self) -> None:
+        for pack in self._packs:
+            self._session.jobs.await_landing(pack)
+        self._session.look()
+        self._session.publish(views=False)
 
     def receipts(self, wildcards: Any) -> list[str]:
         """The receipt of the job that evaluates this checkpoint, which is planned if need be."""
@@ -130,6 +143,9 @@ class Pipeline(Jobs):
                     session.jobs.await_landing(pack)
                 session.look()
             session.publish()
+            if not jobs_failed and self._has_chosen_the_best():
+                session.close()
+                self._run_again()
             print_summary(session.scan, session.statuses, session.hold)
             session.close()
         if not session.read_only:
@@ -144,6 +160,24 @@ class Pipeline(Jobs):
             say("Some results are still pending: run the same command again.")
         if tally(asked)[State.FAILED]:
             sys.exit(1)
+
+    def _has_chosen_the_best(self) -> bool:
+        """Whether this run's results have given work to a task with `select: {best}`."""
+        planned = {
+            (m.run, m.step, t) for pack in self._packs for m in pack.members for t in m.tasks
+        }
+        waiting = self._session.project.config.tasks_for_best()
+        pending = outcomes_in(self._session.statuses, State.PENDING)
+        chosen = {
+            (status.run.name, status.step, task) for status, task, _ in pending if task in waiting
+        }
+        return self._by_path is None and bool(planned and chosen - planned)
+
+    def _run_again(self) -> NoReturn:
+        """Snakemake cannot add jobs to a run that has ended."""
+        say("Going on with the tasks for the best checkpoints")
+        command = [sys.executable, "-m", "snakemake", *sys.argv[1:]]
+        sys.exit(subprocess.call(command, cwd=self._workflow.workdir_init, env=self._environment))
 
 
 def _await_earlier_jobs(session: Session) -> None:

@@ -12,9 +12,8 @@ from ckpteval.controller.layouts import mistral
 from ckpteval.controller.layouts.base import Candidate, Incomplete
 from ckpteval.controller.layouts.tensor_files import sketch
 from ckpteval.controller.layouts.weight_sets import weights_of
+from ckpteval.controller.model_files import FILES_OF
 from ckpteval.controller.parts import (
-    FILES_OF,
-    MODEL_FILES,
     Parts,
     RunArgs,
     arguments_of,
@@ -148,7 +147,7 @@ class RecipeFinder:
         stated = self._settings.base is not None
         try:
             named = reference if stated else self._as_trained(reference)
-            folder = os.path.abspath(local_folder(named, "the base", MODEL_FILES, weights=True))
+            folder = os.path.abspath(local_folder(named, "the base", weights=True))
             files = list_folder(folder)[0]
             if model_type != "mistral":
                 names = weights_of(Candidate(folder, "", folder, files, folder)).weights
@@ -204,7 +203,7 @@ def _one_file(path: str, found: Stamp) -> Parts:
 def _named(reference: str | None, setting: str, needs: str) -> Parts | None:
     if reference is None:
         return None
-    parts = parts_in(local_folder(reference, setting, MODEL_FILES))
+    parts = parts_in(local_folder(reference, setting))
     if parts is None or needs not in parts.digests:
         wanted = "config.json" if needs == "config" else "tokenizer files, such as tokenizer.json"
         raise UserError(f"{setting}: {reference} has no {wanted}")

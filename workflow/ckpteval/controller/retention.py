@@ -88,11 +88,11 @@ def _claims(
     for status in statuses:
         run, step = status.run, status.step
         owed = {o.state for o in status.outcomes.values() if o.work == "evaluate"}
-        if not run.is_readable(step):
+        if run.is_reference or not run.is_readable(step):
             continue
         if State.RUNNING in owed and step in run.held:
             claims.append((_Claim.IN_USE, status))
-        elif (run.name, step) in best:
+        elif (run.name, step) in best or step in run.best_so_far:
             claims.append((_Claim.BEST, status))
         elif owed and step not in run.present:
             claims.append((_Claim.ONLY_COPY, status))
@@ -111,7 +111,7 @@ def _take(hold: Hold, status: CheckpointStatus, *, may_link: bool, may_copy: boo
     if hold.copy_has_just_failed((history.run, step)):
         return
     sighting.not_held = None
-    if may_link and not sighting.contents.rewritten_in_place:
+    if may_link and sighting.contents.may_link:
         try:
             hold.link(history, step)
             return

@@ -35,6 +35,10 @@ class Run(Intake):
     """The tasks that the selection gives to each step."""
     without_epoch: set[int] = field(default_factory=set)
     """The steps that a selection by epoch had to pass over."""
+    eligible: dict[str, set[int]] = field(default_factory=dict)
+    """For each task that runs only on the best checkpoints, the steps among which they are."""
+    best_so_far: set[int] = field(default_factory=set)
+    """Those that such a task will get unless a result that is still to come is better."""
     recipes: dict[int, Recipe] = field(default_factory=dict)
     newly_hashed: list[int] = field(default_factory=list)
 
@@ -152,7 +156,11 @@ class Run(Intake):
                 self.learn_digest(step, store)
 
     def _select(self, config: Config) -> None:
+        if self.is_reference:
+            self.wanted = {0: self.tasks(config)}
+            return
         wanted: dict[int, set[str]] = defaultdict(set)
+        for_best = config.tasks_for_best()
         for source in self.sources:
             present = {
                 s for s, sources in self.present.items() if any(x is source for x in sources)
@@ -172,10 +180,14 @@ class Run(Intake):
                 elif self.unfinished:
                     available = present | self.unfinished.keys()
                     chosen |= _select_by(rules, hoped_for, available) & self.unfinished.keys()
+                if name in for_best:
+                    self.eligible.setdefault(name, set()).update(chosen)
+                    continue
                 for step in chosen:
                     wanted[step].add(name)
         marked = {s for s, each in self.history.steps.items() if each.contents.evaluate}
-        self.wanted = wanted | dict.fromkeys(self.requested | marked, self.tasks(config))
+        wanted |= {step: self.tasks(config) - for_best.keys() for step in marked}
+        self.wanted = wanted | {step: self.tasks(config) for step in self.requested}
 
 
 def _select_by(

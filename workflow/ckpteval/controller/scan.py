@@ -14,7 +14,7 @@ from ckpteval.controller.hold import Hold
 from ckpteval.controller.project import Project
 from ckpteval.controller.requests import standing_requests
 from ckpteval.controller.runs import Run
-from ckpteval.controller.sources import Source
+from ckpteval.controller.sources import Reference, Source
 from ckpteval.core.errors import UserError, some_of
 from ckpteval.core.files import write_if_changed
 from ckpteval.core.store import Store, read_record
@@ -69,13 +69,17 @@ def scan(project: Project, hold: Hold, previous: Scan | None = None) -> Scan:
             paths = sorted({source.path for _, each in entries for source in each})
             if paths != history.sources:
                 history.sources, history.passed_over = paths, []
-        sources = [s for s in project.config.checkpoints if _names_run(s, history, entries)]
+        sources = [s for s in project.config.sources() if _names_run(s, history, entries)]
         if any(source.model != sources[0].model for source in sources):
             raise UserError(
                 f"run {name} is named by two sources with different `model` settings",
                 "make them equal, or give one source a `name` so that the runs are kept apart",
             )
-        run = result.runs[name] = Run(history=history, sources=sources)
+        if sources:
+            history.is_reference = isinstance(sources[0], Reference)
+        run = result.runs[name] = Run(
+            history=history, sources=sources, is_reference=history.is_reference
+        )
         run.requested = {step for each, step in result.requests if each == name}
         run.take_in(history, entries, following=previous is not None)
         run.settle_accounts(project.config, store, hold)
@@ -98,8 +102,11 @@ def _discover_all(project: Project, result: Scan) -> dict[str, Entries]:
     real = cache(os.path.realpath)
     resolved = project.store.output.resolve()
     output = {str(path) for path in (resolved, *resolved.parents)}
-    for source in project.config.checkpoints:
-        discovery = discover(source)
+    for place, source in project.config.placed_sources():
+        try:
+            discovery = discover(source)
+        except UserError as error:
+            raise UserError(f"{project.source.locate(place)}: {error}") from None
         result.skipped |= discovery.skipped
         for item in discovery.found:
             folder = real(item.run_dir)
@@ -133,6 +140,8 @@ def _check_results_in_run(run: Run) -> None:
 def _names_run(source: Source, history: History, entries: list[tuple[Found, list[Source]]]) -> bool:
     if entries:
         return any(source is other for _, sources in entries for other in sources)
+    if isinstance(source, Reference):
+        return False
     prefixed = source.name is None or history.run.startswith(f"{source.name}/")
     return source.path in history.sources and prefixed
 

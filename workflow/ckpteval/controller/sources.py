@@ -1,8 +1,9 @@
 """The settings that name checkpoints and fixed reference models."""
 
+from pathlib import PurePath
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from ckpteval.core.settings import (
     ModelSettings,
@@ -40,8 +41,44 @@ class Source(Settings):
     """Switch off where checkpoints are copied in out of order and then deleted."""
 
 
+class Reference(Source):
+    """One fixed model. Of these keys, it takes `path`, `model`, `tasks` and `resources`."""
+
+
 def _source(value: Any) -> Any:
     return {"path": value} if isinstance(value, str) else value
 
 
 AnySource = Annotated[Source, BeforeValidator(_source, json_schema_input_type=Source | str)]
+AnyReference = Annotated[
+    Reference, BeforeValidator(_source, json_schema_input_type=Reference | str)
+]
+
+
+def _by_name(value: Any) -> Any:
+    """In a list, each goes by its `name`, or else by the last part of its path."""
+    if not isinstance(value, list | str):
+        return value
+    named: dict[str, Any] = {}
+    for each in map(_source, [value] if isinstance(value, str) else value):
+        given = each if isinstance(each, dict) else {}
+        name = str(given.get("name") or PurePath(str(given.get("path"))).name)
+        if named.setdefault(name, each) is not each:
+            raise ValueError(f'two references would be called "{name}"; give one a `name`')
+    return named
+
+
+def _named(references: dict[str, Reference]) -> dict[str, Reference]:
+    for name, each in references.items():
+        if unused := each.model_fields_set - {"path", "name", "model", "tasks", "resources"}:
+            raise ValueError(f'"{name}" is one fixed model, so it takes no `{min(unused)}`')
+    return {name: each.model_copy(update={"name": name}) for name, each in references.items()}
+
+
+References = Annotated[
+    dict[str, AnyReference],
+    BeforeValidator(
+        _by_name, json_schema_input_type=dict[str, Reference | str] | list[Reference | str] | str
+    ),
+    AfterValidator(_named),
+]

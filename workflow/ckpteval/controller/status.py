@@ -55,7 +55,30 @@ class CheckpointStatus:
 
 def assess_all(scan: Scan) -> list[CheckpointStatus]:
     """By run, then by step. A checkpoint that is neither selected nor evaluated has no outcomes."""
-    return [assess(scan, run, step) for run in scan.runs.values() for step in run.steps()]
+    return [status for run in scan.runs.values() for status in _assess_run(scan, run)]
+
+
+def _assess_run(scan: Scan, run: Run) -> Iterable[CheckpointStatus]:
+    statuses, config = {step: assess(scan, run, step) for step in run.steps()}, scan.project.config
+    if not (run.eligible and config.primary):
+        return statuses.values()
+    shown, _, metric = config.primary.partition("/")
+    task, name = config.stored_as(shown, metric)
+    outcomes = {
+        step: each.outcomes[task] for step, each in statuses.items() if task in each.outcomes
+    }
+    done = {s: o.result.metrics for s, o in outcomes.items() if o.state == State.DONE and o.result}
+    scores = {step: metrics[name].value for step, metrics in done.items() if name in metrics}
+    ranked = sorted(scores, key=lambda step: -(config.primary_sign() or 0) * scores[step])
+    is_decided = not any(outcome.work for outcome in outcomes.values())
+    for later, steps in run.eligible.items():
+        for step in [s for s in ranked if s in steps][: config.tasks_for_best()[later]]:
+            if is_decided:
+                run.wanted[step] = run.wanted.get(step, set()) | {later}
+                statuses[step] = assess(scan, run, step)
+            elif later not in statuses[step].results():
+                run.best_so_far.add(step)
+    return statuses.values()
 
 
 def assess(scan: Scan, run: Run, step: int) -> CheckpointStatus:

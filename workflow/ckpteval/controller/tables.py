@@ -1,7 +1,5 @@
 """The CSV tables. They are a view of the result files, and can always be built again."""
 
-import csv
-import io
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -169,11 +167,11 @@ def _write_if_any(store: Store, name: str, columns: Sequence[str], rows: Iterabl
 
 
 def _write(store: Store, name: str, columns: Sequence[str], rows: Iterable[Row]) -> None:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(_defused(columns))
-    writer.writerows(map(_defused, rows))
-    write_if_changed(store.table_file(name), text.getvalue().encode(errors="backslashreplace"))
+    import pandas as pd  # slow to import, and jobs parse the Snakefile too
+
+    table = pd.DataFrame(list(map(_defused, rows)), columns=_defused(columns), dtype=object)
+    text = table.to_csv(index=False, lineterminator="\n")
+    write_if_changed(store.table_file(name), text.encode(errors="backslashreplace"))
 
 
 def _defused(cells: Sequence[Any]) -> list[Any]:

@@ -12,6 +12,7 @@ from pydantic_core import to_json
 
 from ckpteval.controller.display import warn
 from ckpteval.controller.status import CheckpointStatus, State
+from ckpteval.controller.tables import values_of
 from ckpteval.core.files import names_in, partial_path, read_if_present, write_if_changed
 from ckpteval.core.names import RESULTS_PREFIX, safe_name
 from ckpteval.core.records import FORMAT
@@ -92,11 +93,7 @@ def _metrics_json(store: Store, status: CheckpointStatus) -> bytes:
         "step": status.step,
         "epoch": status.epoch,
         "checkpoint": status.path,
-        "metrics": {
-            f"{task}/{name}": metric.value
-            for task, result in results.items()
-            for name, metric in result.metrics.items()
-        },
+        "metrics": values_of(status),
         "provenance": {
             task: {
                 "folder": store.result_link(result),

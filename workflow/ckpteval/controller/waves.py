@@ -42,7 +42,7 @@ def machine_for(options: Sequence[str]) -> Machine:
     executor, cores, jobs, partial = json.loads(done.stdout.splitlines()[-1])
     if partial:
         raise UserError(
-            "`watch` takes no targets and has no dry run", "see `ckpteval check` and `eval`"
+            "this command takes no targets and has no dry run", "see `ckpteval check` and `eval`"
         )
     if executor in (None, "local"):
         return Machine(cores or jobs or 1, gpus=visible_gpus(), open_ended=True)

@@ -70,6 +70,8 @@ class Result(Record):
     metrics: dict[str, Metric]
     truncated: int = 0
     """How many examples were cut to fit the model's window."""
+    examples_key: str | None = None
+    """Tells the examples apart where they come from the run, and so are no part of `task_key`."""
     higher_is_better: dict[str, bool] = {}
     """The metrics' directions, where only running the task could tell them."""
     provenance: Provenance

@@ -102,6 +102,8 @@ class Select(Settings):
     max: NonNegativeFloat | None = None
     latest: PositiveInt | None = None
     """Only the newest few of what the other keys leave."""
+    best: PositiveInt | None = None
+    """For a task: only each run's best few by `primary`, of what the other keys leave."""
     by: Literal["step", "epoch"] = "step"
     """What the numbers above count."""
 

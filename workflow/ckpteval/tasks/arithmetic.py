@@ -4,6 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
+from ckpteval.core.digest import digest
 from ckpteval.core.errors import Unsuited, UserError
 from ckpteval.tasks import estimates
 from ckpteval.tasks.base import Example, Scores, Subject, Task
@@ -55,4 +56,5 @@ class Arithmetic(Task):
             for (question, answer), each in zip(rows, scored, strict=True)
         ]
         losses, hits = ([sample[name] for sample in samples] for name in ("loss", "acc"))
-        return Scores({"loss": estimates.mean(losses), "acc": estimates.proportion(hits)}, samples)
+        metrics = {"loss": estimates.mean(losses), "acc": estimates.proportion(hits)}
+        return Scores(metrics, samples, examples_key=digest(rows))

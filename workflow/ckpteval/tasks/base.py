@@ -22,6 +22,7 @@ class Scores:
     """One per example, with all that it takes to compute the metrics again."""
     truncated: int = 0
     higher_is_better: dict[str, bool] = field(default_factory=dict)
+    examples_key: str | None = None
 
 
 class Subject(Protocol):

@@ -59,7 +59,7 @@ class ZeroShot(ImageTask):
 
     def preview(self, examples: list[Example]) -> dict[str, str]:
         first = examples[0]
-        text = _filled(first["templates"][0], first["classes"][first["label"]])
+        text = _filled(_lines(self.templates)[0], _lines(self.classes)[first["label"]])
         return {"image": first["_path"], "its class": text}
 
     def metric_names(self) -> Collection[str]:

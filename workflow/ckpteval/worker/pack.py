@@ -218,6 +218,7 @@ class PackRunner:
             metrics=scores.metrics,
             truncated=scores.truncated,
             higher_is_better=scores.higher_is_better,
+            examples_key=scores.examples_key,
             provenance=Provenance(
                 # A command's environment may hold secrets.
                 definition={k: v for k, v in planned.settings.items() if k != "env"},

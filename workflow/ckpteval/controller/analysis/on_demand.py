@@ -48,10 +48,7 @@ class OnDemand:
             self._session.close()
 
     def _take_control(self) -> Session:
-        try:
-            machine = replace(machine_for(self._options), open_ended=False)
-        except UserError as error:
-            raise UserError(str(error).replace("`watch`", "this command")) from None
+        machine = replace(machine_for(self._options), open_ended=False)
         return Session(self._project, machine, read_only=False)
 
     def _status(self, found: Scan, step: int) -> CheckpointStatus:

@@ -12,7 +12,6 @@ from ckpteval.tasks.estimates import FORMULAS, Terms
 if TYPE_CHECKING:
     from ckpteval.controller.analysis.paired import Contributions
 
-_EXAMPLES_FROM_THE_RUN = ("arithmetic",)
 _TERMS_KEPT = 2
 
 
@@ -26,8 +25,7 @@ def why_unpaired(a: Point, b: Point) -> str | None:
 
 
 def _examples_of(result: Result) -> tuple[str, str | None]:
-    own = result.provenance.definition.get("type") in _EXAMPLES_FROM_THE_RUN
-    return result.task_key, result.inputs.get("run_args") if own else None
+    return result.task_key, result.examples_key
 
 
 class TermReader:

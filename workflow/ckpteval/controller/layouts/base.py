@@ -71,10 +71,6 @@ class Contents(Record):
     run_args: dict[str, Any] = Field(default={}, exclude=True)
     """Those in the weights' file, without secrets. The history keeps one copy for all steps."""
 
-    @property
-    def rewritten_in_place(self) -> bool:
-        return not self.may_link
-
 
 class Incomplete(Exception):
     """The message says what the trainer has yet to write, in words for status.csv."""

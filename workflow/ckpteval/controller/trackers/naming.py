@@ -28,7 +28,7 @@ def is_constant(template: str) -> bool:
 
 
 def fill(template: str, training: Training, setting: str) -> str:
-    from ckpteval.tasks.data import Row  # the tasks take a third of a sender's start
+    from ckpteval.tasks.rows import Row  # the tasks take a third of a sender's start
     from ckpteval.tasks.templates import render
 
     if is_constant(template):  # `render` would take a bare word for an argument's name

@@ -11,6 +11,7 @@ from pathlib import Path
 from ckpteval.controller.config import Config
 from ckpteval.controller.project import Project
 from ckpteval.controller.status import CheckpointStatus
+from ckpteval.controller.tables import values_of
 from ckpteval.controller.trackers.base import Best, Point, Target, Tracker, Training
 from ckpteval.controller.trackers.ledger import Ledger, description, values_in
 from ckpteval.core.errors import UserError, count, some_of
@@ -100,7 +101,7 @@ def _points(status: CheckpointStatus) -> list[Point]:
             step=status.step,
             epoch=status.epoch,
             task=task,
-            values={f"{task}/{name}": metric.value for name, metric in result.metrics.items()},
+            values=values_of(replace(status, outcomes={task: status.outcomes[task]})),
             version=f"{result.key} {result.provenance.finished}",
             time=round(datetime.fromisoformat(result.provenance.finished).timestamp() * 1000),
         )
