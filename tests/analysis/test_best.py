@@ -79,7 +79,12 @@ def test_equal_checkpoints_stay_tied_and_show_no_drop(tmp_path, formula):
             metric = Metric(value=scores.mean(), n=n, formula=formula)
             provenance = SimpleNamespace(finished=trial, definition={})
             result = SimpleNamespace(
-                step=step, task_key="t", provenance=provenance, metrics={"m": metric}, scores=scores
+                examples_key=None,
+                step=step,
+                task_key="t",
+                provenance=provenance,
+                metrics={"m": metric},
+                scores=scores,
             )
             curve.points.append(Point(step, None, metric, result))
         verdict = judge(store, [curve])[curve]
@@ -219,6 +224,6 @@ def test_a_rerun_imports_no_slow_library(project):
         "import ckpteval.controller.pipeline as p\n"
         "config = p.ConfigSource([pathlib.Path('configs/config.yaml')])\n"
         "p.Session(p.Project.load(config), p.Machine(1), read_only=False).publish()\n"
-        "print(sorted({'scipy', 'matplotlib', 'pandas'} & set(sys.modules)))"
+        "print(sorted({'scipy', 'matplotlib', 'torch'} & set(sys.modules)))"
     )
     assert project.command(sys.executable, "-c", script).stdout.strip() == "[]"

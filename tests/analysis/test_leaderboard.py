@@ -6,7 +6,8 @@ from scored_runs import configure, hits, republished, save
 
 from ckpteval.controller.analysis.seeds import settings_of
 from ckpteval.controller.display import print_summary
-from ckpteval.controller.run_args import flattened, read_run_args
+from ckpteval.controller.run_args import flattened
+from ckpteval.formats.arguments import read_run_args
 from support.inprocess import evaluate
 
 
@@ -80,7 +81,7 @@ def test_two_seeds_of_the_real_trainer_are_one_setting(tmp_path):
             str(tmp_path / run), run_name=run, seed=seed, learning_rate=rate, use_cpu=True
         )
         torch.save(given, tmp_path / "training_args.bin")
-        arguments[run] = flattened(read_run_args(str(tmp_path / "training_args.bin")))
+        arguments[run] = flattened(read_run_args(str(tmp_path / "training_args.bin")).values)
     shared = "learning_rate=0.1"
     assert settings_of(arguments, None) == {"a": shared, "b": shared, "c": "c"}
 

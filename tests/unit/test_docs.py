@@ -40,7 +40,7 @@ def test_configs(project, block):
 def test_commands(block):
     makefile = (ROOT / "Makefile").read_text()
     lines = [shlex.split(line, comments=True) for line in block.replace("\\\n", "").splitlines()]
-    for words in (line[1:] if line[:1] == ["nohup"] else line for line in lines):
+    for words in (line[1:] if line[:1] in (["nohup"], ["$"]) else line for line in lines):
         if words[:1] == ["make"]:
             assert re.search(rf"(?m)^[\w -]*\b{words[1]}\b[\w -]*:", makefile)
         elif words[:1] == ["ckpteval"]:

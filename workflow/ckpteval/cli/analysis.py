@@ -77,8 +77,11 @@ def bisect(
 def plot(
     config: ConfigFile,
     file: Annotated[Path, typer.Argument(metavar="OUT", help="A .png, .svg or .pdf file.")],
-    metric: Annotated[
-        str | None, typer.Option(metavar="TASK/METRIC", help="Default: the config's `primary`.")
+    metrics: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--metric", metavar="TASK/METRIC", help="Default: `primary`. It may be repeated."
+        ),
     ] = None,
     runs: Annotated[
         list[str] | None,
@@ -95,5 +98,11 @@ def plot(
     """Draw a metric against the step, with its 95% interval, as a figure."""
     from ckpteval.controller.report.plot import Look, plot
 
-    plot(load_project(config), file, metric, runs or [], Look(log_steps, log_values, by_setting))
+    plot(
+        load_project(config),
+        file,
+        metrics or [],
+        runs or [],
+        Look(log_steps, log_values, by_setting),
+    )
     print(f"Wrote {file}.")

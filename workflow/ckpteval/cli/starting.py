@@ -19,7 +19,7 @@ def grok(
     keep: Annotated[int | None, typer.Option(min=1, help="Keep only the last few.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the last step.")] = False,
 ) -> None:
-    """Train a transformer on sums modulo 97, with a console. Evaluate it with `arithmetic`."""
+    """Train a transformer to subtract modulo 97, with a console. Evaluate it with `arithmetic`."""
     from ckpteval.demo.grok import train
 
     train(folder, steps, save_every, keep, resume)

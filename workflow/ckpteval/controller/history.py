@@ -80,7 +80,7 @@ class Sighting(BaseModel):
     def needed_files(self) -> dict[str, Stamp]:
         """What evaluation may read. Files of arguments with secrets are never taken elsewhere."""
         others = (
-            n for n in self.files if not is_for_resuming(n) and n not in self.own.secret_files
+            n for n in self.files if not is_for_resuming(n) and n not in self.own.private_files
         )
         return {name: self.files[name] for name in others} | self.weights
 

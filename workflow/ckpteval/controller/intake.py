@@ -150,7 +150,7 @@ def _refuse_if_being_deleted(
     if before is None or not (following or item.step != max(known)):
         return
     if before.path == candidate.path and candidate.files.items() < before.files.items():
-        lost = {*before.needed_files, *before.own.secret_files} - candidate.files.keys()
+        lost = {*before.needed_files, *before.own.private_files} - candidate.files.keys()
         if lost and _is_recent(os.stat(candidate.folder).st_mtime_ns, source):
             raise Incomplete("its files are being deleted")
 

@@ -40,7 +40,8 @@ class Parts(Record):
     """By input name: those of `FILES_OF`, chat_template and run_args."""
     base: str | None = None
     """The model that training started from, where a config names it."""
-    secret_files: list[str] = Field(default=[])
+    private_files: list[str] = Field(default=[])
+    """Files of arguments that hold secrets."""
     run_args: RunArgs = Field(default={}, exclude=True)
     is_one_file: bool = False
     """Whether the config named the file, which then need not have a known name."""
@@ -83,10 +84,10 @@ def parts_among(folder: str, files: dict[str, Stamp]) -> Parts:
         digests["chat_template"] = digest([_digests_of(parts, TEMPLATES), template])
     if processors := _digests_of(parts, FILES_OF["image_processor"]):
         digests["image_processor"] = digest(processors)
-    run_args, secret_files = _arguments_in(parts)
+    run_args, private_files = _arguments_in(parts)
     if run_args:
         digests["run_args"] = digest(run_args)
-    found = {"digests": digests, "run_args": run_args, "secret_files": secret_files}
+    found = {"digests": digests, "run_args": run_args, "private_files": private_files}
     return parts.model_copy(update=found | {"base": str(base) if base else None})
 
 

@@ -1,4 +1,4 @@
-"""A plain loop on `ckpteval.training`: a transformer learns sums long after memorising them."""
+"""A plain loop on `ckpteval.training`: a transformer learns a rule long after its examples."""
 
 import math
 from pathlib import Path

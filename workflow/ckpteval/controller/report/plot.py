@@ -1,10 +1,10 @@
-"""`ckpteval plot`: one metric's curves as a figure."""
+"""`ckpteval plot`: curves as a figure."""
 
 import io
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import matplotlib
@@ -45,25 +45,30 @@ class _Line:
     """Step, value, and the band's two edges."""
 
 
-def plot(project: Project, file: Path, metric: str | None, runs: list[str], look: Look) -> None:
+def plot(project: Project, file: Path, metrics: list[str], runs: list[str], look: Look) -> None:
     if file.suffix.lower() not in _FORMATS:
         raise UserError(f"{file}: the name must end in one of {', '.join(_FORMATS)}")
-    if (name := metric or project.config.primary) is None:
+    if not (names := list(filter(None, dict.fromkeys(metrics or [project.config.primary])))):
         raise UserError("say what to plot: --metric TASK/METRIC, or `primary` in the config")
-    lookup = Lookup(project)
+    lookup, lines, levels = Lookup(project), list[_Line](), dict[str, float]()
     fixed = [each for each, run in lookup.scan.runs.items() if run.is_reference]
     chosen = [each for each in dict.fromkeys(runs or lookup.scan.runs) if each not in fixed]
-    curves = lookup.curves_named(name, chosen)
-    for run in set(runs) - {*fixed, *(curve.run for curve in curves)}:
-        warn(f"{run} has no {name}")
-    settings = {curve.run: curve.run for curve in curves}
-    if look.by_setting:
-        settings = settings_of(arguments_of(lookup.scan), project.config.group_by)
-    groups = defaultdict(list)
-    for curve in curves:
-        groups[settings[curve.run]].append(curve)
-    lines = [line for label, group in groups.items() for line in _lines(label, group)]
-    levels = {c.run: c.points[0].value for c in lookup.curves(fixed) if c.name == name}
+    for name in names:
+        curves, ending = lookup.curves_named(name, chosen), f": {name}" * (len(names) > 1)
+        for run in set(runs) - {*fixed, *(curve.run for curve in curves)}:
+            warn(f"{run} has no {name}")
+        settings = {curve.run: curve.run for curve in curves}
+        if look.by_setting:
+            settings = settings_of(arguments_of(lookup.scan), project.config.group_by)
+        groups = defaultdict(list)
+        for curve in curves:
+            groups[settings[curve.run]].append(curve)
+        own = (line for label, group in groups.items() for line in _lines(label, group))
+        lines += (replace(line, label=line.label + ending) for line in own)
+        levels |= {
+            c.run + ending: c.points[0].value for c in lookup.curves(fixed) if c.name == name
+        }
+    name = ", ".join(names)
     # Text stays editable text, in fonts that journals accept.
     with matplotlib.rc_context({"svg.fonttype": "none", "pdf.fonttype": 42, "font.size": 9}):
         content = io.BytesIO()
