@@ -72,13 +72,17 @@ def tasks(project, monkeypatch):
 
 def in_process(folder, names):
     import lm_eval
+    from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
 
     manager = TaskManager(include_path="tasks", include_defaults=False)
-    arguments = f"pretrained={folder},dtype=float32"
-    return lm_eval.simple_evaluate(
-        "hf", arguments, names, device="cpu", task_manager=manager, bootstrap_iters=0
-    )
+    is_t5 = transformers.AutoConfig.from_pretrained(folder).is_encoder_decoder
+    kind = transformers.AutoModelForSeq2SeqLM if is_t5 else transformers.AutoModelForCausalLM
+    model = kind.from_pretrained(folder, dtype="float32")
+    # The harness would tie flan-t5's output layer to its embeddings, from which it differs.
+    model.tie_weights = lambda: None
+    peer = HFLM(model, tokenizer=folder)
+    return lm_eval.simple_evaluate(peer, tasks=names, task_manager=manager, bootstrap_iters=0)
 
 
 def by_command(project, folder, names):
