@@ -48,7 +48,7 @@ class _Line:
 def plot(project: Project, file: Path, metrics: list[str], runs: list[str], look: Look) -> None:
     if file.suffix.lower() not in _FORMATS:
         raise UserError(f"{file}: the name must end in one of {', '.join(_FORMATS)}")
-    if not (names := list(filter(None, dict.fromkeys(metrics or [project.config.primary])))):
+    if not (names := list(filter(None, dict.fromkeys(metrics or [project.config.primary or ""])))):
         raise UserError("say what to plot: --metric TASK/METRIC, or `primary` in the config")
     lookup, lines, levels = Lookup(project), list[_Line](), dict[str, float]()
     fixed = [each for each, run in lookup.scan.runs.items() if run.is_reference]
