@@ -2,4 +2,6 @@
 include: "workflow/Snakefile"
 
 
-workflow.default_target = "all"  # an included file cannot set it
+# An included file cannot set the default target, and a module must not.
+if workflow.modifier.is_main_snakefile():
+    workflow.default_target = "all"
