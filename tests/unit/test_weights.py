@@ -4,6 +4,8 @@ import collections
 import os
 import pickle
 import random
+import re
+import uuid
 import zipfile
 from pathlib import Path
 
@@ -189,14 +191,27 @@ def damaged(content, generator):
     return bytes(content)
 
 
+def test_a_tensor_whose_storage_is_not_in_its_file(tmp_path):
+    path = tmp_path / "m.pt"
+    torch.save({"w": torch.ones(2)}, path, _use_new_zipfile_serialization=False)
+    path.write_bytes(re.sub(rb"\d{8}", b"x" * 8, path.read_bytes(), count=1))
+    assert digest_weights([str(path)])
+    with pytest.raises(UserError, match=r"m\.pt is corrupt"):
+        read_tensors([str(path)], ModelSettings(), copy=True)
+
+
 @pytest.mark.parametrize("kind", ["zip", "unchecked zip", "legacy", "safetensors", "dcp", "yaml"])
 def test_damaged_files_give_clear_errors(tmp_path, kind, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(uuid, "uuid4", lambda: uuid.UUID(int=1))
     weights = {"a.weight": torch.ones(2, 2), "a.bias": torch.ones(2)}
+    if kind == "legacy":
+        weights["a.bias"] = weights["a.weight"][0]
     content = {"model": weights, "step": 3, "args": {"p": Path("x"), "n": np.float32(1)}}
     names = {"safetensors": "m.safetensors", "dcp": ".metadata", "yaml": "args.yaml"}
     path = tmp_path / names.get(kind, "m.pt")
     if kind == "dcp":
-        dcp.save({"model": weights, "step": 3}, checkpoint_id=tmp_path, no_dist=True)
+        dcp.save({"model": weights, "step": 3}, checkpoint_id=".", no_dist=True)
     elif kind == "safetensors":
         save_file(weights, path, {"stats": '{"global_step": 3}'})
     elif kind == "yaml":
@@ -205,7 +220,9 @@ def test_damaged_files_give_clear_errors(tmp_path, kind, monkeypatch):
         torch.save(content, path, _use_new_zipfile_serialization=kind != "legacy")
     if kind == "unchecked zip":  # as with set_crc32_options(False): damage reaches the unpickler
         monkeypatch.setattr("ckpteval.formats.torch_file.require_checksum", lambda *_: None)
-    whole, generator, endings = path.read_bytes(), random.Random(kind), collections.Counter()
+    # The old format names a storage by its address, and the damage must be the same in every run.
+    whole = re.sub(rb"X.\0\0\0\d{8,}", b"X\4\0\0\0name", path.read_bytes(), flags=re.DOTALL)
+    generator, endings = random.Random(kind), collections.Counter()
     for number in range(400):
         path.write_bytes(damaged(whole, generator))
         os.utime(path, ns=(number, number))

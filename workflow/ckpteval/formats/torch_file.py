@@ -108,7 +108,7 @@ class TorchFile:
     def _read_legacy(self, file: IO[bytes]) -> tuple[Any, bytes]:
         """Before torch 1.6: five pickles, then each storage as a count and that many items."""
         file.seek(0)
-        readers = [_TensorUnpickler(file, self._extents.__getitem__) for _ in range(5)]
+        readers = [_TensorUnpickler(file, self._storage) for _ in range(5)]
         try:
             *_, content, keys = (reader.read_all() for reader in readers)
         except Damaged as error:
