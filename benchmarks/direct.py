@@ -9,9 +9,9 @@ import sys
 from pathlib import Path
 
 import ckpteval.worker
-from ckpteval.controller.config_file import ConfigSource
-from ckpteval.controller.machine import Machine, visible_gpus
+from ckpteval.controller.config.file import ConfigSource
 from ckpteval.controller.project import Project
+from ckpteval.controller.scheduling.machine import Machine, visible_gpus
 from ckpteval.controller.session import Session
 
 

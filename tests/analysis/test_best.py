@@ -13,10 +13,10 @@ from scored_runs import TASK, configure, hits, republished, save
 from ckpteval.controller.analysis.curves import Curve, Point
 from ckpteval.controller.analysis.directions import Direction
 from ckpteval.controller.analysis.verdicts import judge
-from ckpteval.controller.config import Config
-from ckpteval.controller.display import print_summary
+from ckpteval.controller.config.schema import Config
 from ckpteval.controller.report import page
-from ckpteval.controller.tables import values_of
+from ckpteval.controller.terminal.summary import print_summary
+from ckpteval.controller.values import values_of
 from ckpteval.core.errors import UserError
 from ckpteval.core.records import Metric
 from ckpteval.core.store import Store

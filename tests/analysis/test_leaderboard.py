@@ -5,9 +5,8 @@ import pytest
 from scored_runs import configure, hits, republished, save
 
 from ckpteval.controller.analysis.seeds import settings_of
-from ckpteval.controller.display import print_summary
-from ckpteval.controller.run_args import flattened
-from ckpteval.formats.arguments import read_run_args
+from ckpteval.controller.terminal.summary import print_summary
+from ckpteval.formats.arguments import flattened, read_run_args
 from support.inprocess import evaluate
 
 

@@ -13,7 +13,7 @@ from PIL import Image
 from scored_runs import TASK, command, configure, generation_task, hits, save
 
 import ckpteval
-from ckpteval.controller.runs import Run
+from ckpteval.controller.checkpoints.runs import Run
 from ckpteval.core.errors import UserError
 from ckpteval.tasks import estimates
 from ckpteval.tasks.base import Scores

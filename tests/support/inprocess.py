@@ -3,9 +3,9 @@
 import contextlib
 from pathlib import Path
 
-from ckpteval.controller.config_file import ConfigSource
-from ckpteval.controller.machine import Machine
+from ckpteval.controller.config.file import ConfigSource
 from ckpteval.controller.project import Project
+from ckpteval.controller.scheduling.machine import Machine
 from ckpteval.controller.session import Session
 from ckpteval.worker.pack import Cursor, PackRunner
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from ckpteval.controller.config import Config
+from ckpteval.controller.config.schema import Config
 from ckpteval.controller.trackers.publisher import Publisher
 from ckpteval.controller.trackers.survey import survey_all
 from support.inprocess import evaluate, open_session

@@ -7,7 +7,7 @@ import threading
 import pytest
 import torch
 
-from ckpteval.controller import hold
+from ckpteval.controller.checkpoints import hold
 from support.inprocess import evaluate, open_session, run_packs
 from support.models import reference_loss, save_model, text_task, tiny_tokenizer
 from support.project import probe_task, snapshot

@@ -6,9 +6,9 @@ import shutil
 import pytest
 import torch
 
-from ckpteval.controller.hold import Hold
+from ckpteval.controller.checkpoints.hold import Hold
+from ckpteval.controller.checkpoints.scan import scan
 from ckpteval.controller.project import Project
-from ckpteval.controller.scan import scan
 from support import savers
 from support.inprocess import CONFIG, evaluate
 from support.models import reference_loss, text_task, tiny_model, tiny_tokenizer

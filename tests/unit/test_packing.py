@@ -1,6 +1,6 @@
 import pytest
 
-from ckpteval.controller.machine import Machine
+from ckpteval.controller.scheduling.machine import Machine
 from support.inprocess import evaluate, open_session
 
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ckpteval.controller.selection import select
+from ckpteval.controller.checkpoints.selection import select
 from ckpteval.core.settings import Select
 
 

@@ -15,9 +15,9 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
+from ckpteval.controller.checkpoints.parts import arguments_of
 from ckpteval.controller.layouts import LAYOUTS
 from ckpteval.controller.layouts.base import Candidate, Incomplete, NotACheckpoint
-from ckpteval.controller.parts import arguments_of
 from ckpteval.core.errors import UserError
 from ckpteval.core.files import stamp
 from ckpteval.core.settings import ModelSettings

@@ -39,6 +39,11 @@ def ended_well(project, process):
     assert project.held() == []
 
 
+def job_ended_by_itself(cluster):
+    assert len(cluster.slurm_jobs()) == 1
+    wait_until(lambda: "JobState=COMPLETED" in cluster.slurm_jobs()[0], 60)
+
+
 @pytest.mark.parametrize("verb", [("run",), WATCH], ids=["run", "watch"])
 @pytest.mark.parametrize(
     "on_slurm", [False, pytest.param(True, marks=pytest.mark.slurm)], ids=["local", "slurm"]
@@ -61,7 +66,8 @@ def test_controller_killed_while_its_job_runs(project, request, verb, on_slurm):
     ended_well(project, second)
     assert project.new_calls() == [1, 2, 3]
     assert len({call["pid"] for call in project.calls()}) == 1
-    assert not on_slurm or len(project.slurm_jobs()) == 1
+    if on_slurm:
+        job_ended_by_itself(project)
 
 
 @pytest.mark.slurm
@@ -78,7 +84,7 @@ def test_controller_killed_while_its_job_is_queued(cluster):
     wait_until(lambda: "Waiting for 1 job" in second.text())
     cluster.command("scancel", blocker.stdout.strip())
     ended_well(cluster, second)
-    assert len(cluster.slurm_jobs()) == 1
+    job_ended_by_itself(cluster)
 
 
 @pytest.mark.parametrize("verb", [("run",), WATCH], ids=["run", "watch"])

@@ -38,7 +38,7 @@ def _options(
 
 
 def load_project(config: Path) -> "Project":
-    from ckpteval.controller.config_file import ConfigSource
+    from ckpteval.controller.config.file import ConfigSource
     from ckpteval.controller.project import Project
 
     return Project.load(ConfigSource([config]))

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 @app.command(context_settings=PASS_ON)
 def run(context: typer.Context, config: ConfigFile) -> None:
     """Evaluate what is pending. Other options go to Snakemake: --cores 4, --profile slurm, -n."""
-    from ckpteval.controller.launch import run_workflow
+    from ckpteval.controller.scheduling.launch import run_workflow
 
     run_workflow(config, context.args)
 
@@ -80,7 +80,7 @@ def watch(
     ] = None,
 ) -> None:
     """Keep evaluating as checkpoints appear. Other options go to Snakemake, as for `run`."""
-    from ckpteval.controller.config_file import ConfigSource
+    from ckpteval.controller.config.file import ConfigSource
     from ckpteval.controller.watcher import Watcher
     from ckpteval.core.settings import parse_duration
 
@@ -94,8 +94,8 @@ def watch(
 @app.command()
 def stop(config: ConfigFile) -> None:
     """End the watcher, once its running jobs have ended."""
-    from ckpteval.controller.config_file import ConfigSource
-    from ckpteval.controller.requests import Holder
+    from ckpteval.controller.config.file import ConfigSource
+    from ckpteval.controller.scheduling.requests import Holder
     from ckpteval.core.files import write_atomically
     from ckpteval.core.store import Store
 
@@ -110,15 +110,15 @@ def stop(config: ConfigFile) -> None:
 @app.command()
 def schema() -> None:
     """Print the config's JSON Schema."""
-    from ckpteval.controller.config import Config
+    from ckpteval.controller.config.schema import Config
 
     print(json.dumps(Config.model_json_schema(), indent=2))
 
 
 def _serve(project: "Project", config: Path, options: list[str]) -> None:
     """Run the workflow, unless a controller is at work that will see the request."""
-    from ckpteval.controller.launch import run_workflow
-    from ckpteval.controller.requests import Holder
+    from ckpteval.controller.scheduling.launch import run_workflow
+    from ckpteval.controller.scheduling.requests import Holder
 
     holder = Holder.of(project.store)
     if holder is None:

@@ -7,17 +7,18 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from ckpteval.controller.display import console, print_grouped, print_problems, runs_table, totals
-from ckpteval.controller.hold import Hold
-from ckpteval.controller.packing import Timings
+from ckpteval.controller.checkpoints.hold import Hold
+from ckpteval.controller.checkpoints.scan import Scan, scan
 from ckpteval.controller.project import Project
-from ckpteval.controller.requests import Holder, Request
-from ckpteval.controller.scan import Scan, scan
+from ckpteval.controller.scheduling.packing import Timings
+from ckpteval.controller.scheduling.requests import Holder, Request
 from ckpteval.controller.status import CheckpointStatus, State, assess_all, outcomes_in, tally
 from ckpteval.controller.tables import STATUS_COLUMNS, status_rows
+from ckpteval.controller.terminal.console import console
+from ckpteval.controller.terminal.states import print_grouped, print_problems, runs_table, totals
 from ckpteval.controller.trackers.publisher import Publisher
 from ckpteval.controller.trackers.survey import survey_all
-from ckpteval.core.errors import UserError, count, did_you_mean, some_of
+from ckpteval.core.errors import UserError, abridged, count, did_you_mean, some_of
 
 _LONGEST_PREVIEW = 1500
 _MOST_SKIPPED = 10
@@ -107,12 +108,12 @@ def _print_owed(out: Console, project: Project, statuses: list[CheckpointStatus]
 def _print_outlook(out: Console, found: Scan, statuses: list[CheckpointStatus]) -> None:
     holder = Holder.of(found.project.store)
     out.print(f"In use by {holder}." if holder else "No watcher or run is active.")
-    known = {(status.run.name, status.step) for status in statuses}
+    known = {status.key for status in statuses}
     if unsaved := sorted(found.requests - known):
         out.print(
             f"Requested, but not saved yet: {some_of(f'{run}@{step}' for run, step in unsaved)}"
         )
-    if backlog := [s for s in statuses if any(outcome.work for outcome in s.outcomes.values())]:
+    if backlog := [s for s in statuses if s.has_work]:
         estimates = list(map(Timings(statuses).seconds, backlog))
         jobs = min(len(backlog), holder.slots if holder else 1)
         outlook = "its time is unknown until each task has run once"
@@ -131,9 +132,7 @@ def _duration(seconds: float) -> str:
 
 
 def _print_field(out: Console, label: str, text: str) -> None:
-    if len(text) > _LONGEST_PREVIEW:
-        half = _LONGEST_PREVIEW // 2
-        text = f"{text[:half]} [... {len(text) - 2 * half:,} more characters ...] {text[-half:]}"
+    text = abridged(text, _LONGEST_PREVIEW)
     if "\n" in text:
         out.print(f"  {label}:", style="dim")
         out.print("\n".join(f"    | {line}" for line in text.split("\n")))

@@ -8,13 +8,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ckpteval.controller.config_file import DEFAULT_CONFIG, ConfigSource
-from ckpteval.controller.display import explain_unfinished, print_summary, say, totals
-from ckpteval.controller.machine import Machine, visible_gpus
-from ckpteval.controller.progress import Progress
+from ckpteval.controller.config.file import DEFAULT_CONFIG, ConfigSource
 from ckpteval.controller.project import Project, store_of
+from ckpteval.controller.scheduling.machine import Machine, visible_gpus
 from ckpteval.controller.session import Session
 from ckpteval.controller.status import CheckpointStatus, State, outcomes_in, tally
+from ckpteval.controller.terminal.console import explain_unfinished, say
+from ckpteval.controller.terminal.progress import Progress
+from ckpteval.controller.terminal.states import totals
+from ckpteval.controller.terminal.summary import print_summary
 from ckpteval.controller.trackers.publisher import Publisher
 from ckpteval.controller.trackers.settings import TrackerSettings
 from ckpteval.core.errors import UserError, count, some_of, user_errors

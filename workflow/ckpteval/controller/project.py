@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckpteval.controller.config import Config
-from ckpteval.controller.config_file import ConfigSource
+from ckpteval.controller.config.file import ConfigSource
+from ckpteval.controller.config.schema import Config
 from ckpteval.core.errors import UserError
 from ckpteval.core.files import Stamp, changed_files, stamp, write_atomically
 from ckpteval.core.records import PlannedTask

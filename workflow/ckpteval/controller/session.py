@@ -6,17 +6,17 @@ import threading
 import time
 from collections.abc import Iterable
 
-from ckpteval.controller.display import warn
-from ckpteval.controller.hold import Hold
-from ckpteval.controller.inflight import InFlight
-from ckpteval.controller.machine import Machine
-from ckpteval.controller.packing import Timings, make_packs
+from ckpteval.controller.checkpoints.hold import Hold
+from ckpteval.controller.checkpoints.retention import update_hold
+from ckpteval.controller.checkpoints.scan import Scan, scan
 from ckpteval.controller.project import Project
-from ckpteval.controller.requests import Holder, forget_served
-from ckpteval.controller.retention import update_hold
-from ckpteval.controller.scan import Scan, scan
+from ckpteval.controller.scheduling.inflight import InFlight
+from ckpteval.controller.scheduling.machine import Machine
+from ckpteval.controller.scheduling.packing import Timings, make_packs
+from ckpteval.controller.scheduling.requests import Holder, forget_served
 from ckpteval.controller.status import CheckpointStatus, State, assess, assess_all
 from ckpteval.controller.tables import write_tables
+from ckpteval.controller.terminal.console import warn
 from ckpteval.controller.views import update_view
 from ckpteval.core.errors import UserError
 from ckpteval.core.files import write_atomically
@@ -123,7 +123,7 @@ class Session:
         return packs
 
     def pack_of(self, status: CheckpointStatus) -> Pack | None:
-        return self._pack_of.get((status.run.name, status.step))
+        return self._pack_of.get(status.key)
 
     def reap(self) -> list[Pack]:
         """Forget the jobs that have ended, and return the others. Look again before planning."""

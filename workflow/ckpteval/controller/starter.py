@@ -8,12 +8,12 @@ from string import Template
 
 from rich.text import Text
 
-from ckpteval.controller.config_file import DEFAULT_CONFIG, ConfigSource
-from ckpteval.controller.display import console, new_table
-from ckpteval.controller.hold import Hold
+from ckpteval.controller.checkpoints.hold import Hold
+from ckpteval.controller.checkpoints.runs import Run
+from ckpteval.controller.checkpoints.scan import Scan, scan
+from ckpteval.controller.config.file import DEFAULT_CONFIG, ConfigSource
 from ckpteval.controller.project import Project
-from ckpteval.controller.runs import Run
-from ckpteval.controller.scan import Scan, scan
+from ckpteval.controller.terminal.console import console, new_table
 from ckpteval.core.errors import UserError, count
 from ckpteval.core.files import read_if_present
 from ckpteval.core.text import what_is_near

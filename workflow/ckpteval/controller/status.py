@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
 
-from ckpteval.controller.runs import Run
-from ckpteval.controller.scan import Scan
+from ckpteval.controller.checkpoints.runs import Run
+from ckpteval.controller.checkpoints.scan import Scan
+from ckpteval.controller.config.schema import Config
 from ckpteval.core.digest import digest
 from ckpteval.core.errors import count
 from ckpteval.core.records import Failure, PlannedTask, Result
@@ -46,6 +47,14 @@ class CheckpointStatus:
     def label(self) -> str:
         return f"{self.run.name}@{self.step}"
 
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.run.name, self.step
+
+    @property
+    def has_work(self) -> bool:
+        return any(outcome.work for outcome in self.outcomes.values())
+
     def results(self, state: State = State.DONE) -> dict[str, Result]:
         return {t: o.result for t, o in self.outcomes.items() if o.state == state and o.result}
 
@@ -62,15 +71,9 @@ def _assess_run(scan: Scan, run: Run) -> Iterable[CheckpointStatus]:
     statuses, config = {step: assess(scan, run, step) for step in run.steps()}, scan.project.config
     if not (run.eligible and config.primary):
         return statuses.values()
-    shown, _, metric = config.primary.partition("/")
-    task, name = config.stored_as(shown, metric)
-    outcomes = {
-        step: each.outcomes[task] for step, each in statuses.items() if task in each.outcomes
-    }
-    done = {s: o.result.metrics for s, o in outcomes.items() if o.state == State.DONE and o.result}
-    scores = {step: metrics[name].value for step, metrics in done.items() if name in metrics}
-    ranked = sorted(scores, key=lambda step: -(config.primary_sign() or 0) * scores[step])
-    is_decided = not any(outcome.work for outcome in outcomes.values())
+    task = config.task_behind(config.primary.partition("/")[0])
+    ranked = [status.step for status in best_first(config, statuses.values())]
+    is_decided = not any(s.outcomes[task].work for s in statuses.values() if task in s.outcomes)
     for later, steps in run.eligible.items():
         for step in [s for s in ranked if s in steps][: config.tasks_for_best()[later]]:
             if is_decided:
@@ -83,6 +86,20 @@ def _assess_run(scan: Scan, run: Run) -> Iterable[CheckpointStatus]:
 
 def assess(scan: Scan, run: Run, step: int) -> CheckpointStatus:
     return _Assessment(scan, run, step).status()
+
+
+def best_first(config: Config, statuses: Iterable[CheckpointStatus]) -> list[CheckpointStatus]:
+    """Those that have `primary`, ranked by it. None, where its direction is unknown."""
+    if config.primary is None:
+        return []
+    shown, _, metric = config.primary.partition("/")
+    task, name = config.stored_as(shown, metric)
+    done = ((status, status.results().get(task)) for status in statuses)
+    scored = [(status, result) for status, result in done if result and name in result.metrics]
+    told = scored[0][1].higher_is_better.get(name) if scored else None
+    if (direction := config.direction(shown, metric, told)) is None:
+        return []
+    return [s for s, _ in direction.ranked(scored, lambda pair: pair[1].metrics[name].value)]
 
 
 def tally(statuses: Iterable[CheckpointStatus]) -> Counter[State]:

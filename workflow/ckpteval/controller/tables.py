@@ -4,18 +4,23 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ckpteval import __version__
-from ckpteval.controller.analysis.curves import Curve, Point, identity
+from ckpteval.controller.analysis.curves import identity
 from ckpteval.controller.analysis.findings import BEST_COLUMNS, LEADERBOARD_COLUMNS, Findings
 from ckpteval.controller.analysis.seeds import Arguments, settings_of
 from ckpteval.controller.analysis.verdicts import judge
-from ckpteval.controller.config import Config
+from ckpteval.controller.checkpoints.scan import Scan
+from ckpteval.controller.config.schema import Config
 from ckpteval.controller.report import page
-from ckpteval.controller.run_args import flattened
-from ckpteval.controller.scan import Scan
 from ckpteval.controller.status import CheckpointStatus, State
+from ckpteval.controller.values import (
+    curves_of,
+    metrics_of,
+    run_arguments,
+    trained_and_references,
+    values_of,
+)
 from ckpteval.core.digest import digest
 from ckpteval.core.files import read_if_present, stamp, write_if_changed
-from ckpteval.core.records import Metric, Result
 from ckpteval.core.store import Store
 
 METRIC_COLUMNS = (
@@ -30,7 +35,7 @@ Row = tuple[Any, ...]
 
 def write_tables(scan: Scan, statuses: list[CheckpointStatus]) -> None:
     """Every table, and the report."""
-    store, arguments = scan.project.store, arguments_of(scan)
+    store, arguments = scan.project.store, run_arguments(scan)
     trained, references = trained_and_references(statuses)
     _write(store, "runs", *_runs(arguments))
     _write(store, "metrics", METRIC_COLUMNS, _metric_rows(trained, State.DONE))
@@ -41,54 +46,10 @@ def write_tables(scan: Scan, statuses: list[CheckpointStatus]) -> None:
     _write_findings(scan, statuses, arguments)
 
 
-def metrics_of(
-    status: CheckpointStatus, state: State = State.DONE
-) -> Iterator[tuple[str, str, Metric, Result]]:
-    """Each metric, after the names of task and metric that the tables give it."""
-    for task, result in status.results(state).items():
-        has_subtasks = result.provenance.definition.get("type") == "lm_eval"
-        for name, metric in result.metrics.items():
-            if has_subtasks and "/" in name:
-                subtask, _, rest = name.partition("/")
-                yield f"{task}.{subtask}", rest, metric, result
-            else:
-                yield task, name, metric, result
-
-
-def values_of(status: CheckpointStatus) -> dict[str, float]:
-    """The checkpoint's current metrics, as task/metric."""
-    return {f"{task}/{name}": metric.value for task, name, metric, _ in metrics_of(status)}
-
-
-def curves_of(config: Config, statuses: Iterable[CheckpointStatus]) -> list[Curve]:
-    curves: dict[tuple[str, str, str], Curve] = {}
-    for status in statuses:
-        run = status.run.name
-        for task, name, metric, result in metrics_of(status):
-            point = Point(status.step, status.epoch, metric, result)
-            if (run, task, name) not in curves:
-                told = result.higher_is_better.get(point.stored_name)
-                curves[run, task, name] = Curve(run, task, name, config.direction(task, name, told))
-            curves[run, task, name].points.append(point)
-    return list(curves.values())
-
-
-def trained_and_references(
-    statuses: list[CheckpointStatus],
-) -> tuple[list[CheckpointStatus], list[CheckpointStatus]]:
-    trained = [status for status in statuses if not status.run.is_reference]
-    return trained, [status for status in statuses if status.run.is_reference]
-
-
-def arguments_of(scan: Scan) -> Arguments:
-    trained = (run for run in scan.runs.values() if run.steps() and not run.is_reference)
-    return {run.name: flattened(run.arguments) for run in trained}
-
-
 def status_rows(statuses: list[CheckpointStatus]) -> Iterator[Row]:
     for status in statuses:
         for task, outcome in status.outcomes.items():
-            reason = " ".join(line.strip() for line in outcome.reason.splitlines())
+            reason = "; ".join(filter(None, map(str.strip, outcome.reason.splitlines())))
             yield status.run.name, status.step, task, outcome.state.value, reason, status.path
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from pydantic_core import to_json
 
-from ckpteval.controller.display import warn
 from ckpteval.controller.status import CheckpointStatus, State
-from ckpteval.controller.tables import values_of
+from ckpteval.controller.terminal.console import warn
+from ckpteval.controller.values import values_of
 from ckpteval.core.files import names_in, partial_path, read_if_present, write_if_changed
 from ckpteval.core.names import RESULTS_PREFIX, safe_name
 from ckpteval.core.records import FORMAT

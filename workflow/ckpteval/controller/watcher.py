@@ -5,15 +5,16 @@ import time
 from collections.abc import Sequence
 from types import FrameType
 
-from ckpteval.controller.config_file import ConfigSource
-from ckpteval.controller.dispatch import Dispatcher
-from ckpteval.controller.display import announce, print_summary, warn
-from ckpteval.controller.live import LiveView
+from ckpteval.controller.config.file import ConfigSource
 from ckpteval.controller.project import Project
+from ckpteval.controller.scheduling.dispatch import Dispatcher
+from ckpteval.controller.scheduling.waves import machine_for
 from ckpteval.controller.session import Session
 from ckpteval.controller.status import State, tally
+from ckpteval.controller.terminal.console import announce, warn
+from ckpteval.controller.terminal.live import LiveView
+from ckpteval.controller.terminal.summary import print_summary
 from ckpteval.controller.trackers.publisher import Publisher
-from ckpteval.controller.waves import machine_for
 from ckpteval.core.errors import UserError, some_of
 from ckpteval.core.files import stamp
 

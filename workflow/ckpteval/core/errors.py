@@ -30,6 +30,13 @@ class InputsChanged(Exception):
     """Files changed after the job was planned. Nothing failed: the work is planned again."""
 
 
+def missing_extra(what: str, extra: str) -> UserError:
+    return UserError(
+        f"{what} needs the {extra} extra",
+        f'install it with: pip install ".[{extra}]" (in the ckpteval checkout)',
+    )
+
+
 def report_error(error: Exception) -> None:
     sys.stdout.flush()
     print(f"error: {error}", file=sys.stderr, flush=True)
@@ -59,6 +66,21 @@ def some_of(items: Iterable[object], limit: int = 6) -> str:
     names = [str(item) for item in items]
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more
+
+
+def abridged(text: str, longest: int) -> str:
+    """Without its middle."""
+    half = longest // 2
+    return text if len(text) <= longest else f"{text[:half]} [...] {text[-half:]}"
+
+
+def misfits(missing: Iterable[str], unexpected: Iterable[str], misshapen: Iterable[str]) -> str:
+    """How saved weights differ from a model's; empty if they fit."""
+    kinds = {"missing": missing, "unexpected": unexpected, "wrongly shaped": misshapen}
+    found = {kind: sorted(names) for kind, names in kinds.items()}
+    return "; ".join(
+        f"{count(len(k), f'{kind} key')} ({some_of(k, 4)})" for kind, k in found.items() if k
+    )
 
 
 def count(number: int, noun: str) -> str:

@@ -1,5 +1,6 @@
 """The arguments that a trainer saved, as plain data and with secrets removed."""
 
+import json
 import math
 import re
 from typing import Any, NamedTuple
@@ -39,6 +40,17 @@ def cleaned(saved: Any) -> Arguments:
     simplifier = _Simplifier()
     values = simplifier.plain(saved, 0)
     return Arguments(values if isinstance(values, dict) else {}, simplifier.removed)
+
+
+def flattened(arguments: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """One cell's worth for each name: nested names are joined by dots, and lists become JSON."""
+    cells: dict[str, Any] = {}
+    for name, value in arguments.items():
+        if isinstance(value, dict):
+            cells |= flattened(value, f"{prefix}{name}.")
+        else:
+            cells[prefix + name] = json.dumps(value) if isinstance(value, list) else value
+    return cells
 
 
 class _Simplifier:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import Discriminator, Tag
 
-from ckpteval.core.errors import UserError
+from ckpteval.core.errors import UserError, missing_extra
 from ckpteval.core.limits import DEEPEST_NESTING, LARGEST_ROW
 from ckpteval.core.settings import Settings
 from ckpteval.core.text import read_bytes, read_text
@@ -141,10 +141,7 @@ def _hub(data: HubData) -> Iterator[Row]:
     try:
         import datasets
     except ImportError:
-        raise UserError(
-            f"the data set {data.hub} needs the datasets extra",
-            'install it with: pip install ".[datasets]" (in the ckpteval checkout)',
-        ) from None
+        raise missing_extra(f"the data set {data.hub}", "datasets") from None
     try:
         rows = datasets.load_dataset(data.hub, data.name, split=data.split, revision=data.revision)
     except Exception as error:  # the library has no common base for its errors

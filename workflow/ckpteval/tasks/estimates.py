@@ -32,6 +32,11 @@ def mean(values: Sequence[float]) -> Metric:
     return ratio(values, [1.0] * len(values)).model_copy(update=basis)
 
 
+def of_scores(values: Sequence[float]) -> Metric:
+    """Scores that are all 0 or 1 count as right or wrong."""
+    return proportion(values) if set(values) <= {0, 1} else mean(values)
+
+
 def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Metric:
     """One sum over another, with the delta method's error."""
     n, total = len(numerators), math.fsum(denominators)

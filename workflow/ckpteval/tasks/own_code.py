@@ -98,8 +98,7 @@ def scores_from(returned: object, source: str) -> Scores:
         values = [_number(item, name, source) for item in value]
         if not values:
             raise UserError(f'{source} returned no examples for "{name}"')
-        summarise = estimates.proportion if set(values) <= {0, 1} else estimates.mean
-        metrics[str(name)] = summarise(values)
+        metrics[str(name)] = estimates.of_scores(values)
         samples += [{} for _ in range(len(values) - len(samples))]
         for sample, item in zip(samples, values, strict=False):
             sample[str(name)] = item

@@ -14,9 +14,9 @@ from ckpteval.formats.arguments import RUN_FILES
 from ckpteval.formats.manifest import MANIFEST, Manifest
 from ckpteval.training import folders
 from ckpteval.training.folders import CheckpointError
+from ckpteval.training.loop import Loop
 from ckpteval.training.plain import plain_arguments, without_numpy
 from ckpteval.training.randomness import random_state, set_random_state
-from ckpteval.training.ranks import Ranks
 from ckpteval.training.results import results_of
 from ckpteval.training.weights import Models, Which
 
@@ -63,14 +63,10 @@ class Checkpointer:
         self.position: Any = None
         """Where the loop is in its data, in any plain form."""
         self.metrics: dict[str, Any] = {}
-        self._optimizer, self._scheduler, self._tokenizer = optimizer, scheduler, tokenizer
-        self._models, self._ranks = Models(model, weights), Ranks()
+        self._loop = Loop(Models(model, weights), optimizer, scheduler)
+        self._ranks, self._tokenizer = self._loop.ranks, tokenizer
         self._state, self._args = dict(state or {}), plain_arguments(args)
         self._save_every, self._keep, self._enabled = save_every, keep, enabled
-        self._saved_step: int | None = None
-        self._notes: dict[str, Any] = {}  # the console's own state
-        self._is_amended = False
-        self._after_save: list[Callable[[], object]] = []
         if last := self._ranks.by_leader(lambda: self._to_resume(resume)):
             self._resume(last, _MAY_CHANGE.union(may_change))
         elif init_from is not None:
@@ -87,7 +83,7 @@ class Checkpointer:
     ) -> None:
         """Call it after each optimizer step. It counts the step, and saves if that is due."""
         self.step += 1
-        self._is_amended = False
+        self._loop.is_amended = False
         self.metrics = dict(metrics or {})  # tensors stay as they are, so no GPU is waited for
         self.epoch = self.epoch if epoch is None else epoch
         self.position = self.position if position is None else position
@@ -103,12 +99,12 @@ class Checkpointer:
         ranks = self._ranks.gathered(
             {"random": random_state(), "position": self.position, "state": own}
         )
-        is_new = self._saved_step != self.step
+        is_new = self._loop.saved_step != self.step
         self._ranks.by_leader(
             lambda: (self._write if is_new else self._amend)(folder, ranks, evaluate)
         )
-        self._saved_step, self._is_amended = self.step, False
-        for action in self._after_save if is_new else ():
+        self._loop.saved_step, self._loop.is_amended = self.step, False
+        for action in self._loop.after_save if is_new else ():
             action()
         return folder
 
@@ -131,7 +127,7 @@ class Checkpointer:
 
     def __exit__(self, error_type: object, *_: object) -> None:
         """After an error nothing is saved: the step may be half done."""
-        if error_type is None and self.step and self._saved_step != self.step:
+        if error_type is None and self.step and self._loop.saved_step != self.step:
             self.save()
 
     def _to_resume(self, resume: bool | str | os.PathLike[str] | None) -> Path | None:
@@ -179,7 +175,10 @@ class Checkpointer:
         manifest, saved = self._load(folder, check)
         own = saved["ranks"][self._ranks.rank]
         try:
-            for part, name in ((self._optimizer, "optimizer"), (self._scheduler, "scheduler")):
+            for part, name in (
+                (self._loop.optimizer, "optimizer"),
+                (self._loop.scheduler, "scheduler"),
+            ):
                 if part is not None:
                     part.load_state_dict(saved[name])
             for name, each in self._state.items():
@@ -192,7 +191,11 @@ class Checkpointer:
                 f"the state in {folder} does not fit this loop: {error}"
             ) from error
         self.step, self.epoch, self.metrics = manifest.step, manifest.epoch, dict(manifest.metrics)
-        self.position, self._notes, self._saved_step = own["position"], saved["notes"], self.step
+        self.position, self._loop.notes, self._loop.saved_step = (
+            own["position"],
+            saved["notes"],
+            self.step,
+        )
         set_random_state(own["random"])
         self._ranks.say(f"resumed from {folder}")
 
@@ -205,7 +208,7 @@ class Checkpointer:
         try:
             saved = torch.load(folder / _STATE, map_location="cpu", weights_only=True)
             check(manifest, saved)
-            self._models.load(folder, saved["weights"], only_trainable=manifest.only_trainable)
+            self._loop.models.load(folder, saved["weights"], only_trainable=manifest.only_trainable)
         except CheckpointError:
             raise
         except Exception as error:  # a damaged file can raise anything
@@ -218,8 +221,8 @@ class Checkpointer:
     def _setup(self) -> dict[str, Any]:
         """What must be the same for a run to go on."""
         return {
-            "the optimizer": self._optimizer and type(self._optimizer).__name__,
-            "the scheduler": self._scheduler and type(self._scheduler).__name__,
+            "the optimizer": self._loop.optimizer and type(self._loop.optimizer).__name__,
+            "the scheduler": self._loop.scheduler and type(self._loop.scheduler).__name__,
             "the other state": sorted(self._state),
             "the number of ranks": self._ranks.size,
         }
@@ -232,7 +235,7 @@ class Checkpointer:
             write_atomically(self.run_dir / RUN_FILES[0], yaml.safe_dump(self._args).encode())
 
     def _write_model(self, folder: Path) -> None:
-        self._models.write(folder)
+        self._loop.models.write(folder)
         if self._tokenizer is not None:
             self._tokenizer.save_pretrained(folder)
 
@@ -247,7 +250,7 @@ class Checkpointer:
                 metrics=self._numbers(),
                 args=self._args,
                 files=sizes,
-                only_trainable=self._models.only_trainable,
+                only_trainable=self._loop.models.only_trainable,
                 evaluate=evaluate,
             )
             (draft / MANIFEST).write_bytes(manifest.to_json())
@@ -256,7 +259,7 @@ class Checkpointer:
 
     def _amend(self, folder: Path, ranks: list[dict[str, Any]], evaluate: bool) -> None:
         """Since the step was saved, a command may have changed all but the weights."""
-        if self._is_amended:
+        if self._loop.is_amended:
             with folders.staged_file(folder / _STATE) as draft:
                 self._write_state(draft, ranks)
         before = folders.read_manifest(folder)
@@ -265,13 +268,13 @@ class Checkpointer:
 
     def _write_state(self, path: Path, ranks: list[dict[str, Any]]) -> None:
         saved = {
-            "optimizer": self._optimizer and self._optimizer.state_dict(),
-            "scheduler": self._scheduler and self._scheduler.state_dict(),
+            "optimizer": self._loop.optimizer and self._loop.optimizer.state_dict(),
+            "scheduler": self._loop.scheduler and self._loop.scheduler.state_dict(),
             "setup": self._setup(),
-            "notes": self._notes,
+            "notes": self._loop.notes,
             "ranks": ranks,
         }
-        torch.save(without_numpy(saved) | {"weights": self._models.for_resuming()}, path)
+        torch.save(without_numpy(saved) | {"weights": self._loop.models.for_resuming()}, path)
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
             raise CheckpointError(
                 f"the loop's state holds {some_of(unsafe)}, and so could not be loaded again",

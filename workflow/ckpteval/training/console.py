@@ -50,14 +50,13 @@ class Console:
         export_on_save: bool = False,
         export_on_quit: bool = False,
     ) -> None:
-        self._run, self._ranks, self._steps = checkpointer, checkpointer._ranks, steps
+        self._run, self._loop, self._steps = checkpointer, checkpointer._loop, steps
+        self._ranks = self._loop.ranks
         self._evaluate, self._eval_every = evaluate, eval_every
         self._save_on_quit, self._export_on_quit = save_on_quit, export_on_quit
         control = Path(control_file or checkpointer.run_dir / "control")
         self._inbox = Inbox(control, stdin=stdin) if self._ranks.is_leader else None
-        # Saved with each checkpoint, so that they hold after resuming too.
-        self._notes = checkpointer._notes
-        self._events: list[tuple[int, str]] = self._notes.setdefault("events", [])
+        self._events: list[tuple[int, str]] = self._loop.notes.setdefault("events", [])
         # Those of this very step were still to come when it was saved; but a quit has been obeyed.
         self._events[:] = [
             e for e in self._events if e[0] > checkpointer.step or "quit" not in e[1].lower()
@@ -65,12 +64,12 @@ class Console:
         self._started, self._evaluated = (time.monotonic(), checkpointer.step), checkpointer.step
         self._quitting: bool | None = None  # once set: whether to save
         if export_on_save:
-            checkpointer._after_save.append(checkpointer.export)
+            self._loop.after_save.append(checkpointer.export)
 
     @property
     def loss_scale(self) -> float:
         """What the loop is to multiply its loss by."""
-        return float(self._notes.get("loss_scale", 1.0))
+        return float(self._loop.notes.get("loss_scale", 1.0))
 
     def poll(self) -> bool:
         """Call it before each step. It does what is due, and returns whether to go on."""
@@ -78,14 +77,14 @@ class Console:
         due = [text for at, text in self._events if at <= step]
         self._events[:] = [event for event in self._events if event[0] > step]
         for line in (*due, *self._ranks.shared(self._inbox.lines() if self._inbox else [])):
-            self._run._is_amended = True
+            self._loop.is_amended = True
             self._obey(line)
         if self._eval_every and step % self._eval_every == 0 and self._evaluated != step:
             self._eval()
         if self._quitting is None and (self._steps is None or step < self._steps):
             return True
         if self._quitting is False:
-            self._run._saved_step = step  # nor at the end of the `with` block
+            self._loop.saved_step = step  # nor at the end of the `with` block
         elif step:
             self._save()
         if self._export_on_quit:
@@ -126,7 +125,7 @@ class Console:
         match text.lower().split():
             case words if " ".join(words) in simple:
                 return simple[" ".join(words)]
-            case ["lr", number] if self._run._optimizer is not None:
+            case ["lr", number] if self._loop.optimizer is not None:
                 return partial(self._set_learning_rate, _number(number))
             case ["lr", _]:
                 raise ValueError("the Checkpointer was given no optimizer")
@@ -163,7 +162,7 @@ class Console:
         assert self._evaluate is not None
         state = random_state()
         try:
-            with self._run._models.evaluating():
+            with self._loop.models.evaluating():
                 return {name: float(value) for name, value in (self._evaluate() or {}).items()}
         finally:
             set_random_state(state)
@@ -177,21 +176,11 @@ class Console:
         self._say("quitting" if save else "quitting without saving")
 
     def _set_learning_rate(self, rate: float) -> None:
-        """For the first group; the others keep their ratio to it. A schedule goes on from there."""
-        assert self._run._optimizer is not None
-        groups, scheduler = self._run._optimizer.param_groups, self._run._scheduler
-        factor = rate / groups[0]["lr"] if groups[0]["lr"] else None
-        for group in groups:
-            for key in group.keys() & {"lr", "initial_lr", "max_lr", "min_lr"}:
-                if factor is not None or key != "min_lr":
-                    group[key] = rate if factor is None else group[key] * factor
-        for each in (scheduler, *getattr(scheduler, "_schedulers", ())):
-            if hasattr(each, "base_lrs"):
-                each.base_lrs = [rate if factor is None else old * factor for old in each.base_lrs]
+        self._loop.set_learning_rate(rate)
         self._say(f"the learning rate is {rate:g}")
 
     def _set_loss_scale(self, scale: float) -> None:
-        self._notes["loss_scale"] = scale
+        self._loop.notes["loss_scale"] = scale
         self._say(f"the loss scale is {scale:g}")
 
     def _time(self, target: int | None) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from safetensors.torch import load_file, save_file
 
-from ckpteval.core.errors import some_of
+from ckpteval.core.errors import misfits, some_of
 from ckpteval.training.folders import CheckpointError
 
 Tensors = dict[str, torch.Tensor]
@@ -85,16 +85,10 @@ class Models:
     def load(self, folder: Path, tensors: Tensors | None, *, only_trainable: bool) -> None:
         saved, own = tensors or load_file(folder / WEIGHTS), self._module.state_dict()
         needed = self._changing() if only_trainable or tensors else own
-        misfits = {
-            "missing": needed.keys() - saved.keys(),
-            "unexpected": saved.keys() - own.keys(),
-            "of another shape": {
-                n for n in saved.keys() & own.keys() if saved[n].shape != own[n].shape
-            },
-        }
-        if found := [f"{kind}: {some_of(sorted(n), 4)}" for kind, n in misfits.items() if n]:
+        misshapen = (n for n in saved.keys() & own.keys() if saved[n].shape != own[n].shape)
+        if found := misfits(needed.keys() - saved.keys(), saved.keys() - own.keys(), misshapen):
             raise CheckpointError(
-                f"the weights in {folder} do not fit the model ({'; '.join(found)})",
+                f"the weights in {folder} do not fit the model: {found}",
                 "build the model as it was then, or start afresh in another folder",
             )
         self._module.load_state_dict(saved, strict=False)

@@ -9,10 +9,10 @@ from itertools import pairwise
 
 from ckpteval.controller.analysis.lookup import Lookup
 from ckpteval.controller.analysis.on_demand import OnDemand
-from ckpteval.controller.display import console, say, warn
 from ckpteval.controller.project import Project
 from ckpteval.controller.status import CheckpointStatus
-from ckpteval.controller.tables import metrics_of, values_of
+from ckpteval.controller.terminal.console import console, say, warn
+from ckpteval.controller.values import metrics_of, values_of
 from ckpteval.core.errors import UserError, count, did_you_mean, some_of
 from ckpteval.core.records import Metric
 

@@ -14,10 +14,10 @@ from ckpteval.controller.analysis.curves import Curve, Point
 from ckpteval.controller.analysis.flips import Flip, flips_between, print_flips
 from ckpteval.controller.analysis.lookup import Lookup
 from ckpteval.controller.analysis.pairing import TermReader, why_unpaired
-from ckpteval.controller.display import console, new_table, say
 from ckpteval.controller.project import Project
 from ckpteval.controller.status import CheckpointStatus
-from ckpteval.controller.tables import curves_of
+from ckpteval.controller.terminal.console import console, new_table, say
+from ckpteval.controller.values import curves_of
 from ckpteval.core.errors import UserError, did_you_mean, some_of
 
 _LEVEL = 0.05

@@ -1,6 +1,5 @@
 """One metric of one run, over its checkpoints."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -43,10 +42,8 @@ class Curve:
     @cached_property
     def best(self) -> Point | None:
         """The earliest of equals. None where the direction is unknown."""
-        if self.direction is None:
-            return None
-        sign, numbers = self.direction.sign, (p for p in self.points if not math.isnan(p.value))
-        return max(numbers, key=lambda point: sign * point.value, default=None)
+        ranked = self.direction.ranked(self.points, lambda p: p.value) if self.direction else []
+        return next(iter(ranked), None)
 
 
 def by_run(curves: Iterable[Curve]) -> dict[str, list[Curve]]:

@@ -1,9 +1,13 @@
 """Whether more or less of a metric is better, and how that is known."""
 
+import math
 import re
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
 
 from ckpteval.tasks.base import Task
+
+T = TypeVar("T")
 
 
 def _any_word(words: str) -> re.Pattern[str]:
@@ -23,6 +27,11 @@ class Direction(NamedTuple):
     """+1 where higher is better, -1 where lower is."""
     inferred: bool = False
     """Whether it rests on the name alone, which the user must then be told."""
+
+    def ranked(self, items: Iterable[T], value: Callable[[T], float]) -> list[T]:
+        """The best first, and equals in their order. NaN has no place."""
+        numbers = (item for item in items if not math.isnan(value(item)))
+        return sorted(numbers, key=lambda item: -self.sign * value(item))
 
     def __str__(self) -> str:
         return f"{'higher' if self.sign > 0 else 'lower'} is better"

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from ckpteval.controller.analysis.curves import Point
 from ckpteval.controller.project import Project
+from ckpteval.core.errors import abridged
 from ckpteval.core.store import Row
 
 _LONGEST = 600
@@ -74,6 +75,5 @@ def print_flips(out: Console, name: str, flips: list[Flip]) -> None:
 
 def _printable(text: str) -> str:
     """A model's output must not steer the terminal."""
-    if len(text) > _LONGEST:
-        text = f"{text[: _LONGEST // 2]} [...] {text[-_LONGEST // 2 :]}"
+    text = abridged(text, _LONGEST)
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text).replace("\n", "\n    ")

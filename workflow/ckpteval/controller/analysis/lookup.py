@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 
 from ckpteval.controller.analysis.curves import Curve
-from ckpteval.controller.hold import Hold
+from ckpteval.controller.checkpoints.hold import Hold
+from ckpteval.controller.checkpoints.runs import Run
+from ckpteval.controller.checkpoints.scan import scan
 from ckpteval.controller.project import Project
-from ckpteval.controller.runs import Run
-from ckpteval.controller.scan import scan
 from ckpteval.controller.status import CheckpointStatus, assess
-from ckpteval.controller.tables import curves_of
+from ckpteval.controller.values import curves_of
 from ckpteval.core.errors import UserError, did_you_mean, some_of
 
 

@@ -5,14 +5,14 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ckpteval.controller.display import explain_unfinished, say
-from ckpteval.controller.hold import Hold
+from ckpteval.controller.checkpoints.hold import Hold
+from ckpteval.controller.checkpoints.scan import Scan, scan
 from ckpteval.controller.project import Project
-from ckpteval.controller.requests import Holder, Request
-from ckpteval.controller.scan import Scan, scan
+from ckpteval.controller.scheduling.requests import Holder, Request
+from ckpteval.controller.scheduling.waves import Wave, machine_for
 from ckpteval.controller.session import Session
 from ckpteval.controller.status import CheckpointStatus, assess
-from ckpteval.controller.waves import Wave, machine_for
+from ckpteval.controller.terminal.console import explain_unfinished, say
 from ckpteval.core.errors import UserError
 from ckpteval.core.records import Pack
 
@@ -68,7 +68,7 @@ class OnDemand:
             while (holder := Holder.of(self._store)) and holder.watching:
                 started, served = time.monotonic(), not request.exists()
                 status = self._status(scan(self._project, Hold(self._store)), step)
-                if not _is_owed(status):
+                if not status.has_work:
                     return status
                 if served:
                     raise UserError(
@@ -82,7 +82,7 @@ class OnDemand:
                 request.unlink(missing_ok=True)
 
     def _from_own_job(self, session: Session, step: int) -> CheckpointStatus:
-        while _is_owed(status := self._status(session.scan, step)):
+        while (status := self._status(session.scan, step)).has_work:
             session.reap()
             wave = self._run_jobs(session, packs) if (packs := session.plan([status])) else None
             if wave is None:  # a job of an earlier command has it
@@ -90,7 +90,7 @@ class OnDemand:
             session.reap()
             session.look()
             session.publish()
-            if wave and _is_owed(self._status(session.scan, step)):
+            if wave and self._status(session.scan, step).has_work:
                 explain_unfinished(self._store.log_file(wave.packs[0].id), wave.log)
                 raise UserError(f"{status.label} got no result; the results so far are kept")
         return status
@@ -110,7 +110,3 @@ class OnDemand:
         for pack in packs:
             session.jobs.await_landing(pack)
         return wave
-
-
-def _is_owed(status: CheckpointStatus) -> bool:
-    return any(outcome.work for outcome in status.outcomes.values())

@@ -17,7 +17,7 @@ _LAST_WORD_NUMBER = re.compile(r"(?:^|[\W_]|checkpoint|ckpt|it|model)(\d+)(?:[\W
 _VERSION = re.compile(r"-v(\d+)(?=\.\w+$)")
 _NO_STEP = re.compile(
     r"\w+=[-+]?[\d.]+(e[-+]?\d+)?|\d+(\.\d+)?e[-+]\d+|\d+\.\d+|-v\d+(?=\.\w+$)"
-    r"|(fp|bf|float|int)(8|16|32)(?!\d)|\d+[-_]?bit"
+    r"|(fp|bf|float|int)(8|16|32)(?!\d)|\d+[-_]?bit|seed[-_]?\d+"
 )
 _ALIAS = re.compile(r"(?<![a-z])(best|last|latest|final)(?![a-z])")
 

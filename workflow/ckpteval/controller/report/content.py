@@ -9,9 +9,9 @@ from ckpteval.controller.analysis.curves import Curve, Point
 from ckpteval.controller.analysis.findings import Findings, Standing
 from ckpteval.controller.analysis.seeds import differing
 from ckpteval.controller.project import Project
-from ckpteval.controller.report.excerpts import excerpts_of, shortened
+from ckpteval.controller.report.excerpts import excerpts_of
 from ckpteval.controller.status import CheckpointStatus, State, outcomes_in, tally
-from ckpteval.core.errors import some_of
+from ckpteval.core.errors import abridged, some_of
 
 Json = dict[str, Any]
 
@@ -73,7 +73,7 @@ def _run(run: str, standing: Standing | None, arguments: list[str], findings: Fi
     row: Json = {
         "name": run,
         "setting": findings.settings[run],
-        "arguments": [shortened(each, 80) if isinstance(each, str) else each for each in values],
+        "arguments": [abridged(each, 80) if isinstance(each, str) else each for each in values],
     }
     if standing:
         metric, tied = standing.best.metric, findings.verdicts[standing.curve].tied
@@ -182,7 +182,7 @@ def _problems(statuses: list[CheckpointStatus]) -> list[Json]:
         for status, task, outcome in outcomes_in(statuses, state):
             labels[task, outcome.reason].append(status.label)
         rows += [
-            {"state": state, "task": task, "where": some_of(each), "reason": shortened(reason, 500)}
+            {"state": state, "task": task, "where": some_of(each), "reason": abridged(reason, 500)}
             for (task, reason), each in list(labels.items())[:_MOST_PROBLEMS]
         ]
     return rows

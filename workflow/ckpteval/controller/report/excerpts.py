@@ -10,18 +10,12 @@ from ckpteval.controller.analysis.findings import Standing
 from ckpteval.controller.analysis.memo import Memo
 from ckpteval.controller.project import Project
 from ckpteval.controller.status import CheckpointStatus
+from ckpteval.core.errors import abridged
 from ckpteval.core.records import Result
 from ckpteval.core.store import Store
 
 _STEPS, _EXAMPLES, _LONGEST = 5, 10, 500
 _MOST_BYTES = 2_500_000
-
-
-def shortened(text: str, longest: int = _LONGEST) -> str:
-    half = longest // 2
-    return (
-        text if len(text) <= longest else f"{text[:half]} [\N{HORIZONTAL ELLIPSIS}] {text[-half:]}"
-    )
 
 
 def excerpts_of(
@@ -78,9 +72,9 @@ def _first_rows(store: Store, result: Result) -> list[dict[str, Any]]:
         return []
     return [
         {
-            "prompt": shortened(sample["prompt"]),
-            "target": shortened(" | ".join(sample["targets"])),
-            "output": shortened(sample["output"]),
+            "prompt": abridged(sample["prompt"], _LONGEST),
+            "target": abridged(" | ".join(sample["targets"]), _LONGEST),
+            "output": abridged(sample["output"], _LONGEST),
             "right": bool(sample["exact_match"]),
         }
         for sample in samples

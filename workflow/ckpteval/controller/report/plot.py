@@ -17,9 +17,9 @@ from ckpteval.controller.analysis.curves import Curve
 from ckpteval.controller.analysis.findings import Spread
 from ckpteval.controller.analysis.lookup import Lookup
 from ckpteval.controller.analysis.seeds import settings_of
-from ckpteval.controller.display import warn
 from ckpteval.controller.project import Project
-from ckpteval.controller.tables import arguments_of
+from ckpteval.controller.terminal.console import warn
+from ckpteval.controller.values import run_arguments
 from ckpteval.core.errors import UserError, count
 from ckpteval.core.files import write_atomically
 
@@ -59,7 +59,7 @@ def plot(project: Project, file: Path, metrics: list[str], runs: list[str], look
             warn(f"{run} has no {name}")
         settings = {curve.run: curve.run for curve in curves}
         if look.by_setting:
-            settings = settings_of(arguments_of(lookup.scan), project.config.group_by)
+            settings = settings_of(run_arguments(lookup.scan), project.config.group_by)
         groups = defaultdict(list)
         for curve in curves:
             groups[settings[curve.run]].append(curve)

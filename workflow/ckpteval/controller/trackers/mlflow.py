@@ -12,7 +12,6 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, Field, SecretStr, model_validator
 
-from ckpteval.controller.run_args import flattened
 from ckpteval.controller.trackers.base import (
     Point,
     RunDeleted,
@@ -26,6 +25,7 @@ from ckpteval.controller.trackers.naming import credentials_in, shortened, witho
 from ckpteval.core.digest import digest
 from ckpteval.core.errors import UserError
 from ckpteval.core.files import partial_path
+from ckpteval.formats.arguments import flattened
 
 ID_TAG = "ckpteval.id"
 

@@ -8,9 +8,9 @@ import threading
 import time
 from dataclasses import dataclass, field
 
-from ckpteval.controller.display import announce, warn
 from ckpteval.controller.project import Project
 from ckpteval.controller.status import CheckpointStatus
+from ckpteval.controller.terminal.console import announce, warn
 from ckpteval.controller.trackers.sender import Order, Report
 from ckpteval.controller.trackers.survey import Survey, survey_all
 from ckpteval.core.errors import UserError, count, some_of
@@ -175,9 +175,8 @@ def _failure(sending: _Sending, project: Project) -> str:
     arrived = {report.run for report in sending.reports if not report.problem}
     left = {run.name: target for run, target in sending.order.runs if run.name not in arrived}
     places = some_of(dict.fromkeys(target.shown for target in left.values()), 3)
-    config = project.source.files[-1] if project.source.files else "CONFIG"
     return (
         f"{sending.order.tracker.TITLE}: could not publish {some_of(left)} to {places}: "
         f"{sending.problem()}\n"
-        f"  nothing is lost: it is sent at the next try, or by `ckpteval publish {config}`"
+        f"  nothing is lost: it is sent at the next try, or by `ckpteval publish {project.source.name}`"
     )

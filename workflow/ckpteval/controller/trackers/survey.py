@@ -1,6 +1,5 @@
 """What a tracker is owed: the current results, less its ledger. It writes and sends nothing."""
 
-import math
 import os
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -8,12 +7,12 @@ from datetime import datetime
 from itertools import groupby
 from pathlib import Path
 
-from ckpteval.controller.config import Config
+from ckpteval.controller.config.schema import Config
 from ckpteval.controller.project import Project
-from ckpteval.controller.status import CheckpointStatus
-from ckpteval.controller.tables import values_of
+from ckpteval.controller.status import CheckpointStatus, best_first
 from ckpteval.controller.trackers.base import Best, Point, Target, Tracker, Training
 from ckpteval.controller.trackers.ledger import Ledger, description, values_in
+from ckpteval.controller.values import values_of
 from ckpteval.core.errors import UserError, count, some_of
 
 
@@ -74,11 +73,8 @@ def _survey(project: Project, name: str, tracker: Tracker, trainings: list[Train
         if owed or account.described != description(training, target):
             survey.behind.append((training, target))
     if refused:
-        config = project.source.files[-1] if project.source.files else "the config"
         first = next(iter(refused.values()))
-        survey.problem = (
-            f"{config}: {first}\n  not published to {tracker.TITLE}: {some_of(refused)}"
-        )
+        survey.problem = f"{project.source.locate(())}: {first}\n  not published to {tracker.TITLE}: {some_of(refused)}"
     return survey
 
 
@@ -88,7 +84,7 @@ def _trainings(config: Config, statuses: list[CheckpointStatus]) -> list[Trainin
         own = list(group)
         run = own[0].run
         if not run.is_reference and (points := [point for s in own for point in _points(s)]):
-            folder, best = os.path.realpath(run.history.run_dir), _best(config, own, points)
+            folder, best = os.path.realpath(run.history.run_dir), _best(config, own)
             trainings.append(
                 Training(name, folder, run.arguments, points, best, set(run.superseded))
             )
@@ -110,11 +106,8 @@ def _points(status: CheckpointStatus) -> list[Point]:
     ]
 
 
-def _best(config: Config, statuses: list[CheckpointStatus], points: list[Point]) -> Best | None:
-    primary, sign = config.primary, config.primary_sign()
-    if not (primary and sign):
+def _best(config: Config, statuses: list[CheckpointStatus]) -> Best | None:
+    best = next(iter(best_first(config, statuses)), None)
+    if best is None or config.primary is None:
         return None
-    scored = {p.step: p.values[primary] for p in points if primary in p.values}
-    ranked = (s for s in statuses if not math.isnan(scored.get(s.step, math.nan)))
-    best = max(ranked, key=lambda status: sign * scored[status.step], default=None)
-    return Best(primary, scored[best.step], best.step, best.path) if best else None
+    return Best(config.primary, values_of(best)[config.primary], best.step, best.path)

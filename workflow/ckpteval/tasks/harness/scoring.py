@@ -137,7 +137,7 @@ def _candidates(parts: list[Any]) -> Iterator[Metric]:
         yield estimates.ratio([each / math.log(2) for each in nats], sizes)
     else:
         values = list(map(float, parts))
-        yield (estimates.proportion if set(values) <= {0, 1} else estimates.mean)(values)
+        yield estimates.of_scores(values)
         yield estimates.exponential(estimates.mean([-each for each in values]))
 
 

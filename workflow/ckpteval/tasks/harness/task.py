@@ -10,7 +10,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from ckpteval.core.digest import digest_files
-from ckpteval.core.errors import UserError
+from ckpteval.core.errors import UserError, missing_extra
 from ckpteval.core.settings import Strings
 from ckpteval.core.text import what_is_near
 from ckpteval.tasks.base import Example, Scores, Subject, Task
@@ -45,10 +45,7 @@ class HarnessTask(Task):
     def prepare(self) -> list[Example]:
         """In another process, since tasks may import torch. This also fetches their data."""
         if importlib.util.find_spec("lm_eval") is None:
-            raise UserError(
-                "an lm_eval task needs the lm-eval extra",
-                'install it with: pip install ".[lm-eval]" (in the ckpteval checkout)',
-            )
+            raise missing_extra("an lm_eval task", "lm-eval")
         code = digest_files(file for file in self.files() if file.suffix == ".py")
         command = [sys.executable, "-P", "-m", "ckpteval.tasks.harness.building"]
         done = subprocess.run(command, input=self.model_dump_json(), capture_output=True, text=True)

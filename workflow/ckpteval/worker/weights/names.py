@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 
-from ckpteval.core.errors import UserError, count, some_of
+from ckpteval.core.errors import UserError, misfits
 from ckpteval.worker.weights.reading import Tensors
 
 _WRAPPER = re.compile(
@@ -56,20 +56,15 @@ def fitted(tensors: Tensors, expected: Collection[str], *, only_strip: bool = Fa
 
 
 def require_fit(
-    model: str, *, missing: Iterable[str], unexpected: Iterable[str], misshapen: Iterable[str] = ()
+    model: str,
+    *,
+    missing: Iterable[str],
+    unexpected: Collection[str],
+    misshapen: Iterable[str] = (),
 ) -> None:
-    kinds = {"missing": missing, "unexpected": unexpected, "wrongly shaped": misshapen}
-    misfits = {kind: sorted(names) for kind, names in kinds.items()}
-    found = [
-        f"{count(len(k), f'{kind} key')} ({some_of(k, 4)})" for kind, k in misfits.items() if k
-    ]
-    if found:
-        raise UserError(
-            f"the weights do not fit {model}: {'; '.join(found)}",
-            "model.weights_key picks one set of weights, and model.rename maps or drops names"
-            if misfits["unexpected"]
-            else "",
-        )
+    if found := misfits(missing, unexpected, misshapen):
+        remedy = "model.weights_key picks one set of weights, and model.rename maps or drops names"
+        raise UserError(f"the weights do not fit {model}: {found}", remedy if unexpected else "")
 
 
 def _prefixes(names: Iterable[str]) -> list[str]:

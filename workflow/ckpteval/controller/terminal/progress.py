@@ -3,8 +3,9 @@
 import threading
 import time
 
-from ckpteval.controller.display import activity, announce, totals, warn
 from ckpteval.controller.session import Session
+from ckpteval.controller.terminal.console import announce, warn
+from ckpteval.controller.terminal.states import activity, totals
 from ckpteval.core.errors import UserError
 
 _BUSY_SHARE = 0.2  # of the time, at most, goes into scanning a large output

@@ -7,15 +7,15 @@ from typing import Any
 
 from pydantic import Field
 
-from ckpteval.controller.discovery import list_folder
-from ckpteval.controller.layouts.weight_sets import ADAPTER_CONFIG
-from ckpteval.controller.model_files import (
+from ckpteval.controller.checkpoints.model_files import (
     FILES_OF,
     MODEL_FILES,
     TEMPLATES,
     TOKENIZER,
     VOCABULARIES,
 )
+from ckpteval.controller.checkpoints.search import list_folder
+from ckpteval.controller.layouts.weight_sets import ADAPTER_CONFIG
 from ckpteval.core.digest import digest, digest_files
 from ckpteval.core.files import Stamp
 from ckpteval.core.records import Record

@@ -5,13 +5,13 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckpteval.controller.config import Config
-from ckpteval.controller.history import History
-from ckpteval.controller.hold import Hold
-from ckpteval.controller.intake import Intake
-from ckpteval.controller.recipe import Recipe, RecipeFinder, base_sketch
-from ckpteval.controller.selection import select
-from ckpteval.controller.sources import Source
+from ckpteval.controller.checkpoints.history import History
+from ckpteval.controller.checkpoints.hold import Hold
+from ckpteval.controller.checkpoints.intake import Intake
+from ckpteval.controller.checkpoints.recipe import Recipe, RecipeFinder, base_sketch
+from ckpteval.controller.checkpoints.selection import select
+from ckpteval.controller.config.schema import Config
+from ckpteval.controller.config.sources import Source
 from ckpteval.core.records import ABSENT, Base
 from ckpteval.core.settings import ModelSettings, Select
 from ckpteval.core.store import Store
@@ -24,8 +24,6 @@ class Run(Intake):
     history: History
     sources: list[Source]
     """Empty for a run that the config no longer names."""
-    is_reference: bool = False
-    """Whether this is no training run but a fixed model, which has only the step 0."""
     dtype: str | None = None
     gone: set[int] = field(default_factory=set)
     held: set[int] = field(default_factory=set)
@@ -45,6 +43,11 @@ class Run(Intake):
     @property
     def name(self) -> str:
         return self.history.run
+
+    @property
+    def is_reference(self) -> bool:
+        """Whether this is no training run but a fixed model, which has only the step 0."""
+        return self.history.is_reference
 
     @property
     def model(self) -> ModelSettings:

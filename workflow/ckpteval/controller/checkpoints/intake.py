@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ckpteval.controller.discovery import Found
-from ckpteval.controller.history import History
+from ckpteval.controller.checkpoints.discovery import Found
+from ckpteval.controller.checkpoints.history import History
+from ckpteval.controller.config.sources import Source
 from ckpteval.controller.layouts import LAYOUTS
 from ckpteval.controller.layouts.base import Candidate, Contents, Incomplete, NotACheckpoint
 from ckpteval.controller.layouts.naming import is_alias, series, version
-from ckpteval.controller.sources import Source
 
 
 @dataclass(frozen=True, slots=True)

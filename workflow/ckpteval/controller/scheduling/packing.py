@@ -7,12 +7,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from statistics import fmean
 
-from ckpteval.controller.config import Config
-from ckpteval.controller.hold import Hold
-from ckpteval.controller.machine import Machine
-from ckpteval.controller.members import member_for
-from ckpteval.controller.parts import RunArgs
-from ckpteval.controller.scan import Scan
+from ckpteval.controller.checkpoints.hold import Hold
+from ckpteval.controller.checkpoints.parts import RunArgs
+from ckpteval.controller.checkpoints.scan import Scan
+from ckpteval.controller.config.schema import Config
+from ckpteval.controller.scheduling.machine import Machine
+from ckpteval.controller.scheduling.members import member_for
 from ckpteval.controller.status import CheckpointStatus
 from ckpteval.core.records import Pack
 from ckpteval.core.settings import Resources

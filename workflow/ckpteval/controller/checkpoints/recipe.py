@@ -5,20 +5,20 @@ from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
 
-from ckpteval.controller.discovery import list_folder
-from ckpteval.controller.history import Sighting
-from ckpteval.controller.hub import local_folder
-from ckpteval.controller.layouts import mistral
-from ckpteval.controller.layouts.base import Candidate, Incomplete
-from ckpteval.controller.layouts.tensor_files import sketch
-from ckpteval.controller.layouts.weight_sets import weights_of
-from ckpteval.controller.model_files import FILES_OF
-from ckpteval.controller.parts import (
+from ckpteval.controller.checkpoints.history import Sighting
+from ckpteval.controller.checkpoints.hub import local_folder
+from ckpteval.controller.checkpoints.model_files import FILES_OF
+from ckpteval.controller.checkpoints.parts import (
     Parts,
     RunArgs,
     arguments_of,
     parts_in,
 )
+from ckpteval.controller.checkpoints.search import list_folder
+from ckpteval.controller.layouts import mistral
+from ckpteval.controller.layouts.base import Candidate, Incomplete
+from ckpteval.controller.layouts.tensor_files import sketch
+from ckpteval.controller.layouts.weight_sets import weights_of
 from ckpteval.core.digest import digest, digest_files
 from ckpteval.core.errors import UserError
 from ckpteval.core.files import Stamp, stamp

@@ -1,4 +1,4 @@
-"""Finding the checkpoints that a source names, and the run that each belongs to."""
+"""Walking folders for what looks like a checkpoint: the rules that tell one from a run."""
 
 import fnmatch
 import glob
@@ -6,11 +6,10 @@ import os
 import re
 import stat
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-from ckpteval.controller.hub import local_folder
+from ckpteval.controller.config.sources import Source
 from ckpteval.controller.layouts import LAYOUTS
 from ckpteval.controller.layouts.base import Candidate, is_for_resuming
 from ckpteval.controller.layouts.mistral import FOLDERS as CONSOLIDATED
@@ -21,11 +20,8 @@ from ckpteval.controller.layouts.naming import (
     numbers_in,
 )
 from ckpteval.controller.layouts.weight_sets import PRETRAINED
-from ckpteval.controller.sources import Reference, Source
-from ckpteval.core.errors import UserError, some_of
-from ckpteval.core.files import Stamp, names_in
+from ckpteval.core.files import Stamp
 from ckpteval.core.names import RESULTS_PREFIX
-from ckpteval.core.text import what_is_near
 from ckpteval.formats.dcp import METADATA
 
 _MAX_DEPTH = 8
@@ -36,83 +32,14 @@ _INSIDE = (*WEIGHT_SUFFIXES, ".distcp", ".index.json")
 _UNKNOWN = "not a checkpoint of a known layout"
 
 
-@dataclass(frozen=True, slots=True)
-class Found:
-    candidate: Candidate
-    run: str
-    run_dir: str
-    step: int | None
-    """From the name; None where only the contents can tell."""
-    epoch: float | None
-    guess: int | None
-    """A number that may be the step, for a run that has nothing better."""
-
-
-@dataclass
-class Discovery:
-    found: list[Found] = field(default_factory=list)
-    skipped: dict[str, str] = field(default_factory=dict)
-    """Paths that the pattern names but that cannot be evaluated, each with the reason."""
-
-
-def discover(source: Source) -> Discovery:
-    if isinstance(source, Reference):
-        return _reference(source)
-    discovery = Discovery()
-    base, pattern = _split(source.path)
-    runs: dict[str, tuple[str, str]] = {}
-    for candidate in _Search(source, discovery.skipped).candidates(base, pattern):
-        parent = os.path.dirname(candidate.named_by)
-        if parent not in runs:
-            runs[parent] = _run_of(Path(parent), base)
-        run, run_dir = runs[parent]
-        if not _excluded(source, run):
-            name = f"{source.name}/{run}" if source.name else run
-            numbers = numbers_in(candidate.named_by, source.step)
-            guess = None if source.step else last_number(candidate.named_by)
-            discovery.found.append(Found(candidate, name, run_dir, *numbers, guess))
-    return discovery
-
-
-def _reference(source: Reference) -> Discovery:
-    """A run of its own, with only the step 0."""
-    path, search = os.path.expanduser(source.path), _Search(source, {})
-    if not os.path.isfile(path):
-        path = local_folder(path, "the model", weights=True)
-    found = next(search.itself(os.path.normpath(path)), None)
-    if found is None or source.name is None:
-        raise UserError(f"{source.path} is not a model of a known layout", what_is_near(Path(path)))
-    return Discovery([Found(found, source.name, found.folder, 0, None, None)])
-
-
-def why_nothing(source: Source) -> str:
-    """Say what is there in place of checkpoints: the last level of the pattern that matches."""
-    base, pattern = _split(source.path)
-    parts = Path(pattern).parts
-    for depth in range(len(parts), 0, -1):
-        if matches := _matches(base, str(Path(*parts[:depth]))):
-            inside = f", which holds: {some_of(names_in(matches[0]), 10) or 'nothing'}"
-            return f"{base / Path(*parts[:depth])} matches {matches[0]}{inside}"
-    return what_is_near(base)
-
-
-def _split(path: str) -> tuple[Path, str]:
-    """The fixed part of a pattern, and the rest. A folder really called `a[1]` is fixed."""
-    parts = Path(path).expanduser().parts
-    for index, part in enumerate(parts):
-        if glob.has_magic(part) and not os.path.exists(Path(*parts[: index + 1])):
-            return Path(*parts[:index]), str(Path(*parts[index:]))
-    return Path(*parts), ""
-
-
-def _matches(base: Path, pattern: str) -> list[str]:
+def paths_matching(base: Path, pattern: str) -> list[str]:
     if not pattern:
         return [str(base)] if base.exists() else []
     found = glob.glob(pattern, root_dir=base, recursive=True)
     return sorted(os.path.normpath(os.path.join(base, match)) for match in found)
 
 
-class _Search:
+class Search:
     def __init__(self, source: Source, skipped: dict[str, str]) -> None:
         self._source = source
         self._skipped = skipped
@@ -127,7 +54,9 @@ class _Search:
             return os.path.realpath(folder) != os.path.normpath(direct)
 
         # Links come last, so that `last -> checkpoint-300` is known by the real name.
-        matches = sorted(_matches(base, pattern), key=lambda m: is_behind_link(os.path.dirname(m)))
+        matches = sorted(
+            paths_matching(base, pattern), key=lambda m: is_behind_link(os.path.dirname(m))
+        )
         for match in matches:
             if os.path.isdir(match):
                 yield from self._visit(match, 0)
@@ -162,7 +91,7 @@ class _Search:
         """Those that are each a checkpoint. In a step's folder, its small files are theirs."""
         for name in names:
             path = os.path.normpath(os.path.join(folder, name))
-            if _excluded(self._source, path):
+            if is_excluded(self._source, path):
                 continue
             if (layout := _layout_of(name, None)) is None:
                 if say_why or name.endswith(WEIGHT_SUFFIXES):
@@ -190,7 +119,7 @@ class _Search:
     def _visit(self, folder: str, depth: int) -> Iterator[Candidate]:
         # Some versions of the Trainer stage a save under the second name.
         is_ours = os.path.basename(folder).startswith((RESULTS_PREFIX, "tmp-checkpoint-"))
-        if is_ours or _excluded(self._source, folder):
+        if is_ours or is_excluded(self._source, folder):
             return
         if not os.path.islink(folder):
             yield from self._walk(folder, depth)
@@ -276,6 +205,17 @@ def _layout_of(name: str, file_names: Collection[str] | None) -> str | None:
     )
 
 
+def is_excluded(source: Source, path: str) -> bool:
+    if not source.exclude:
+        return False
+    # A pattern may name any stretch of the path: a run, a checkpoint, or the whole of it.
+    parts = path.split("/")
+    ends = range(1, len(parts) + 1)
+    stretches = ["/".join(parts[start:end]) for end in ends for start in range(end)]
+    patterns = (os.path.normpath(os.path.expanduser(pattern)) for pattern in source.exclude)
+    return any(fnmatch.filter(stretches, pattern) for pattern in patterns)
+
+
 def list_folder(folder: str) -> tuple[dict[str, Stamp], list[str]]:
     """The stamps of a folder's files, and the names of its subfolders, without hidden ones."""
     files, subfolders = {}, []
@@ -292,22 +232,3 @@ def list_folder(folder: str) -> tuple[dict[str, Stamp], list[str]]:
             elif stat.S_ISREG(status.st_mode) and entry.name.isprintable():
                 files[entry.name] = status.st_size, status.st_mtime_ns
     return files, sorted(subfolders)
-
-
-def _excluded(source: Source, path: str) -> bool:
-    if not source.exclude:
-        return False
-    # A pattern may name any stretch of the path: a run, a checkpoint, or the whole of it.
-    parts = path.split("/")
-    ends = range(1, len(parts) + 1)
-    stretches = ["/".join(parts[start:end]) for end in ends for start in range(end)]
-    patterns = (os.path.normpath(os.path.expanduser(pattern)) for pattern in source.exclude)
-    return any(fnmatch.filter(stretches, pattern) for pattern in patterns)
-
-
-def _run_of(parent: Path, base: Path) -> tuple[str, str]:
-    """The name and folder of the run whose checkpoints lie in `parent`."""
-    folder = parent.parent if parent.name == "checkpoints" else parent
-    below = folder.relative_to(base).parts if folder.is_relative_to(base) else ()
-    name = "/".join(part for part in below if part != "checkpoints")
-    return name or Path(os.path.abspath(folder)).name or "run", str(folder)

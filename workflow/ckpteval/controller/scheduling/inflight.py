@@ -18,6 +18,7 @@ class InFlight:
         plans = (read_record(store.plan_file(job), Pack) for job in store.unfinished_jobs())
         self.packs = {pack.id: pack for pack in plans if pack}
         """Those whose files have not been cleared away. At first, an earlier controller's."""
+        self._inherited = set(self.packs)
         self.submitted: set[str] = set()
         """Those in the hands of a Snakemake that is known to be alive, whatever the locks say."""
         self._receipt_seen: dict[str, float] = {}
@@ -45,7 +46,9 @@ class InFlight:
     def clear(self, ended: Collection[Pack]) -> None:
         """Remove these jobs' files, unless a Snakemake has yet to look at them."""
         for pack in ended:
-            if not self._is_submitted(pack):
+            # A cluster job's own Snakemake would wait, on its GPU, for a receipt that is gone.
+            unwatched = pack.on_cluster and pack.id in self._inherited
+            if not self._is_submitted(pack) and not (unwatched and self._is_queued(pack)):
                 self._store.clear_job(pack)
                 del self.packs[pack.id]
                 self._landed.discard(pack.id)

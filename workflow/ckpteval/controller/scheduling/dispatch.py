@@ -4,12 +4,12 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ckpteval.controller.display import announce, explain_unfinished
-from ckpteval.controller.hold import Key
-from ckpteval.controller.packing import largest_weights
+from ckpteval.controller.checkpoints.hold import Key
+from ckpteval.controller.scheduling.packing import largest_weights
+from ckpteval.controller.scheduling.waves import MOST_WAVES, Wave
 from ckpteval.controller.session import Session
 from ckpteval.controller.status import CheckpointStatus, State, failure_state
-from ckpteval.controller.waves import MOST_WAVES, Wave
+from ckpteval.controller.terminal.console import announce, explain_unfinished
 from ckpteval.core.errors import count, some_of
 from ckpteval.core.files import write_atomically
 from ckpteval.core.records import Pack
@@ -47,7 +47,7 @@ class Dispatcher:
                 self._gave_way.discard(pack.id)
 
     def review(self) -> None:
-        pending = {_key(s): s for s in self._session.statuses if _has_work(s)}
+        pending = {s.key: s for s in self._session.statuses if s.has_work}
         self.setbacks = {key: each for key, each in self.setbacks.items() if key in pending}
         while self._ended:
             pack, wave = self._ended.pop()
@@ -57,7 +57,7 @@ class Dispatcher:
                     state, keys = work = self._work_of(status)
                     given = {pack.tasks[name].key for name in (*member.tasks, *member.hash_for)}
                     if state == member.state and keys <= given:
-                        stuck.append((status.label, self._set_back(_key(status), work)))
+                        stuck.append((status.label, self._set_back(status.key, work)))
             if stuck:
                 explain_unfinished(self._store.log_file(pack.id), wave.log)
                 labels = some_of(label for label, _ in stuck)
@@ -85,9 +85,9 @@ class Dispatcher:
             announce(f"Starting {count(len(packs), 'job')} for {checkpoints}")
 
     def _is_ready(self, status: CheckpointStatus) -> bool:
-        if not status.tasks_in(State.PENDING) or self._session.hold.is_copying(_key(status)):
+        if not status.tasks_in(State.PENDING) or self._session.hold.is_copying(status.key):
             return False
-        setback = self.setbacks.get(_key(status))
+        setback = self.setbacks.get(status.key)
         waiting = setback is not None and time.monotonic() < setback.until
         return not (setback and waiting and setback.work == self._work_of(status))
 
@@ -111,11 +111,3 @@ class Dispatcher:
         if running and not any(store.give_way_file(pack.id).exists() for pack in running):
             write_atomically(store.give_way_file(running[0].id), b"", durable=False)
             self._gave_way.add(running[0].id)
-
-
-def _key(status: CheckpointStatus) -> Key:
-    return status.run.name, status.step
-
-
-def _has_work(status: CheckpointStatus) -> bool:
-    return any(outcome.work for outcome in status.outcomes.values())

@@ -10,7 +10,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from ckpteval.controller.config import Config
+from ckpteval.controller.config.schema import Config
 from ckpteval.core.errors import UserError
 from ckpteval.core.limits import DEEPEST_NESTING, LARGEST_CONFIG, ModestLoader
 from ckpteval.core.text import read_text
@@ -53,6 +53,11 @@ class ConfigSource:
 
     files: Sequence[Path]
     overrides: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        """For a command that the user is told to type."""
+        return str(self.files[-1]) if self.files else "CONFIG"
 
     def load(self) -> Config:
         data: dict[str, Any] = {}

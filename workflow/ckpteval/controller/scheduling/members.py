@@ -2,9 +2,9 @@
 
 import os
 
-from ckpteval.controller.hold import Hold
-from ckpteval.controller.model_files import FILES_OF
-from ckpteval.controller.runs import Run
+from ckpteval.controller.checkpoints.hold import Hold
+from ckpteval.controller.checkpoints.model_files import FILES_OF
+from ckpteval.controller.checkpoints.runs import Run
 from ckpteval.controller.status import CheckpointStatus, State, failure_state
 from ckpteval.core.records import Location, Member
 

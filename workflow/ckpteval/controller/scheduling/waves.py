@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckpteval.controller.launch import snakemake_command
-from ckpteval.controller.machine import Machine, visible_gpus
+from ckpteval.controller.scheduling.launch import snakemake_command
+from ckpteval.controller.scheduling.machine import Machine, visible_gpus
 from ckpteval.core.errors import UserError
 from ckpteval.core.records import Pack
 from ckpteval.core.store import Store

@@ -4,14 +4,10 @@ import re
 from functools import cache
 from pathlib import Path
 
-from ckpteval.controller.model_files import MODEL_FILES
+from ckpteval.controller.checkpoints.model_files import MODEL_FILES
+from ckpteval.controller.layouts.weight_sets import PRETRAINED
 from ckpteval.core.errors import UserError
 from ckpteval.core.text import what_is_near
-
-_WEIGHTS = (
-    re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"),
-    re.compile(r"(pytorch|adapter)_model(-\d+-of-\d+)?\.bin(\.index\.json)?"),
-)
 
 
 def local_folder(reference: str, setting: str, *, weights: bool = False) -> str:
@@ -48,8 +44,8 @@ def _download(reference: str, weights: bool) -> str:
         there = [file.rfilename for file in info.siblings or ()]
         # Code is only fetched: it runs where `trust_remote_code` is set.
         names = [name for name in there if name in MODEL_FILES or re.fullmatch(r"\w+\.py", name)]
-        forms = (list(filter(form.fullmatch, there)) for form in _WEIGHTS if weights)
-        names += next(filter(None, forms), [])
+        saved = list(filter(PRETRAINED.fullmatch, there)) if weights else []
+        names += [name for name in saved if ".safetensors" in name] or saved
         paths = [hub.hf_hub_download(repository, name, revision=revision) for name in names]
     if not paths:
         raise FileNotFoundError("the repository has no config or tokenizer")

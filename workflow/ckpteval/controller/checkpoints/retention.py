@@ -5,12 +5,11 @@ from collections import defaultdict
 from enum import IntEnum
 from itertools import pairwise
 
-from ckpteval.controller.config import Config
-from ckpteval.controller.hold import Hold, Key, size_to_hold
-from ckpteval.controller.runs import Run
-from ckpteval.controller.scan import Scan
-from ckpteval.controller.status import CheckpointStatus, State
-from ckpteval.controller.tables import values_of
+from ckpteval.controller.checkpoints.hold import Hold, Key, size_to_hold
+from ckpteval.controller.checkpoints.runs import Run
+from ckpteval.controller.checkpoints.scan import Scan
+from ckpteval.controller.config.schema import Config
+from ckpteval.controller.status import CheckpointStatus, State, best_first
 
 _SURELY_IDLE = 3600  # seconds without a save, unless the run's saves lie further apart
 
@@ -66,19 +65,14 @@ def update_hold(hold: Hold, scan: Scan, statuses: list[CheckpointStatus]) -> set
 
 def best_checkpoints(config: Config, statuses: list[CheckpointStatus]) -> set[Key]:
     """Each run's `keep_best`, among those whose weights are still to be had."""
-    primary, sign = config.primary, config.primary_sign()
-    if not (config.hold.keep_best and primary and sign):
+    if not config.hold.keep_best:
         return set()
-    ranked = defaultdict(list)
+    by_run = defaultdict(list)
     for status in statuses:
-        may_keep = status.run.is_readable(status.step) and not status.run.is_reference
-        if may_keep and primary in (values := values_of(status)):
-            ranked[status.run.name].append((-sign * values[primary], status.step))
-    return {
-        (run, step)
-        for run, each in ranked.items()
-        for _, step in sorted(each)[: config.hold.keep_best]
-    }
+        if status.run.is_readable(status.step) and not status.run.is_reference:
+            by_run[status.run.name].append(status)
+    ranked = (best_first(config, each)[: config.hold.keep_best] for each in by_run.values())
+    return {status.key for best in ranked for status in best}
 
 
 def _claims(

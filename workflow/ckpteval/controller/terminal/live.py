@@ -7,9 +7,10 @@ from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
-from ckpteval.controller.display import activity, announce, console, runs_table, totals
 from ckpteval.controller.status import CheckpointStatus, State
-from ckpteval.controller.tables import values_of
+from ckpteval.controller.terminal.console import announce, console
+from ckpteval.controller.terminal.states import activity, runs_table, totals
+from ckpteval.controller.values import values_of
 from ckpteval.core.errors import count, some_of
 
 _MOST_LINES = 10
@@ -36,7 +37,7 @@ class LiveView:
 
     def update(self, statuses: list[CheckpointStatus], jobs: int) -> None:
         known = [status for status in statuses if status.outcomes]
-        states = {(status.run.name, status.step): _overall(status) for status in known}
+        states = {status.key: _overall(status) for status in known}
         if self._states is None:
             announce(f"Results: {totals(statuses)}")
         else:

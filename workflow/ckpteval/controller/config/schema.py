@@ -16,7 +16,7 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from ckpteval.controller.analysis.directions import Direction, direction_of
-from ckpteval.controller.sources import AnySource, References, Source
+from ckpteval.controller.config.sources import AnySource, References, Source
 from ckpteval.controller.trackers.settings import TrackerSettings
 from ckpteval.core.errors import did_you_mean
 from ckpteval.core.settings import (
@@ -124,14 +124,19 @@ class Config(TrackerSettings):
                     raise _at(("tasks", name, "higher_is_better"), problem)
         if self.primary is not None and (problem := self.why_no_metric(self.primary)):
             raise _at(("primary",), problem)
+        return self
+
+    @model_validator(mode="after")
+    def _check_that_best_is_defined(self) -> Self:
         places: list[tuple[str | int, ...]] = [
             ("tasks", name, "select", "best") for name in self.tasks_for_best()
         ]
+        shown, _, metric = (self.primary or "").partition("/")
         for place in (*places, *[("hold", "keep_best")] * bool(self.hold.keep_best)):
-            if self.primary is None or self.primary_sign() is None:
+            if self.primary is None or self.direction(shown, metric) is None:
                 needs = "`higher_is_better` on the primary task" if self.primary else "`primary`"
                 raise _at(place, f"to tell which is best, it needs {needs}")
-            if place[:2] == ("tasks", self.task_behind(self.primary.partition("/")[0])):
+            if place[:2] == ("tasks", self.task_behind(shown)):
                 raise _at(place, "the primary task chooses the best, so it cannot wait for that")
         return self
 
@@ -161,14 +166,6 @@ class Config(TrackerSettings):
     def resource_keys(self) -> set[str]:
         """The resources that the config sets anywhere."""
         return set().union(*(self.resources_for(s).model_fields_set for s in self.sources()))
-
-    def primary_sign(self) -> int | None:
-        """+1 where a higher `primary` is better, -1 where a lower one is; None if unknown."""
-        if self.primary is None:
-            return None
-        task, _, metric = self.primary.partition("/")
-        direction = self.direction(task, metric)
-        return direction.sign if direction else None
 
     def task_behind(self, shown: str) -> str:
         """The config's name for a table's task: `h.arc_easy` is part of the lm_eval task `h`."""

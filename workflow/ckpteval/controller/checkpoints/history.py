@@ -7,9 +7,9 @@ from typing import Literal, Self
 
 from pydantic import BaseModel
 
+from ckpteval.controller.checkpoints.parts import PART_FILES, Parts, RunArgs, parts_among
 from ckpteval.controller.layouts.base import Candidate, Contents, is_for_resuming
 from ckpteval.controller.layouts.tensor_files import sketch
-from ckpteval.controller.parts import PART_FILES, Parts, RunArgs, parts_among
 from ckpteval.core.digest import digest, digest_files
 from ckpteval.core.files import Stamp
 from ckpteval.core.records import ABSENT, FORMAT, Result

@@ -16,12 +16,12 @@ from pathlib import Path
 import yaml
 from pydantic import Field
 
-from ckpteval.controller.discovery import list_folder
-from ckpteval.controller.history import History
+from ckpteval.controller.checkpoints.history import History
+from ckpteval.controller.checkpoints.model_files import MODEL_FILES
+from ckpteval.controller.checkpoints.parts import PART_FILES, arguments_of
+from ckpteval.controller.checkpoints.search import list_folder
 from ckpteval.controller.layouts.base import is_for_resuming
 from ckpteval.controller.layouts.naming import WEIGHT_SUFFIXES, is_step_folder
-from ckpteval.controller.model_files import MODEL_FILES
-from ckpteval.controller.parts import PART_FILES, arguments_of
 from ckpteval.core.files import Stamp, changed_files, partial_path, stamp
 from ckpteval.core.names import run_folder, safe_name
 from ckpteval.core.records import Record

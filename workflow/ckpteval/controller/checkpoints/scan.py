@@ -8,13 +8,13 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from ckpteval.controller.discovery import Found, discover, why_nothing
-from ckpteval.controller.history import History, Sighting
-from ckpteval.controller.hold import Hold
+from ckpteval.controller.checkpoints.discovery import Found, discover, why_nothing
+from ckpteval.controller.checkpoints.history import History, Sighting
+from ckpteval.controller.checkpoints.hold import Hold
+from ckpteval.controller.checkpoints.runs import Run
+from ckpteval.controller.config.sources import Reference, Source
 from ckpteval.controller.project import Project
-from ckpteval.controller.requests import standing_requests
-from ckpteval.controller.runs import Run
-from ckpteval.controller.sources import Reference, Source
+from ckpteval.controller.scheduling.requests import standing_requests
 from ckpteval.core.errors import UserError, some_of
 from ckpteval.core.files import write_if_changed
 from ckpteval.core.store import Store, read_record
@@ -77,9 +77,7 @@ def scan(project: Project, hold: Hold, previous: Scan | None = None) -> Scan:
             )
         if sources:
             history.is_reference = isinstance(sources[0], Reference)
-        run = result.runs[name] = Run(
-            history=history, sources=sources, is_reference=history.is_reference
-        )
+        run = result.runs[name] = Run(history=history, sources=sources)
         run.requested = {step for each, step in result.requests if each == name}
         run.take_in(history, entries, following=previous is not None)
         run.settle_accounts(project.config, store, hold)

@@ -1,0 +1,1 @@
+"""Turning pending checkpoints into jobs, and following those."""

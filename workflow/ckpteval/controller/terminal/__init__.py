@@ -1,0 +1,1 @@
+"""What people read in the terminal. Users' text is never taken for markup."""

@@ -1,0 +1,91 @@
+"""The end of a run: the newest results, what went wrong, and where the tables are."""
+
+from collections import defaultdict
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ckpteval.controller.analysis.curves import Curve
+from ckpteval.controller.analysis.directions import Direction
+from ckpteval.controller.checkpoints.hold import Hold
+from ckpteval.controller.checkpoints.retention import best_checkpoints
+from ckpteval.controller.checkpoints.scan import Scan
+from ckpteval.controller.config.schema import Config
+from ckpteval.controller.status import CheckpointStatus
+from ckpteval.controller.terminal.console import console, new_table
+from ckpteval.controller.terminal.states import print_problems, totals
+from ckpteval.controller.values import curves_of, trained_and_references, values_of
+from ckpteval.core.errors import did_you_mean, some_of
+
+_TABLES = ("summary", "metrics", "best", "leaderboard", "references", "status", "stale")
+_COLUMNS = 4
+_MOST_ROWS = 40
+
+
+def print_summary(scan: Scan, statuses: list[CheckpointStatus], hold: Hold) -> None:
+    out = console(stderr=True)
+    store, config = scan.project.store, scan.project.config
+    trained, _ = trained_and_references(statuses)
+    if newest := _newest(trained):
+        out.print()
+        out.print(_results_table(newest))
+    curves = curves_of(config, trained)
+    _print_best(out, config, curves)
+    _print_directions(out, curves)
+    if kept := sorted(best_checkpoints(config, statuses) & hold.keys()):
+        out.print(f"Kept as best: {some_of(map(hold.folder, kept))}")
+    out.print()
+    print_problems(out, scan, statuses)
+    out.print(f"Results: {totals(statuses)}.")
+    tables = map(store.table_file, _TABLES)
+    out.print(f"Tables: {', '.join(str(table) for table in tables if table.exists())}")
+    if store.report_file().exists():
+        out.print(f"Report: {store.report_file()}")
+
+
+def _newest(statuses: list[CheckpointStatus]) -> list[CheckpointStatus]:
+    """The last few checkpoints of the runs that got results most recently."""
+    by_run = defaultdict(list)
+    for status in statuses:
+        if status.results():
+            by_run[status.run.name].append(status)
+
+    def last_finished(run: str) -> str:
+        return max(result.provenance.finished for result in by_run[run][-1].results().values())
+
+    runs = sorted(sorted(by_run, key=last_finished)[-_COLUMNS:])
+    return [status for run in runs for status in by_run[run][-(_COLUMNS // len(runs)) :]]
+
+
+def _results_table(statuses: list[CheckpointStatus]) -> Table:
+    columns = [values_of(status) for status in statuses]
+    table = new_table("newest results", *(status.label for status in statuses))
+    for name in list(dict.fromkeys(name for values in columns for name in values))[:_MOST_ROWS]:
+        table.add_row(Text(name), *(f"{v[name]:.4g}" if name in v else "" for v in columns))
+    return table
+
+
+def _print_best(out: Console, config: Config, curves: list[Curve]) -> None:
+    primary = [curve for curve in curves if curve.name == config.primary]
+    ranked = [(c.direction.sign, c.best, c.run) for c in primary if c.direction and c.best]
+    if ranked:
+        _, best, run = max(ranked, key=lambda each: each[0] * each[1].value)
+        out.print(f"\nBest {config.primary}: {best.value:.4g} at {run}@{best.step}")
+    elif primary:
+        out.print(f"\nSet `higher_is_better` on its task to rank checkpoints by {config.primary}.")
+    elif config.primary and curves:
+        hint = did_you_mean(config.primary, {curve.name for curve in curves})
+        out.print(f"\nNo checkpoint has the primary metric {config.primary} yet; {hint}")
+
+
+def _print_directions(out: Console, curves: list[Curve]) -> None:
+    """What best.csv took for granted, and what it had to leave out."""
+    names: dict[Direction | None, dict[str, None]] = defaultdict(dict)
+    for curve in curves:
+        names[curve.direction][curve.name] = None
+    for direction, each in names.items():
+        if direction is None:
+            out.print(f"Not in best.csv until `higher_is_better` is set: {some_of(each)}")
+        elif direction.inferred:
+            out.print(f"Going by the name, {direction} for {some_of(each)}")

@@ -1,0 +1,55 @@
+"""Results and run arguments, under the names that the tables give them."""
+
+from collections.abc import Iterable, Iterator
+
+from ckpteval.controller.analysis.curves import Curve, Point
+from ckpteval.controller.analysis.seeds import Arguments
+from ckpteval.controller.checkpoints.scan import Scan
+from ckpteval.controller.config.schema import Config
+from ckpteval.controller.status import CheckpointStatus, State
+from ckpteval.core.records import Metric, Result
+from ckpteval.formats.arguments import flattened
+
+
+def metrics_of(
+    status: CheckpointStatus, state: State = State.DONE
+) -> Iterator[tuple[str, str, Metric, Result]]:
+    """Each metric, after the names of task and metric that the tables give it."""
+    for task, result in status.results(state).items():
+        has_subtasks = result.provenance.definition.get("type") == "lm_eval"
+        for name, metric in result.metrics.items():
+            if has_subtasks and "/" in name:
+                subtask, _, rest = name.partition("/")
+                yield f"{task}.{subtask}", rest, metric, result
+            else:
+                yield task, name, metric, result
+
+
+def values_of(status: CheckpointStatus) -> dict[str, float]:
+    """The checkpoint's current metrics, as task/metric."""
+    return {f"{task}/{name}": metric.value for task, name, metric, _ in metrics_of(status)}
+
+
+def curves_of(config: Config, statuses: Iterable[CheckpointStatus]) -> list[Curve]:
+    curves: dict[tuple[str, str, str], Curve] = {}
+    for status in statuses:
+        run = status.run.name
+        for task, name, metric, result in metrics_of(status):
+            point = Point(status.step, status.epoch, metric, result)
+            if (run, task, name) not in curves:
+                told = result.higher_is_better.get(point.stored_name)
+                curves[run, task, name] = Curve(run, task, name, config.direction(task, name, told))
+            curves[run, task, name].points.append(point)
+    return list(curves.values())
+
+
+def trained_and_references(
+    statuses: list[CheckpointStatus],
+) -> tuple[list[CheckpointStatus], list[CheckpointStatus]]:
+    trained = [status for status in statuses if not status.run.is_reference]
+    return trained, [status for status in statuses if status.run.is_reference]
+
+
+def run_arguments(scan: Scan) -> Arguments:
+    trained = (run for run in scan.runs.values() if run.steps() and not run.is_reference)
+    return {run.name: flattened(run.arguments) for run in trained}
