@@ -100,6 +100,17 @@ def test_steps_with_other_examples_are_not_tested(project):
     configure(project)
     evaluate()
     assert best(project)["acc"] == ("2", "")
+    save(project, 3, acc=hits(98))
+    evaluate()
+    assert best(project)["acc"] == ("2", "2 3")
+
+
+def test_lightnings_names_have_a_direction(project):
+    for step in (1, 2):
+        save(project, step, val_loss_epoch=step, acc_step=step)
+    configure(project)
+    evaluate()
+    assert best(project) == {"val_loss_epoch": ("1", ""), "acc_step": ("2", "")}
 
 
 def test_an_unknown_direction_is_left_out_and_a_guess_is_told(project, capsys):
@@ -172,7 +183,7 @@ def test_only_a_harness_task_has_parts():
     config = config.model_copy(
         update={"tasks": config.tasks | {"h": harness}, "primary": "h.arc/x"}
     )
-    assert (config.why_no_metric("h.arc/acc"), config.primary_sign()) == (None, -1)
+    assert (config.why_no_metric("h.arc/acc"), config.direction("h.arc", "x").sign) == (None, -1)
     assert "as in h.arc_easy/acc" in config.why_no_metric("h/acc")
     assert 'no task "t.arc"' in config.why_no_metric("t.arc/acc")
 
@@ -210,7 +221,7 @@ def test_deleted_or_damaged_files_are_made_again(project):
     shutil.rmtree(project.output / ".ckpteval")
     (project.output / "a/eval-results-1/t/terms.json").write_text("{")
     evaluate()
-    assert best(project)["acc"] == ("3", "1 3"), "what cannot be tested is not measurably worse"
+    assert best(project)["acc"] == ("3", "3"), "what cannot be tested is not called tied"
 
 
 def test_a_rerun_imports_no_slow_library(project):

@@ -57,6 +57,8 @@ def test_runs_are_ranked_and_seeds_averaged(project):
             None,
             ["S-seed*", "S-seed*", "L-seed*", "L-seed*"],
         ),
+        ({r: {"seed": r, "init_checkpoint_path": r} for r in "ab"}, None, ["a", "b"]),
+        ({r: {"seed": r, "data.root_dir": r} for r in "ab"}, None, ["a", "b"]),
         ({"a": {"seed": 1}, "b": {"seed": 2}}, ["run"], ["a", "b"]),
         (
             {"a": {"lr": 1, "n": 1}, "b": {"lr": 1}, "c": {}, "d": {}},
@@ -100,7 +102,7 @@ def test_a_reference_has_a_table_of_its_own(project, capsys):
     evaluate()
     assert not (project.output / "references.csv").exists()
     with republished() as session:
-        session.scan.runs["base"].is_reference = True
+        session.scan.runs["base"].history.is_reference = True
         print_summary(session.scan, session.statuses, session.hold)
     assert [(row["run"], row["value"]) for row in project.table("references")] == [("base", "0.9")]
     for name in ("metrics", "summary", "best", "runs", "leaderboard"):

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -18,6 +19,8 @@ from ckpteval.core.errors import UserError
 from ckpteval.tasks import estimates
 from ckpteval.tasks.base import Scores
 from ckpteval.tasks.python import PythonTask
+from ckpteval.tasks.requests import Likelihood
+from ckpteval.worker.subject import Checkpoint
 from support.inprocess import evaluate
 from support.project import snapshot
 
@@ -92,10 +95,12 @@ def test_best_needs_a_primary_and_its_direction(evaluated):
             command("compare", "a@best", "a@1")
 
 
-def test_results_of_other_examples_are_never_paired(evaluated):
+def test_results_of_other_examples_are_never_paired(evaluated, monkeypatch):
     save(evaluated, 11, acc=hits(5, n=10))
     evaluate()
     assert compared("a@1", "a@11")["acc"]["p_value"] is None
+    monkeypatch.setattr("ckpteval.controller.analysis.compare._WIDTH_FOR_WORDS", 999)
+    assert "t/acc is not tested: not the same examples" in command("compare", "a@1", "a@11").output
     with pytest.raises(UserError, match="10, 60 examples at different steps"):
         command("export", "--run", "a", "--task", "t", "--metric", "acc", "o.npz")
 
@@ -155,6 +160,31 @@ def test_flipped_examples_come_with_their_text(project, monkeypatch):
     )
 
 
+def test_a_flip_in_acc_norm_shows_the_choice_that_it_made(project, monkeypatch):
+    def engine(self, chat):
+        pair = [Likelihood(p, 1, 0, False) for p in (-1, -30 if self.member.step == 1 else -3)]
+        return SimpleNamespace(score=lambda requests, _: pair * 2)
+
+    monkeypatch.setattr(Checkpoint, "engine", engine)
+    project.write_rows("d.jsonl", [{"q": "?", "c": ["no", "a long right answer"], "a": 1}] * 2)
+    task = {"data": "d.jsonl", "prompt": "{{ q }}", "choices": "c", "answer": "a"}
+    project.configure(tasks={"m": {"type": "multiple_choice"} | task})
+    project.save(1), project.save(2)
+    evaluate()
+    flip = compared("a@1", "a@2", "--flips")["acc_norm"]["flips"][0]
+    assert (flip["text"]["a answered"], flip["text"]["b answered"]) == ("no", "a long right answer")
+
+
+def test_seeds_with_few_steps_in_common_are_drawn_singly(project):
+    for seed in (0, 1):
+        for step in (0, 100 + seed, 200 + seed):
+            save(project, step, f"r{seed}", {"seed": seed}, acc=hits(50))
+    configure(project, primary="t/acc")
+    evaluate()
+    assert "share 1 of 5 steps" in command("plot", "o.svg", "--by-setting").output
+    assert ">r1<" in (project.root / "o.svg").read_text()
+
+
 def test_export(evaluated):
     printed = command("export", "--run", "a", "--task", "t", "--metric", "acc", "new/o.npz").output
     assert "3 checkpoints by 60 examples" in printed
@@ -190,7 +220,7 @@ def test_plot(project, monkeypatch):
     save(project, 0, "base", acc=hits(30))
     configure(project, primary="t/acc", group_by="lr")
     evaluate()
-    marked = property(lambda run: run.name == "base", lambda run, value: None)
+    marked = property(lambda run: run.name == "base")
     monkeypatch.setattr(Run, "is_reference", marked)
 
     def texts(*options):

@@ -58,7 +58,7 @@ def test_the_answer_and_the_controls(project, show):
     configure(project, primary="t/acc", hold={"mode": "none"})
     evaluate(before_jobs=lambda: shutil.rmtree(doomed))
     with republished() as session:
-        session.scan.runs["base"].is_reference = True
+        session.scan.runs["base"].history.is_reference = True
     page = show()
 
     expect(page.locator(".lead")).to_contain_text(f"{SCRIPT}@100 has the best t/acc: 0.9000")

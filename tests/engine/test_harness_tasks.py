@@ -4,10 +4,13 @@ import json
 import shutil
 import sys
 
+import numpy as np
 import pytest
 import transformers
 import yaml
 
+from ckpteval.controller.analysis.flips import flips_between
+from ckpteval.controller.analysis.lookup import Lookup
 from ckpteval.controller.project import Project
 from ckpteval.core.errors import UserError
 from support.inprocess import CONFIG, evaluate
@@ -120,6 +123,12 @@ def test_every_request_type_and_a_group_equal_the_harness(project, tasks, peer):
         sample["output"] for sample in project.samples("a", 1, "h") if sample["task"] == "write"
     ]
     assert written == [sample["resps"][0][0] for sample in theirs["samples"]["write"]]
+
+    loaded = Project.load(CONFIG)
+    (curve,) = Lookup(loaded).curves_named("h.write/exact_match.letter", ["a"])
+    scores = np.zeros(len(ROWS)), np.ones(len(ROWS))
+    text = flips_between(loaded, curve.task, curve.points, scores, 2)[1].text
+    assert (text["prompt"], text["a answered"]) == (ROWS[1]["start"], written[1])
 
 
 @pytest.mark.slow

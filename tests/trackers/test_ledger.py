@@ -104,7 +104,7 @@ def test_only_current_results_of_training_runs_are_sent(project, shelf, arrive, 
 
     session = open_session(read_only=True)
     assert survey_all(session.project, session.statuses)["notebook"].runs
-    session.scan.runs["a"].is_reference = True
+    session.scan.runs["a"].history.is_reference = True
     assert not survey_all(session.project, session.statuses)["notebook"].runs
 
 
@@ -217,3 +217,39 @@ def test_a_damaged_ledger_loses_nothing(project, shelf, arrive, publish):
     arrive(2)
     publish()
     assert shelf.news("step") == [(1,), (1,), (2,)]
+
+
+@pytest.mark.parametrize(("results_too", "steps"), [(True, [5, 10]), (False, [10, 20])])
+def test_a_training_that_replaces_another_unseen(
+    project, shelf, arrive, publish, results_too, steps
+):
+    arrive(10, 20)
+    publish()
+    ((first,),) = set(shelf.news("id"))
+    for folder in ("runs/a", "results/a")[: 1 + results_too]:
+        shutil.rmtree(folder)
+    for step in steps:
+        project.save(step, 100 + step)
+    evaluate()
+    publish()
+    assert shelf.news("id", "step") == [(f"{first}-2", step) for step in steps]
+
+
+def test_one_step_that_is_saved_again_stays_in_its_curve(project, shelf, arrive, publish):
+    for value in (1, 2):
+        os.utime(project.save(10, value) / "model.safetensors", (value, value))
+        evaluate()
+        publish()
+    ids, values = zip(*shelf.news("id", "values"), strict=True)
+    assert ids[0] == ids[1] and [each["probe/value"] for each in values] == [1, 2]
+
+
+def test_the_best_goes_by_the_direction_that_a_result_tells(project, shelf, arrive, publish):
+    project.configure(primary="probe/value")
+    arrive(2, 4)
+    for file in project.output.rglob(".results/*/result.json"):
+        file.write_text(
+            json.dumps(json.loads(file.read_text()) | {"higher_is_better": {"value": False}})
+        )
+    publish()
+    assert shelf.summary()["best"][2] == 2

@@ -144,7 +144,9 @@ def test_a_publisher_that_is_killed_while_sending_repeats_nothing(project, arriv
 
 @pytest.mark.slow
 def test_a_folder_and_a_file_that_is_no_database(project, setenv, publish):
-    project.configure(mlflow={"experiment_name": "e"})
+    project.write("two.py", "def evaluate(ctx): return {'value': 2, 'value/top5': 3}")
+    task = {"type": "python", "function": "two.py:evaluate"}
+    project.configure(tasks={"probe": task}, mlflow={"experiment_name": "e"})
     project.save(4, 2)
     evaluate()
     project.write("mlflow.db", "not a database, but long enough for a header " * 9)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from ckpteval.controller import commands
 from ckpteval.controller.project import Project
 from ckpteval.controller.trackers.mlflow import Mlflow, accepted_name
+from ckpteval.controller.trackers.naming import without_credentials
 from ckpteval.controller.trackers.sender import explain
 from ckpteval.core.errors import UserError
 from support.inprocess import CONFIG
@@ -58,13 +59,16 @@ def test_publishing_needs_a_tracker(project):
 
 
 def test_a_run_without_the_argument_is_held_back_alone(project, server, arrive, publish, capsys):
-    project.write("runs/a/args.yaml", "lr: 0.1\n")
+    project.write("runs/a/args.yaml", "optim: {lr: 0.1}\n")
     project.write("runs/b/args.yaml", "rate: 0.2\n")
-    project.configure(wandb={"project": "p", "run_name": "{{ run }} at {{ run_args['lr'] }}"})
+    project.configure(wandb={"project": "p", "run_name": "{{ run }} at {{ run_args['optim.lr'] }}"})
     arrive(1, run="a")
     arrive(1, run="b")
     text = publish(succeeds=False)
-    assert 'configs/config.yaml: wandb.run_name uses "lr", which the run "b" does not have' in text
+    assert (
+        'configs/config.yaml: wandb.run_name uses "optim.lr", which the run "b" does not have'
+        in text
+    )
     assert server.only_run().labels["displayName"] == "a at 0.1"
     commands.check(Project.load(CONFIG))
     assert "not published to W&B: b" in capsys.readouterr().out
@@ -77,13 +81,14 @@ def test_a_run_without_the_argument_is_held_back_alone(project, server, arrive, 
         "https://s3cret@host",
         "mysql://db/runs?password=s3cret",
         "http://me:s3%63ret@host",
+        "mysql://db/runs?user=me@host&password=s3cret",
     ],
 )
 def test_passwords_are_cut_from_messages(uri):
     tracker = Mlflow(tracking_uri=uri, experiment_name="e")
     message = explain(OSError(f"{uri} ({uri.replace('%63', 'c')}) is down"), tracker)
     assert "ret" not in message
-    assert "s3" not in repr(tracker)
+    assert "s3" not in repr(tracker) + without_credentials(uri)
     assert message.endswith("is down")
 
 

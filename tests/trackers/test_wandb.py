@@ -199,7 +199,7 @@ def test_the_users_mode_and_server(project, server, setenv, arrive, publish, sta
     project.configure(wandb={"project": "p"})
     arrive(1)
     setenv(WANDB_MODE="disabled")
-    assert "nothing is sent to W&B, since its mode is `disabled`" in publish()
+    assert "nothing is sent to W&B, since its mode is `disabled`" in publish(succeeds=False)
     assert "1 value owed" in status()
     setenv(WANDB_MODE="offline")
     assert "owed to p (offline)" in status()

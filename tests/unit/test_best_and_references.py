@@ -72,3 +72,14 @@ def test_a_reference_is_evaluated_once_whatever_the_selection(project, reference
     project.configure(references={"base": "models"})
     with pytest.raises(UserError, match=r"references\.base: models is not a model"):
         evaluate()
+
+
+def test_the_test_set_does_not_choose_its_own_best(project):
+    test = probe_task(factor=-1) | {"select": {"best": 1}, "higher_is_better": True}
+    project.configure(tasks=TASKS | {"test": test}, primary="probe/value")
+    for step in (1, 2):
+        project.save(step)
+        evaluate()
+        evaluate()
+    assert project.values("test") == {1: -1, 2: -2}
+    assert project.values("test", table="best") == {2: -2}

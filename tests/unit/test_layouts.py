@@ -8,7 +8,9 @@ import torch
 
 from ckpteval.controller.checkpoints.hold import Hold
 from ckpteval.controller.checkpoints.scan import scan
+from ckpteval.controller.layouts.naming import last_number, numbers_in
 from ckpteval.controller.project import Project
+from ckpteval.formats.arguments import cleaned
 from support import savers
 from support.inprocess import CONFIG, evaluate
 from support.models import reference_loss, text_task, tiny_model, tiny_tokenizer
@@ -261,3 +263,16 @@ def test_the_trainers_own_numbers(project):
     state = (project.root / "runs/a/checkpoint-2/trainer_state.json").read_text()
     assert list(project.values("own", "loss")) == [2]
     assert f'"loss": {project.values("own", "loss")[2]}' in state
+
+
+def test_which_names_are_secrets():
+    secret = "HF_READ_TOKEN bearer_token private_key db_pwd Authorization slack_webhook_url"
+    plain = ["pad_token", "max_new_tokens", "label_key", "pwd"]
+    assert list(cleaned(dict.fromkeys([*secret.split(), *plain], "x")).values) == plain
+
+
+@pytest.mark.parametrize(
+    ("name", "step"), [("ckpt_500_seed1.pt", 500), ("seed0", None), ("seed_3/it_7", 7)]
+)
+def test_a_seed_is_no_step(name, step):
+    assert numbers_in(name)[0] == last_number(name) == step

@@ -40,6 +40,11 @@ def curves_of(config: Config, statuses: Iterable[CheckpointStatus]) -> list[Curv
                 told = result.higher_is_better.get(point.stored_name)
                 curves[run, task, name] = Curve(run, task, name, config.direction(task, name, told))
             curves[run, task, name].points.append(point)
+    primary = {curve.run: curve for curve in curves.values() if curve.name == config.primary}
+    for_best = config.tasks_for_best()
+    for curve in curves.values() if for_best else ():
+        if config.task_behind(curve.task) in for_best:
+            curve.chosen_by = primary.get(curve.run)
     return list(curves.values())
 
 

@@ -3,19 +3,16 @@
 import contextlib
 import json
 import os
-import re
 import shutil
 from functools import lru_cache
 from pathlib import Path
-
-from pydantic_core import to_json
 
 from ckpteval.controller.status import CheckpointStatus, State
 from ckpteval.controller.terminal.console import warn
 from ckpteval.controller.values import values_of
 from ckpteval.core.files import names_in, partial_path, read_if_present, write_if_changed
 from ckpteval.core.names import RESULTS_PREFIX, safe_name
-from ckpteval.core.records import FORMAT
+from ckpteval.core.records import FORMAT, indented_json
 from ckpteval.core.store import METRICS, PROBLEMS, Store
 
 _warn_once = lru_cache(maxsize=256)(warn)
@@ -109,9 +106,7 @@ def _metrics_json(store: Store, status: CheckpointStatus) -> bytes:
             if task not in results
         },
     }
-    text = to_json(content, indent=2, inf_nan_mode="constants") + b"\n"
-    # JSON has no infinity, but its readers take a number that is too large for one.
-    return re.sub(rb"Infinity(?=,?\n)", b"1e999", text) if b"Infinity" in text else text
+    return f"{indented_json(content)}\n".encode()
 
 
 def _update_links(store: Store, folder: Path, links: dict[str, str]) -> None:

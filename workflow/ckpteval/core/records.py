@@ -1,9 +1,11 @@
 """What the controller and the workers write for each other, and for later releases."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
+from pydantic_core import to_json
 
 from ckpteval.core.digest import digest
 from ckpteval.core.files import Stamp, changed_files
@@ -17,6 +19,12 @@ ABSENT = "none"
 
 MAX_DEATHS = 3
 """A result fails once this many jobs have been killed while computing it."""
+
+
+def indented_json(content: Any) -> str:
+    """JSON has no infinity, but its readers take a number that is too large for one."""
+    text = to_json(content, indent=2, inf_nan_mode="constants").decode()
+    return re.sub(r"Infinity(?=,?\n)", "1e999", text) if "Infinity" in text else text
 
 
 class Record(BaseModel):

@@ -73,15 +73,18 @@ class MultipleChoice(PromptedTask):
         return Scores(metrics, samples, sum(sample["truncated"] for sample in samples))
 
 
+def likeliest_per_character(logprobs: list[float], choices: list[str]) -> int:
+    return max(range(len(choices)), key=lambda i: logprobs[i] / len(choices[i]))
+
+
 def _sample(example: Example, scored: list[Likelihood]) -> dict[str, Any]:
     logprobs = [likelihood.logprob for likelihood in scored]
-    per_character = [p / len(text) for p, text in zip(logprobs, example["choices"], strict=True)]
     predicted = logprobs.index(max(logprobs))
     return {
         "logprobs": logprobs,
         "answer": example["answer"],
         "predicted": predicted,
         "acc": int(predicted == example["answer"]),
-        "acc_norm": int(per_character.index(max(per_character)) == example["answer"]),
+        "acc_norm": int(likeliest_per_character(logprobs, example["choices"]) == example["answer"]),
         "truncated": any(likelihood.truncated for likelihood in scored),
     }

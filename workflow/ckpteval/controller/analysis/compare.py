@@ -1,8 +1,6 @@
 """`ckpteval compare`: two checkpoints, metric by metric and example by example."""
 
-import json
 import math
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +17,7 @@ from ckpteval.controller.status import CheckpointStatus
 from ckpteval.controller.terminal.console import console, new_table, say
 from ckpteval.controller.values import curves_of
 from ckpteval.core.errors import UserError, did_you_mean, some_of
+from ckpteval.core.records import indented_json
 
 _LEVEL = 0.05
 _WIDTH_FOR_WORDS = 100
@@ -137,8 +136,7 @@ def _to_json(comparisons: list[Comparison], *, with_flips: bool) -> str:
         if with_flips:
             row["flips"] = each.flips and [flip._asdict() for flip in each.flips]
         rows.append(row)
-    # As in metrics.json: JSON has no infinity, but its readers take this number for it.
-    return re.sub(r"Infinity(?=,?\n)", "1e999", json.dumps(rows, indent=2))
+    return indented_json(rows)
 
 
 def _print(
@@ -166,6 +164,9 @@ def _print(
     if out.width < _WIDTH_FOR_WORDS:
         table.columns.pop()
     out.print(table)
+    for each in comparisons if out.width < _WIDTH_FOR_WORDS else ():
+        if each.unpaired:
+            out.print(f"{each.curve.name} is not tested: {each.unpaired}", style="dim")
     for each in comparisons:
         if each.flips:
             print_flips(out, each.curve.name, each.flips)

@@ -34,16 +34,24 @@ class Curve:
     direction: Direction | None
     points: list[Point] = field(default_factory=list)
     """Ascending by step."""
+    chosen_by: "Curve | None" = None
+    """For a task on the best checkpoints, the primary curve: a test set must not choose."""
 
     @property
     def name(self) -> str:
         return f"{self.task}/{self.metric}"
 
     @cached_property
+    def ranked(self) -> list[Point]:
+        """Empty where the direction is unknown."""
+        if self.chosen_by:
+            own = {point.step: point for point in self.points}
+            return [own[point.step] for point in self.chosen_by.ranked if point.step in own]
+        return self.direction.ranked(self.points, lambda p: p.value) if self.direction else []
+
+    @property
     def best(self) -> Point | None:
-        """The earliest of equals. None where the direction is unknown."""
-        ranked = self.direction.ranked(self.points, lambda p: p.value) if self.direction else []
-        return next(iter(ranked), None)
+        return self.ranked[0] if self.ranked else None
 
 
 def by_run(curves: Iterable[Curve]) -> dict[str, list[Curve]]:

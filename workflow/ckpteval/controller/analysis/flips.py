@@ -12,8 +12,10 @@ from ckpteval.controller.analysis.curves import Point
 from ckpteval.controller.project import Project
 from ckpteval.core.errors import abridged
 from ckpteval.core.store import Row
+from ckpteval.tasks.multiple_choice import likeliest_per_character
 
 _LONGEST = 600
+_NO_TEXT = ("output", "task", "filter")
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -38,6 +40,7 @@ def flips_between(
     examples, settings = project.examples[name], project.config.tasks[name]
     has_rows = len(examples) == len(before) and not settings.RUNS_USER_CODE
     samples = [_samples(project, point) for point in points]
+    per_character = points[0].stored_name == "acc_norm"
     flips = []
     for index in (*np.flatnonzero(after > before)[:most], *np.flatnonzero(after < before)[:most]):
         example = {k: v for k, v in examples[index].items() if k != "shots"} if has_rows else {}
@@ -45,8 +48,10 @@ def flips_between(
         for side, rows in zip("ab", samples, strict=True):
             sample = rows[index] if len(rows) == len(before) else {}
             if not has_rows:
-                text |= {k: v for k, v in sample.items() if isinstance(v, str) and k != "output"}
-            if (answer := _answer(example, sample)) is not None:
+                text |= {
+                    k: v for k, v in sample.items() if isinstance(v, str) and k not in _NO_TEXT
+                }
+            if (answer := _answer(example, sample, per_character)) is not None:
                 text[f"{side} answered"] = str(answer)
         flips.append(Flip(int(index), int(before[index]), int(after[index]), text))
     return flips
@@ -54,12 +59,20 @@ def flips_between(
 
 def _samples(project: Project, point: Point) -> list[Row]:
     try:
-        return project.store.samples(point.result)
+        rows = project.store.samples(point.result)
     except (FileNotFoundError, ValueError):  # the scores alone still tell which examples flipped
         return []
+    if point.result.provenance.definition.get("type") != "lm_eval":
+        return rows
+    task, _, metric = point.stored_name.partition("/")
+    own = [row for row in rows if row["task"] == task]
+    filtered = [row for row in own if metric.endswith(f".{row['filter']}")]
+    return filtered or [row for row in own if row["filter"] == "none"]
 
 
-def _answer(example: Row, sample: Row) -> Any:
+def _answer(example: Row, sample: Row, per_character: bool) -> Any:
+    if per_character and "logprobs" in sample:
+        return example["choices"][likeliest_per_character(sample["logprobs"], example["choices"])]
     answer = sample.get("output", sample.get("predicted"))
     return (
         example["choices"][answer] if isinstance(answer, int) and "choices" in example else answer

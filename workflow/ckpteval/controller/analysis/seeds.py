@@ -18,13 +18,20 @@ _INCIDENTAL = re.compile(
     r"|name|output|gpu|device|(wandb|mlflow|distributed_state|__cached_).*",
     re.IGNORECASE,
 )
+_READ_FROM = re.compile(
+    r"(?!wandb|mlflow)(.*[._])?(init|pretrained|base|teacher|load|data(set)?)[._]", re.IGNORECASE
+)
 _MOST_IN_A_NAME = 3
 
 
 def differing(arguments: Arguments) -> list[str]:
     """The names on which the runs that have arguments disagree, incidental ones aside."""
     known = [each for each in arguments.values() if each]
-    names = sorted(name for name in set[str]().union(*known) if not _INCIDENTAL.fullmatch(name))
+    names = sorted(
+        name
+        for name in set[str]().union(*known)
+        if _READ_FROM.match(name) or not _INCIDENTAL.fullmatch(name)
+    )
     return [name for name in names if len({each.get(name) for each in known}) > 1]
 
 

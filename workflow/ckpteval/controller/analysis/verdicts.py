@@ -50,7 +50,8 @@ def judge(store: Store, curves: list[Curve]) -> dict[Curve, Verdict]:
 
 
 def _against_best(curve: Curve) -> Iterator[Pair]:
-    return ((curve.best, point) for point in curve.points if curve.best and point is not curve.best)
+    others = () if curve.chosen_by else (p for p in curve.points if p is not curve.best)
+    return ((curve.best, point) for point in others if curve.best)
 
 
 def _worsening(curve: Curve) -> Iterator[Pair]:
@@ -64,7 +65,9 @@ def _tied(curve: Curve, p_values: dict[Pair, float]) -> list[int]:
         return [p.step for p in curve.points if len(curve.points) == 1 and p.metric.formula]
     # The scores themselves chose the best, so any two steps could have been the pair under test.
     comparisons = math.comb(len(curve.points), 2)
-    return [p.step for p in curve.points if tested.get(p, 1) * comparisons >= _LEVEL]
+    return [
+        p.step for p in curve.points if p is curve.best or tested.get(p, 0) * comparisons >= _LEVEL
+    ]
 
 
 def _p_values(store: Store, run: str, pairs: dict[Pair, Curve]) -> dict[Pair, float]:

@@ -133,12 +133,17 @@ class Config(TrackerSettings):
         ]
         shown, _, metric = (self.primary or "").partition("/")
         for place in (*places, *[("hold", "keep_best")] * bool(self.hold.keep_best)):
-            if self.primary is None or self.direction(shown, metric) is None:
+            if self.primary is None or not self._can_rank_by(shown, metric):
                 needs = "`higher_is_better` on the primary task" if self.primary else "`primary`"
                 raise _at(place, f"to tell which is best, it needs {needs}")
             if place[:2] == ("tasks", self.task_behind(shown)):
                 raise _at(place, "the primary task chooses the best, so it cannot wait for that")
         return self
+
+    def _can_rank_by(self, task: str, metric: str) -> bool:
+        """The harness tells its metrics' directions with their results."""
+        by_harness = self.tasks[self.task_behind(task)].type == "lm_eval"
+        return by_harness or self.direction(task, metric) is not None
 
     def placed_sources(self) -> list[tuple[tuple[str | int, ...], Source]]:
         """Those of checkpoints and of references, each with its place in the config."""

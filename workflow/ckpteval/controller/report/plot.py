@@ -83,7 +83,10 @@ def _lines(label: str, curves: list[Curve]) -> list[_Line]:
         values[point.step].append(point.value)
     # Only steps that every seed has, or the mean would jump where one of them ends.
     shared = sorted(step for step, each in values.items() if len(each) == len(curves) > 1)
-    if not shared:
+    if len(curves) > 1 and len(shared) < len(values):
+        instead = "the others are left out" if 2 * len(shared) >= len(values) else "each is drawn"
+        warn(f"{label}: its seeds share {len(shared)} of {len(values)} steps, so {instead}")
+    if 2 * len(shared) < len(values):
         return [
             _Line(c.run, [(p.step, p.value, p.metric.ci_low, p.metric.ci_high) for p in c.points])
             for c in curves

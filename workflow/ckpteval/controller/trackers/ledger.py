@@ -24,6 +24,8 @@ class Account(BaseModel):
     """The version and time of the last point that left for each step/task."""
     unconfirmed: set[str] = set()
     """Those of them that the tracker may not have."""
+    weights: dict[int, str | None] = {}
+    """The digest of the weights behind each of those steps."""
     described: str = ""
     """A digest of the labels, arguments and summary that the tracker has; empty at first."""
     attempts: int = 0
@@ -40,7 +42,8 @@ class Account(BaseModel):
                 owed.append(point._replace(time=time))
         return owed
 
-    def offer(self, points: list[Point]) -> None:
+    def offer(self, points: list[Point], training: Training) -> None:
+        self.weights |= {point.step: training.weights[point.step] for point in points}
         self.offered |= {_label(point): (point.version, point.time) for point in points}
         self.unconfirmed.update(map(_label, points))
 
@@ -51,8 +54,14 @@ class Account(BaseModel):
     def doubt_everything(self) -> None:
         self.unconfirmed = set(self.offered)
 
-    def has_any_of(self, steps: set[int]) -> bool:
-        return bool(steps) and any(int(label.partition("/")[0]) in steps for label in self.offered)
+    def is_of_another(self, training: Training) -> bool:
+        """Whether it holds an earlier training. One step that was saved again is no sign."""
+        if not training.superseded.isdisjoint(self.weights):
+            return True
+        kept = self.weights.keys() & training.weights.keys()
+        if any(training.weights[step] in (None, self.weights[step]) for step in kept):
+            return False
+        return len(self.weights) > 1 or len(kept) < len(self.weights)
 
 
 class Page(BaseModel):
@@ -72,7 +81,7 @@ class Page(BaseModel):
     def account(self, training: Training, target: Target) -> Account:
         account = self.accounts.setdefault(digest(target.address), Account())
         # No tracker takes a point back, and two trainings must not form one curve.
-        return self.succeed(target) if account.has_any_of(training.superseded) else account
+        return self.succeed(target) if account.is_of_another(training) else account
 
     def succeed(self, target: Target) -> Account:
         key = digest(target.address)

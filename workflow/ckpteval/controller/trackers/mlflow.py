@@ -37,8 +37,11 @@ _LIKE_A_MAPPED_NAME = re.compile(r".*-[0-9a-f]{8}")
 _LONGEST_NAME, _LONGEST_VALUE = 250, 6000
 
 
-def accepted_name(name: str) -> str:
+def accepted_name(name: str, *, in_folder: bool = False) -> str:
     """The name itself where MLflow takes it; else a readable one that no other name gets."""
+    if in_folder and name.count("/") > 1:  # t/a and t/a/b cannot both be files
+        task, _, metric = name.partition("/")
+        return accepted_name(f"{task}/{metric.replace('/', '?')}")
     is_plain_path = posixpath.normpath(name) == name and not re.match(r"/|\.\.|\.$", name)
     fits = is_plain_path and len(name) <= _LONGEST_NAME and not _REFUSED.search(name)
     if fits and not _LIKE_A_MAPPED_NAME.fullmatch(name):
@@ -115,6 +118,7 @@ class Mlflow(TrackerSection):
 class _Client:
     def __init__(self, settings: Mlflow) -> None:
         self._uri, self._experiment_name = settings.uri(), settings.experiment_name
+        self.in_folder = self._uri.startswith(("/", "file:"))
         for name in ("MLFLOW_ACTIVE_MODEL_ID", "_MLFLOW_ACTIVE_MODEL_ID"):  # a trainer's
             os.environ.pop(name, None)
         os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
@@ -170,12 +174,15 @@ class _Client:
 class _Run:
     def __init__(self, client: _Client, run: Any, training: Training) -> None:
         self._api, self._entities = client.api, client.mlflow.entities
+        self._in_folder = client.in_folder
         self._run, self._id, self._training = run, run.info.run_id, training
 
     def log(self, points: Sequence[Point]) -> None:
         """A database drops a point that it has with the same time, so a repeat does no harm."""
         metrics = [
-            self._entities.Metric(accepted_name(name), value, point.time, point.step)
+            self._entities.Metric(
+                accepted_name(name, in_folder=self._in_folder), value, point.time, point.step
+            )
             for point in points
             for name, value in point.values.items()
         ]

@@ -9,7 +9,10 @@ from pydantic import AfterValidator
 from ckpteval.controller.trackers.base import Training
 from ckpteval.core.digest import digest
 
-_URI = re.compile(r"(?P<scheme>[^:/]*://)((?P<user>.*)@)?(?P<place>[^?]*)(\?(?P<query>.*))?", re.S)
+# A password may hold any character, and an @ after "?name=" is part of the query.
+_URI = re.compile(
+    r"(?P<scheme>[^:/]*://)((?P<user>(?:(?!\?\w+=).)*)@)?(?P<place>[^?]*)(\?(?P<query>.*))?", re.S
+)
 
 
 def _compiles(template: str) -> str:
@@ -28,12 +31,15 @@ def is_constant(template: str) -> bool:
 
 
 def fill(template: str, training: Training, setting: str) -> str:
-    from ckpteval.tasks.rows import Row  # the tasks take a third of a sender's start
+    # These take a third of a sender's start.
+    from ckpteval.formats.arguments import flattened
+    from ckpteval.tasks.rows import Row
     from ckpteval.tasks.templates import render
 
     if is_constant(template):  # `render` would take a bare word for an argument's name
         return template.strip()
-    fields = training.arguments | {"run": training.name, "run_args": training.arguments}
+    arguments = flattened(training.arguments) | training.arguments
+    fields = arguments | {"run": training.name, "run_args": arguments}
     return render(template, Row(fields, f'the run "{training.name}"'), setting).strip()
 
 

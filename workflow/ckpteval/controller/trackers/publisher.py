@@ -118,7 +118,8 @@ class Publisher:
                 for advice in survey.advice():
                     announce(advice)
         failed = self._collect(project, wait=True)
-        return not failed and not any(survey.problem for survey in surveys.values())
+        held_back = (s.problem or (s.behind and s.tracker.switched_off()) for s in surveys.values())
+        return not failed and not any(held_back)
 
     def _start(self, name: str, survey: Survey, order: Order) -> bool:
         channel = self._channels.setdefault(name, _Channel())
@@ -178,5 +179,6 @@ def _failure(sending: _Sending, project: Project) -> str:
     return (
         f"{sending.order.tracker.TITLE}: could not publish {some_of(left)} to {places}: "
         f"{sending.problem()}\n"
-        f"  nothing is lost: it is sent at the next try, or by `ckpteval publish {project.source.name}`"
+        "  nothing is lost: it is sent at the next try, "
+        f"or by `ckpteval publish {project.source.name}`"
     )

@@ -99,7 +99,7 @@ class Sender:
             remote = client.open(training, target, page.id_in(account), known=False)
 
         points = account.owed(training.points)
-        account.offer(points)
+        account.offer(points, training)
         self._ledger.save(page)
         for batch in _batches(points):
             remote.log(batch)

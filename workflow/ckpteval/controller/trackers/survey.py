@@ -73,8 +73,10 @@ def _survey(project: Project, name: str, tracker: Tracker, trainings: list[Train
         if owed or account.described != description(training, target):
             survey.behind.append((training, target))
     if refused:
-        first = next(iter(refused.values()))
-        survey.problem = f"{project.source.locate(())}: {first}\n  not published to {tracker.TITLE}: {some_of(refused)}"
+        config, first = project.source.locate(()), next(iter(refused.values()))
+        survey.problem = (
+            f"{config}: {first}\n  not published to {tracker.TITLE}: {some_of(refused)}"
+        )
     return survey
 
 
@@ -85,8 +87,9 @@ def _trainings(config: Config, statuses: list[CheckpointStatus]) -> list[Trainin
         run = own[0].run
         if not run.is_reference and (points := [point for s in own for point in _points(s)]):
             folder, best = os.path.realpath(run.history.run_dir), _best(config, own)
+            weights = {step: each.version.digest for step, each in run.history.steps.items()}
             trainings.append(
-                Training(name, folder, run.arguments, points, best, set(run.superseded))
+                Training(name, folder, run.arguments, points, best, set(run.superseded), weights)
             )
     return trainings
 

@@ -23,6 +23,7 @@ from ckpteval.tasks.harness.task import HarnessTask
 from ckpteval.tasks.requests import Continuation, Decoding, Document, Engine
 
 _NO_EFFECT = {"num_beams": 1, "repetition_penalty": 1, "num_return_sequences": 1, "min_p": 0}
+_PROMPT_KEPT = 400  # characters at its end: the few-shot examples before them repeat
 _built: dict[str, Built] = {}
 
 
@@ -145,7 +146,10 @@ def _samples(output: dict[str, Any]) -> Iterator[dict[str, Any]]:
     for task, rows in output["samples"].items():
         for row in rows:
             kept = {key: row[key] for key in ("doc_id", "filter", "target", *row["metrics"])}
-            answers = {"responses": row["filtered_resps"]}
+            answers = {
+                "prompt": str(row["arguments"][0][0])[-_PROMPT_KEPT:],
+                "responses": row["filtered_resps"],
+            }
             if isinstance(written := row["resps"][0][0], str):
                 answers["output"] = written
             plain = json.dumps({"task": task} | kept | answers, default=_as_json)

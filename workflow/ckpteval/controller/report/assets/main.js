@@ -119,7 +119,7 @@ function explainCurves() {
   const shown = view.shown().length;
   return [
     view.bySetting
-      ? "Lines are means over the seeds, and bands one standard deviation; a single seed has its 95% interval."
+      ? "Lines are means over the seeds at the steps that all of them have, and bands one standard deviation. Seeds that share under half of their steps are drawn singly, with their 95% intervals."
       : "Bands are 95% intervals over the examples, and a ring marks a run's best step.",
     shown > PALETTE.length && ` The best ${PALETTE.length} are in colour.`,
     shown > MOST_BANDS && " Point at a line to see its band.",

@@ -52,8 +52,9 @@ function seriesOf(metric) {
     const curves = runs.map((run) => metric.byRun.get(run)).filter(Boolean);
     const colour = colourOf.get(name) ?? MUTED;
     const means = curves.length > 1 ? meanOf(curves) : [];
-    if (means.length) return [{ name, colour, points: means }];
-    // One seed; or several with no step in common, as in a task that runs only at the best.
+    const steps = new Set(curves.flatMap((curve) => curve.steps));
+    if (means.length && 2 * means.length >= steps.size) return [{ name, colour, points: means }];
+    // One seed; or several with few steps in common, as in a task that runs only at the best.
     return curves.map((curve) => ({ name, colour, points: pointsOf(curve), best: curve.best }));
   });
 }
