@@ -46,6 +46,7 @@ published: venv
 venv: .venv/installed
 
 .venv/installed: pyproject.toml envs/requirements.txt
+	@echo "Installing into .venv, which takes a few minutes"
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --requirement envs/requirements.txt --editable ".[datasets,lm-eval,mlflow,dev]"
 	touch $@

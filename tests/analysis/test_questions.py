@@ -11,10 +11,12 @@ import pytest
 import sacrebleu
 import scipy.stats
 from PIL import Image
-from scored_runs import TASK, command, configure, generation_task, hits, save
+from scored_runs import TASK, command, configure, generation_task, hits, republished, save
 
 import ckpteval
 from ckpteval.controller.checkpoints.runs import Run
+from ckpteval.controller.terminal.console import console
+from ckpteval.controller.terminal.summary import print_summary
 from ckpteval.core.errors import UserError
 from ckpteval.tasks import estimates
 from ckpteval.tasks.base import Scores
@@ -267,3 +269,15 @@ def test_frames_keep_names_and_hold_only_current_results(project):
     ]:
         with pytest.raises(UserError, match=message):
             ckpteval.read_samples(*arguments)
+
+
+def test_a_task_with_no_match_shows_an_example(project, monkeypatch, capsys):
+    rows = [{"q": "France?", "a": "Paris"}]
+    task = generation_task(project, monkeypatch, rows, lambda step, row: "Paris\nSpain?")
+    project.save(1)
+    project.configure(tasks={"g": task})
+    evaluate()
+    console.cache_clear()
+    with republished() as session:
+        print_summary(session.scan, session.statuses, session.hold)
+    assert r"a@1, which wrote 'Paris\nSpain?' for 'Paris'" in capsys.readouterr().err

@@ -66,5 +66,6 @@ def test_the_readmes_config_runs(project, trained):
     project.write("configs/config.yaml", blocks(PAGES[0], "yaml")[0])
     project.write("data/validation.txt", " ".join(SENTENCES))
     project.write("data/questions.csv", "question,answer\nWho sat?,The cat\n")
+    project.write("data/quiz.csv", "question,A,B,C,D,answer\nWho sat?,A cat,A dog,I,You,A\n")
     evaluate()
-    assert [row["state"] for row in project.table("status")] == ["done"] * 6
+    assert [row["state"] for row in project.table("status")] == ["done"] * 9

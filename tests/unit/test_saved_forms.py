@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import re
 import sys
 
@@ -180,3 +181,29 @@ def test_input_past_a_limit_is_refused_under_a_cap_on_memory(project, config, ca
     project.write("a.jsonl.gz", gzip.compress(b"{}\n") + gzip.compress(b"a" * (1 << 24)) * 200)
     said = project.command(sys.executable, "-c", LIMITED, status=1).stdout
     assert cause in said and "Traceback" not in said
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"prompt": "Q: {question text}"}, "write a field as \"{{ row['question text'] }}\""),
+        ({"prompt": "Q: {{ question text }}"}, "write that field as {{ row['question text'] }}"),
+        ({"choices": ["A", "B", "E"]}, 'choices uses "E", which a.csv, line 2 does not have'),
+    ],
+)
+def test_a_slip_in_naming_a_field_is_not_scored(project, settings, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        prepared(project, "a.csv", CSV, **settings)
+
+
+def test_a_list_in_a_jsonl_file(project):
+    rows = [dict(zip(TABLE[0], row, strict=True)) for row in TABLE[1:]]
+    assert prepared(project, "a.jsonl", json.dumps(rows, indent=1)) == CLEAN
+
+
+def test_check_in_an_ascii_locale(project):
+    project.write("a.csv", CSV)
+    project.save(1)
+    project.configure(tasks={"t": TASK | {"data": "a.csv", "choices": ["A", "B"]}})
+    project.environment |= {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "Caf\\xe9" in project.ckpteval("check")

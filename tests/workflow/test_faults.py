@@ -116,6 +116,25 @@ def test_ctrl_c_cancels_the_clusters_jobs(cluster):
 
 
 @pytest.mark.slurm
+def test_a_queued_job_outlasts_the_snakemake_of_an_earlier_one(cluster):
+    cluster.save(1)
+    cluster.write("hook-1.py", "wait_for('go')")
+    cluster.configure(resources=RESOURCES | {"gpu": 2}, watch={"poll": 0.5})
+    process = start(cluster, WATCH, "--profile", "slurm")
+    wait_until(cluster.calls)
+    cluster.save(2)
+    queued = wait_until(lambda: cluster.slurm_jobs()[1:])[0].split()[0].removeprefix("JobId=")
+    cluster.command("scontrol", "hold", queued)
+    cluster.write("go", "")
+    wait_until(lambda: len(list(cluster.output.glob(".ckpteval/plans/*"))) == 1)
+    cluster.command("scontrol", "release", queued)
+    assert process.wait(timeout=400) == 0
+    assert cluster.values() == {1: 1, 2: 2}
+    assert ["JobState=COMPLETED" in job for job in cluster.slurm_jobs()] == [True, True]
+    assert list(cluster.root.glob(".snakemake/slurm_logs/*/*")) == []
+
+
+@pytest.mark.slurm
 def test_scancel(cluster):
     prepare(cluster, ONCE + "wait_for('never')")
     process = start(cluster, ("run",), "--profile", "slurm")

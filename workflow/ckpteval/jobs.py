@@ -85,6 +85,10 @@ class Jobs:
         workflow = self._workflow
         # `run:` rules then share this process, in place of a new Snakemake for each.
         workflow.execution_settings.use_threads = True
+        # Slurm's executor would delete the empty log folders of other Snakemakes' queued jobs,
+        # which then fail to start.
+        if hasattr(workflow.executor_settings, "delete_logfiles_older_than"):
+            workflow.executor_settings.delete_logfiles_older_than = 0
         handlers: dict[str, Callable[[], None]] = {
             "_onstart": self.start,
             "_onsuccess": partial(self.finish, jobs_failed=False),

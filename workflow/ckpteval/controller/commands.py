@@ -22,6 +22,7 @@ from ckpteval.core.errors import UserError, abridged, count, did_you_mean, some_
 
 _LONGEST_PREVIEW = 1500
 _MOST_SKIPPED = 10
+_START_UP = 20  # seconds of a job, which no result counts
 
 
 def check(project: Project) -> None:
@@ -38,6 +39,12 @@ def check(project: Project) -> None:
     out.print(runs_table(statuses))
     out.print()
     _print_skipped(out, found)
+    if unknown := [name for name, run in found.runs.items() if not run.has_known_model]:
+        out.print(
+            f"note: the model of {some_of(unknown)} is unknown, so a task that runs it will fail; "
+            "set model.base or model.factory",
+            style="yellow",
+        )
     print_grouped(out, statuses, State.PENDING)
     print_problems(out, found, statuses)
     _print_owed(out, project, statuses)
@@ -118,7 +125,7 @@ def _print_outlook(out: Console, found: Scan, statuses: list[CheckpointStatus]) 
         jobs = min(len(backlog), holder.slots if holder else 1)
         outlook = "its time is unknown until each task has run once"
         if None not in estimates:
-            seconds = sum(filter(None, estimates)) / jobs
+            seconds = _START_UP + sum(filter(None, estimates)) / jobs
             outlook = (
                 f"about {_duration(seconds)} with {count(jobs, 'job')} at a time, queueing aside"
             )

@@ -26,7 +26,8 @@ _MOST_RUNS = 20
 def init(runs_dir: Path | None) -> None:
     out = console()
     if runs_dir is not None and not runs_dir.exists():
-        raise UserError(f"{runs_dir} does not exist", what_is_near(runs_dir))
+        remedy = "if training has yet to start, make the folder first"
+        raise UserError(f"{runs_dir} does not exist", what_is_near(runs_dir), remedy)
     path = str(runs_dir or ("runs" if os.path.isdir("runs") else "."))
     found = _look(path)
     runs = [run for run in found.runs.values() if run.sources and run.steps()]
@@ -48,10 +49,10 @@ def init(runs_dir: Path | None) -> None:
         out.print(f"{'Wrote' if _write_new(Path(name), text) else 'Kept your own'} {name}")
     if not os.path.lexists("slurm"):
         os.symlink("profiles/slurm", "slurm")  # where `--profile slurm` looks
-    elif not os.path.exists("slurm/config.yaml"):
-        out.print("`slurm` is taken, so write --profile profiles/slurm", style="yellow")
+        out.print("Linked slurm to profiles/slurm")
+    profile_name = "slurm" if os.path.exists("slurm/config.yaml") else "profiles/slurm"
     out.print(f"\nPut your tasks in {DEFAULT_CONFIG}. It runs as it is, too:")
-    out.print("  snakemake --cores 2\n  snakemake --profile slurm")
+    out.print(f"  snakemake --cores 2\n  snakemake --profile {profile_name}")
 
 
 def _look(path: str) -> Scan:
@@ -65,7 +66,9 @@ def _describe(runs: list[Run], found: Scan) -> None:
     for run in runs[:_MOST_RUNS]:
         steps = run.steps()
         layouts = Counter(sighting.layout for sighting in run.history.steps.values())
-        kinds = sorted({recipe.model_type for recipe in run.recipes.values() if _is_known(run)})
+        kinds = sorted(
+            {recipe.model_type for recipe in run.recipes.values() if run.has_known_model}
+        )
         span = f"{steps[0]} to {steps[-1]}" if len(steps) > 1 else str(steps[0])
         table.add_row(
             Text(run.name), str(len(steps)), span, ", ".join(layouts), ", ".join(kinds) or "unknown"
@@ -74,15 +77,9 @@ def _describe(runs: list[Run], found: Scan) -> None:
     total = count(sum(len(run.steps()) for run in runs), "checkpoint")
     skipped = f", and skipped {count(len(found.skipped), 'other path')}" if found.skipped else ""
     out.print(f"\nFound {total} in {count(len(runs), 'run')}{skipped}.")
-    if not all(map(_is_known, runs)):
+    if not all(run.has_known_model for run in runs):
         out.print("For a model that is unknown, set model.base or model.factory.")
     out.print()
-
-
-def _is_known(run: Run) -> bool:
-    return all(
-        each.model_type != "hf" or "config" in each.suppliers for each in run.recipes.values()
-    )
 
 
 def _tasks_for(runs: list[Run]) -> set[str]:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
@@ -91,8 +92,12 @@ def _parse_json(text: str, path: Path, first_line: int, hint: str) -> Any:
 
 
 def _jsonl(path: Path, expected: Expected) -> Iterator[Row]:
+    text = read_text(path, by_lines=True)
+    if re.match(r"\s*\[\s*\{", text):  # one list of objects, under the other format's name
+        yield from _json(path, expected)
+        return
     # Not splitlines(): it also splits at characters that JSON allows inside a string.
-    for number, line in enumerate(read_text(path, by_lines=True).split("\n"), 1):
+    for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
             value = _parse_json(line, path, number, "each line must hold one whole JSON object")
             yield _json_row(value, f"{path}, line {number}", expected.columns)

@@ -11,7 +11,7 @@ from ckpteval.tasks.fields import AnswerFormat, answer_indices, list_field, text
 from ckpteval.tasks.prompted import PromptedTask
 from ckpteval.tasks.requests import Likelihood
 from ckpteval.tasks.rows import Row
-from ckpteval.tasks.templates import render
+from ckpteval.tasks.templates import is_constant, render
 
 
 class MultipleChoice(PromptedTask):
@@ -48,6 +48,10 @@ class MultipleChoice(PromptedTask):
         if isinstance(self.choices, str):
             values = list_field(row, self.choices, "choices")
         else:
+            # Fixed choices are fine, but among the names of fields one is a misspelt name.
+            fixed = [each for each in self.choices if is_constant(each, row)]
+            if fixed and sum(each in row.fields for each in self.choices) > len(fixed):
+                raise row.lacks(fixed[0], "choices")
             values = [render(template, row, "choices") for template in self.choices]
         if len(values) < 2:
             raise UserError(f"{row.place}: a question needs at least two choices, not {values}")

@@ -51,6 +51,13 @@ def render(template: str, row: Row, setting: str) -> str:
     """Render the template that `setting` holds. A field's bare name stands for that field."""
     if template in row.fields:
         return str(row.get(template, setting))
+    if not _is_template(template):
+        for name in re.findall(r"\{([^{}]+)\}", template):
+            if name in row.fields:
+                raise UserError(
+                    f'{setting} has "{{{name}}}", which would be the same for every row',
+                    f'write a field as "{_placeholder(name)}"',
+                )
     return render_template(template, row, setting)
 
 
@@ -60,7 +67,14 @@ def render_template(template: str, row: Row, setting: str) -> str:
         used = {name: row.fields[name] for name in names if name in row.fields}
         return compiled.render(row.fields | used | {"row": row.fields})
     except jinja2.TemplateSyntaxError as error:
-        raise UserError(f"{setting} is not a valid template: {error.message}") from None
+        names = (
+            name for name in re.findall(r"\{\{\s*(.*?)\s*\}\}", template) if name in row.fields
+        )
+        awkward = next((name for name in meant if not name.isidentifier()), None)
+        raise UserError(
+            f"{setting} is not a valid template: {error.message}",
+            f"write that field as {_placeholder(awkward)}" if awkward else "",
+        ) from None
     except Exception as error:  # a template can raise whatever its expressions do
         undefined = isinstance(error, jinja2.UndefinedError)
         if undefined and (missing := _MISSING_NAME.search(str(error))):
@@ -68,9 +82,21 @@ def render_template(template: str, row: Row, setting: str) -> str:
         raise UserError(f"{setting} cannot be rendered for {row.place}: {error}") from None
 
 
+def is_constant(template: str, row: Row) -> bool:
+    return template not in row.fields and not _is_template(template)
+
+
+def _is_template(text: str) -> bool:
+    return bool(re.search(r"\{[{%]", text))
+
+
+def _placeholder(name: str) -> str:
+    return f"{{{{ {name if name.isidentifier() else f'row[{name!r}]'} }}}}"
+
+
 def render_varying(template: str, row: Row, setting: str) -> str:
     """Render a template that makes no sense as a constant, so that a slip is not scored."""
-    if template and template not in row.fields and not re.search(r"\{[{%]", template):
+    if template and is_constant(template, row):
         raise UserError(
             f'{setting} is "{template}", which uses no field and would be the same for every row',
             f'write a field as "{{{{ name }}}}"; {row.place} has: {some_of(row.fields, 20)}',

@@ -117,6 +117,10 @@ def _caveats(
 
     notes = {
         "they have different tokenizers, so figures per token do not compare": differs("tokenizer"),
+        "with few flips the exact test is more cautious than the interval; go by the test": any(
+            c.interval and c.interval[0] * c.interval[1] > 0 and (c.p_value or 0) >= _LEVEL
+            for c in comparisons
+        ),
         "they were evaluated in different precisions": differs("dtype"),
         f"@best was chosen by {primary} on these same examples, which flatters it there": any(
             label.endswith("@best") for label in labels

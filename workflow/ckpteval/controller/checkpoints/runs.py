@@ -62,6 +62,11 @@ class Run(Intake):
                 return found
         return {}
 
+    @property
+    def has_known_model(self) -> bool:
+        recipes = self.recipes.values()
+        return all(each.model_type != "hf" or "config" in each.suppliers for each in recipes)
+
     def steps(self) -> list[int]:
         return sorted(self.history.steps.keys() | self.unfinished.keys())
 

@@ -149,7 +149,7 @@ class Search:
             below += self._loose_files(folder, files, loose, say_why=False)
         if layout is None or _is_run(name, files, below):
             yield from below
-            if not below and depth == 0 and not subfolders:
+            if files and not below and depth == 0 and not subfolders:
                 self._skipped[folder] = _UNKNOWN
         elif files or not subfolders:
             yield Candidate(folder, layout, folder, files, _named_by(folder))

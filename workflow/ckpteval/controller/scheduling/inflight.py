@@ -1,5 +1,6 @@
 """Jobs that are queued or running, whichever controller started them."""
 
+import contextlib
 import os
 import subprocess
 import time
@@ -9,6 +10,7 @@ from ckpteval.core.records import Pack
 from ckpteval.core.store import Store, read_record
 
 _ASK_SLURM_EVERY = 5.0
+_SLURM_LOGS = ".snakemake/slurm_logs/rule_evaluate"
 _LONGEST_LAG = 120.0  # of a network file system, between a receipt and the files that it lists
 
 
@@ -50,6 +52,8 @@ class InFlight:
             unwatched = pack.on_cluster and pack.id in self._inherited
             if not self._is_submitted(pack) and not (unwatched and self._is_queued(pack)):
                 self._store.clear_job(pack)
+                with contextlib.suppress(OSError):  # it holds the logs of attempts that failed
+                    os.rmdir(f"{_SLURM_LOGS}/{pack.id}")
                 del self.packs[pack.id]
                 self._landed.discard(pack.id)
                 self._receipt_seen.pop(pack.id, None)

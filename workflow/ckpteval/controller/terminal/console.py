@@ -1,6 +1,8 @@
 """Lines, warnings and tables."""
 
+import io
 import re
+import sys
 import time
 from functools import cache
 from pathlib import Path
@@ -15,6 +17,8 @@ from ckpteval.core.files import read_if_present
 
 @cache
 def console(*, stderr: bool = False) -> Console:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text, in a locale that lacks its letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     made = Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
     if not made.is_terminal:
         made.width = 160

@@ -1,5 +1,6 @@
 """The end of a run: the newest results, what went wrong, and where the tables are."""
 
+import contextlib
 from collections import defaultdict
 
 from rich.console import Console
@@ -16,7 +17,8 @@ from ckpteval.controller.status import CheckpointStatus
 from ckpteval.controller.terminal.console import console, new_table
 from ckpteval.controller.terminal.states import print_problems, totals
 from ckpteval.controller.values import curves_of, trained_and_references, values_of
-from ckpteval.core.errors import did_you_mean, some_of
+from ckpteval.core.errors import abridged, did_you_mean, some_of
+from ckpteval.core.store import Store
 
 _TABLES = ("summary", "metrics", "best", "leaderboard", "references", "status", "stale")
 _COLUMNS = 4
@@ -30,6 +32,7 @@ def print_summary(scan: Scan, statuses: list[CheckpointStatus], hold: Hold) -> N
     if newest := _newest(trained):
         out.print()
         out.print(_results_table(newest))
+        _print_unmatched(out, store, newest[-1])
     curves = curves_of(config, trained)
     _print_best(out, config, curves)
     _print_directions(out, curves)
@@ -64,6 +67,20 @@ def _results_table(statuses: list[CheckpointStatus]) -> Table:
     for name in list(dict.fromkeys(name for values in columns for name in values))[:_MOST_ROWS]:
         table.add_row(Text(name), *(f"{v[name]:.4g}" if name in v else "" for v in columns))
     return table
+
+
+def _print_unmatched(out: Console, store: Store, status: CheckpointStatus) -> None:
+    """No match at all is often a right answer that runs on, and one example shows it."""
+    for task, result in status.results().items():
+        is_generation = result.provenance.definition.get("type") == "generation"
+        if is_generation and result.metrics["exact_match"].value == 0:
+            with contextlib.suppress(OSError, ValueError):
+                sample = store.samples(result)[0]
+                wrote, target = (abridged(t, 80) for t in (sample["output"], sample["targets"][0]))
+                out.print(
+                    f"\n{task}: nothing matched at {status.label}, which wrote {wrote!r} for "
+                    f"{target!r}; see `stop`, `extract` and `normalize`"
+                )
 
 
 def _print_best(out: Console, config: Config, curves: list[Curve]) -> None:
