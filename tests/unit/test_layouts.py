@@ -199,8 +199,8 @@ def test_shards_within_a_trainers_folder(project):
     for folder in (project.root / "runs/a").glob("checkpoint-*"):
         (folder / "model.safetensors").unlink()
         saved = {"model": tiny_model().state_dict()}
-        dcp.save(saved, checkpoint_id=folder / "pytorch_model_fsdp_0", no_dist=True)
-        dcp.save({"state": torch.ones(2)}, checkpoint_id=folder / "optimizer_0", no_dist=True)
+        dcp.save(saved, checkpoint_id=folder / "pytorch_model_fsdp_0")
+        dcp.save({"state": torch.ones(2)}, checkpoint_id=folder / "optimizer_0")
     configure(project, model={})
     evaluate(before_jobs=lambda: shutil.rmtree("runs"))
     expected = pytest.approx(reference_loss(tiny_model()))

@@ -4,6 +4,7 @@ import collections
 import os
 import pickle
 import random
+import re
 import zipfile
 from pathlib import Path
 
@@ -120,7 +121,7 @@ def test_no_pickled_code_runs(project, place):
     folder = project.root / "runs/a/checkpoint-1"
     folder.mkdir(parents=True)
     if place == "dcp":
-        dcp.save({"model": prefixed(""), "step": Trap()}, checkpoint_id=folder, no_dist=True)
+        dcp.save({"model": prefixed(""), "step": Trap()}, checkpoint_id=folder)
         metadata = pickle.loads((folder / ".metadata").read_bytes())
         metadata.storage_meta = Trap()
         (folder / ".metadata").write_bytes(pickle.dumps(metadata))
@@ -171,6 +172,15 @@ def test_remote_code_runs_only_when_trusted(project, monkeypatch):
     assert outcome(project, trust_remote_code=True) == loss_of(0)
 
 
+def test_a_legacy_file_that_does_not_list_a_storage(tmp_path):
+    path = tmp_path / "m.pt"
+    torch.save({"w": torch.ones(2)}, path, _use_new_zipfile_serialization=False)
+    key = re.search(rb"\d{7,}", path.read_bytes())[0]
+    path.write_bytes(path.read_bytes().replace(key, b"x" * len(key), 1))
+    with pytest.raises(UserError, match="list of storages"):
+        read_tensors([str(path)], ModelSettings(), copy=True)
+
+
 def damaged(content, generator):
     content = bytearray(content)
     for _ in range(generator.choice([1, 1, 2, 8])):
@@ -196,7 +206,7 @@ def test_damaged_files_give_clear_errors(tmp_path, kind, monkeypatch):
     names = {"safetensors": "m.safetensors", "dcp": ".metadata", "yaml": "args.yaml"}
     path = tmp_path / names.get(kind, "m.pt")
     if kind == "dcp":
-        dcp.save({"model": weights, "step": 3}, checkpoint_id=tmp_path, no_dist=True)
+        dcp.save({"model": weights, "step": 3}, checkpoint_id=tmp_path)
     elif kind == "safetensors":
         save_file(weights, path, {"stats": '{"global_step": 3}'})
     elif kind == "yaml":

@@ -123,6 +123,8 @@ class TorchFile:
             self._extents[key] = Extent(self._path, self._origin + position + 8, size)
             if (position := position + 8 + size) > self._size:
                 raise CutOff("it ends within a tensor")
+        if readers[3].dtypes.keys() - self._extents.keys():
+            raise Damaged("its list of storages lacks one that a tensor needs")
         file.seek(0)
         return content, file.read(end)
 
