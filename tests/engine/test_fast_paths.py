@@ -37,7 +37,8 @@ FAST = {
     "mixtral": GROUPED | {"num_local_experts": 4},
     "mistral": GROUPED | {"sliding_window": 6},
     "gemma2": GROUPED
-    | {"sliding_window": 6, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    | {"sliding_window": 6, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}
+    | {"attn_implementation": "eager"},
     "gemma3_text": GROUPED
     | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
     "cohere": GROUPED | {"logit_scale": 0.5},

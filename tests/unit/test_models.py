@@ -55,6 +55,14 @@ def test_wrapped_keys_are_repaired(project, folder, rename):
     assert outcome(project) == pytest.approx(expected)
 
 
+def test_capped_attention_scores_stay_capped(project, folder):
+    sizes = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
+    model = tiny_model("gemma2", attn_logit_softcapping=0.05, attn_implementation="eager", **sizes)
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    assert outcome(project) == pytest.approx(reference_loss(model))
+
+
 @pytest.mark.parametrize("form", ["sharded", "bin", "legacy bin", "tied", "renamed at load"])
 def test_every_way_of_saving_gives_the_same_loss(project, folder, form):
     model = {

@@ -51,6 +51,8 @@ class HuggingFaceLoader(Loader):
             require_fit(kind.__name__, missing=missing, unexpected=unexpected, misshapen=misshapen)
         if {"cpu", "disk"} & set(map(str, getattr(model, "hf_device_map", {}).values())):
             raise UserError("the model does not fit on the job's GPUs", "raise resources.gpu")
+        if getattr(config, "attn_logit_softcapping", None):
+            model.set_attn_implementation("eager")  # older transformers' default drops the cap
         folder = self.files.parts.get("config")
         if os.path.exists(f"{folder}/generation_config.json") and model.can_generate():
             saved = self.runtime.transformers.GenerationConfig
