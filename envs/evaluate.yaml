@@ -3,15 +3,17 @@ channels:
   - conda-forge
 dependencies:
   - python=3.11
-  - accelerate>=1.1
+  - accelerate>=1.3
   - ftfy>=6
   - jinja2>=3.1.6
-  - numpy>=1.26
+  - numpy>=2.4.5
   - peft>=0.18
   - pillow>=10
-  - pydantic>=2.10
+  - protobuf  # transformers needs it for a SentencePiece tokenizer
+  - pydantic>=2.11.4
   - python-xxhash>=3
   - pytorch>=2.6
+  - pyyaml>=6.0.3
   - rapidfuzz>=3
   - sacrebleu>=2.4
   - safetensors>=0.4.3

@@ -1,15 +1,32 @@
-"""Outside the checkout: `init`, the workflow as a module, and the wheel."""
+"""Outside the checkout: `init`, the workflow as a module, installs, and conda."""
 
 import json
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
 from support.inprocess import evaluate
 from support.models import save_model
-from support.project import ROOT, probe_task
+from support.project import BIN, ROOT, probe_task
+
+# A task that imports all that a job may need, and notes which environment it runs in.
+WHERE = """
+import importlib, pkgutil, sys
+from pathlib import Path
+import ckpteval.worker
+
+LAZY = "PIL accelerate ftfy google.protobuf peft rapidfuzz sacrebleu sentencepiece tiktoken".split()
+
+def evaluate(ctx):
+    own = pkgutil.walk_packages(ckpteval.worker.__path__, "ckpteval.worker.")
+    for name in (*LAZY, *(module.name for module in own)):
+        importlib.import_module(name)
+    Path(f"prefix-{ctx.step}").write_text(sys.prefix)
+    return {"norm": 1}
+"""
 
 
 def test_init_writes_a_project_that_runs_and_overwrites_nothing(project, trained):
@@ -70,17 +87,23 @@ def test_inits_project_on_slurm(cluster):
 
 
 @pytest.mark.slow
-def test_the_wheel_in_a_clean_environment(project, tmp_path_factory):
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_in_a_clean_environment(project, tmp_path_factory, source):
+    """The git URL gives the last commit, not the working tree."""
     place = tmp_path_factory.mktemp("installed")
-    project.command(
-        sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", place, cwd=ROOT
-    )
+    if source == "wheel":
+        build = (sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", place)
+        project.command(*build, cwd=ROOT)
+        (package,) = place.glob("*.whl")
+    elif (ROOT / ".git").exists():
+        commit = project.command("git", "rev-parse", "HEAD", cwd=ROOT).stdout.strip()
+        package = f"git+{ROOT.as_uri()}@{commit}"
+    else:
+        pytest.skip("this is not a git checkout")
+    project.environment.pop("PYTHONPATH", None)
     project.command(sys.executable, "-m", "venv", place / "venv")
     pins = ("--constraint", ROOT / "envs/requirements.txt")
-    project.command(
-        place / "venv/bin/pip", "install", "--quiet", "--no-compile", *pins, *place.glob("*.whl")
-    )
-    project.environment = {k: v for k, v in project.environment.items() if k != "PYTHONPATH"}
+    project.command(place / "venv/bin/pip", "install", "--quiet", "--no-compile", *pins, package)
     project.environment["PATH"] = f"{place}/venv/bin:/usr/bin:/bin"
     save_model("runs/a/checkpoint-1")
     project.command("ckpteval", "init", "runs")
@@ -88,4 +111,44 @@ def test_the_wheel_in_a_clean_environment(project, tmp_path_factory):
     assert list(project.values("text", "loss")) == [1]
     assert "<script" in (project.output / "report.html").read_text()
     assert "Evaluating" not in project.run()
+
+    for extra, section in {
+        "lm-eval": {"tasks": {"harness": {"type": "lm_eval", "tasks": ["arc_easy"]}}},
+        "mlflow": {"mlflow": {"tracking_uri": "sqlite:///mlflow.db", "experiment_name": "e"}},
+    }.items():
+        project.configure(**section)
+        assert re.search(rf"pip install \S*\[{extra}\]", project.run(status=1))
     shutil.rmtree(place)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("conda"), reason="there is no conda on PATH")
+def test_jobs_in_conda_environments(project):
+    project.environment["CONDA_OVERRIDE_CUDA"] = ""  # torch's CUDA builds take several GB
+    project.environment["CONDA_CHANNELS"] = "conda-forge"
+    # As when this venv is activated in a shell that has conda's base active.
+    base = project.command("conda", "info", "--base").stdout.strip()
+    project.environment |= {"CONDA_PREFIX": base, "CONDA_SHLVL": "1"}
+    project.environment["PATH"] = f"{BIN}:{base}/bin:{project.environment['PATH']}"
+    save_model("runs/a/checkpoint-1")
+    project.command("ckpteval", "init", "runs")
+    project.write("configs/evaluate.py", WHERE)
+    project.command("snakemake", "--cores", "2", "--sdm", "conda")
+    built = Path((project.root / "prefix-1").read_text())
+    assert built.parent == project.root / ".snakemake/conda"
+    packages = [json.loads(file.read_text()) for file in built.glob("conda-meta/*.json")]
+    assert packages and all("conda-forge" in package["channel"] for package in packages)
+
+    # An existing environment, by its name and by its path.
+    project.write("named/.keep", "")
+    (project.root / "named/mine").symlink_to(built)
+    project.environment["CONDA_ENVS_PATH"] = str(project.root / "named")
+    config = project.root / "configs/config.yaml"
+    starter = config.read_text()
+    for step, name in ((2, "mine"), (3, "named/mine")):
+        save_model(f"runs/a/checkpoint-{step}")
+        config.write_text(starter.replace("\nresources:\n", f"\nresources:\n  env: {name}\n"))
+        project.command("snakemake", "--cores", "2", "--sdm", "conda")
+        assert (project.root / f"prefix-{step}").read_text() == str(project.root / "named/mine")
+    assert list(project.values("text", "loss")) == [1, 2, 3]
+    shutil.rmtree(built)

@@ -18,6 +18,8 @@ CONFIG_VARIABLE = "CKPTEVAL_CONFIG"
 JOBS_VARIABLE = "CKPTEVAL_JOBS"
 
 _PACKAGE = Path(__file__).parent
+# Not by PATH: where conda's base is active, a venv's Python stays ahead of the job's environment.
+_CONDA_PYTHON = ("sh", "-c", 'exec "${CONDA_PREFIX:?}/bin/python" "$@"', "python")
 _SITE_KEYS = (
     "gpu_model",
     "gres",
@@ -124,9 +126,8 @@ class Jobs:
     def worker(self, wildcards: Any) -> list[str]:
         """The command that evaluates a pack. A person can run it too."""
         methods = {method.name for method in self._workflow.deployment_settings.deployment_method}
-        python = "python" if "CONDA" in methods else sys.executable
         return [
-            python,
+            *(_CONDA_PYTHON if "CONDA" in methods else [sys.executable]),
             "-P",
             str(_PACKAGE / "worker/launch.py"),
             str(self.store.plan_file(wildcards.job)),
