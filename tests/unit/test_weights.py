@@ -122,7 +122,7 @@ def test_no_pickled_code_runs(project, place):
     folder = project.root / "runs/a/checkpoint-1"
     folder.mkdir(parents=True)
     if place == "dcp":
-        dcp.save({"model": prefixed(""), "step": Trap()}, checkpoint_id=folder, no_dist=True)
+        dcp.save({"model": prefixed(""), "step": Trap()}, checkpoint_id=folder)
         metadata = pickle.loads((folder / ".metadata").read_bytes())
         metadata.storage_meta = Trap()
         (folder / ".metadata").write_bytes(pickle.dumps(metadata))
@@ -173,6 +173,15 @@ def test_remote_code_runs_only_when_trusted(project, monkeypatch):
     assert outcome(project, trust_remote_code=True) == loss_of(0)
 
 
+def test_a_legacy_file_that_does_not_list_a_storage(tmp_path):
+    path = tmp_path / "m.pt"
+    torch.save({"w": torch.ones(2)}, path, _use_new_zipfile_serialization=False)
+    key = re.search(rb"\d{7,}", path.read_bytes())[0]
+    path.write_bytes(path.read_bytes().replace(key, b"x" * len(key), 1))
+    with pytest.raises(UserError, match="list of storages"):
+        read_tensors([str(path)], ModelSettings(), copy=True)
+
+
 def damaged(content, generator):
     content = bytearray(content)
     for _ in range(generator.choice([1, 1, 2, 8])):
@@ -191,15 +200,6 @@ def damaged(content, generator):
     return bytes(content)
 
 
-def test_a_tensor_whose_storage_is_not_in_its_file(tmp_path):
-    path = tmp_path / "m.pt"
-    torch.save({"w": torch.ones(2)}, path, _use_new_zipfile_serialization=False)
-    path.write_bytes(re.sub(rb"\d{8}", b"x" * 8, path.read_bytes(), count=1))
-    assert digest_weights([str(path)])
-    with pytest.raises(UserError, match=r"m\.pt is corrupt"):
-        read_tensors([str(path)], ModelSettings(), copy=True)
-
-
 @pytest.mark.parametrize("kind", ["zip", "unchecked zip", "legacy", "safetensors", "dcp", "yaml"])
 def test_damaged_files_give_clear_errors(tmp_path, kind, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -211,7 +211,7 @@ def test_damaged_files_give_clear_errors(tmp_path, kind, monkeypatch):
     names = {"safetensors": "m.safetensors", "dcp": ".metadata", "yaml": "args.yaml"}
     path = tmp_path / names.get(kind, "m.pt")
     if kind == "dcp":
-        dcp.save({"model": weights, "step": 3}, checkpoint_id=".", no_dist=True)
+        dcp.save({"model": weights, "step": 3}, checkpoint_id=".")
     elif kind == "safetensors":
         save_file(weights, path, {"stats": '{"global_step": 3}'})
     elif kind == "yaml":

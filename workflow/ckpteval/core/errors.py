@@ -30,10 +30,14 @@ class InputsChanged(Exception):
     """Files changed after the job was planned. Nothing failed: the work is planned again."""
 
 
+def install_command(extra: str) -> str:
+    return f'pip install ".[{extra}]" in the ckpteval checkout, or "ckpteval[{extra}] @ git+URL"'
+
+
 def missing_extra(what: str, extra: str) -> UserError:
     return UserError(
         f"{what} needs the {extra} extra",
-        f'install it with: pip install ".[{extra}]" (in the ckpteval checkout)',
+        f"install it with: {install_command(extra)}",
     )
 
 

@@ -23,13 +23,12 @@ from ckpteval.controller.trackers.base import (
 )
 from ckpteval.controller.trackers.naming import credentials_in, shortened, without_credentials
 from ckpteval.core.digest import digest
-from ckpteval.core.errors import UserError
+from ckpteval.core.errors import UserError, install_command
 from ckpteval.core.files import partial_path
 from ckpteval.formats.arguments import flattened
 
 ID_TAG = "ckpteval.id"
 
-_INSTALL = 'pip install ".[mlflow]" in the ckpteval checkout'
 _SQLITE = "sqlite:///"
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 _REFUSED = re.compile(r"[^\w/.\- :]")
@@ -83,7 +82,7 @@ class Mlflow(TrackerSection):
     @model_validator(mode="after")
     def _is_installed(self) -> Self:
         for_sql = ("sqlalchemy", "alembic") if self.uri().startswith(_DATABASES) else ()
-        require_packages(_INSTALL, "mlflow", *for_sql)
+        require_packages(install_command("mlflow"), "mlflow", *for_sql)
         return self
 
     def uri(self) -> str:

@@ -107,8 +107,10 @@ def _generate_batch(
     writer.begin(rows)
     # The saved one is replaced, not overridden: its repetition penalty would still apply.
     saved = model.module.generation_config
+    # In transformers 5.0, Mamba's cache is wrong after a prompt that is shorter than its kernel.
+    cached = len(prompts[0]) >= getattr(model.config, "conv_kernel", 0)
     model.module.generation_config = GenerationConfig(
-        pad_token_id=0, use_cache=True, **_starts(model)
+        pad_token_id=0, use_cache=cached, **_starts(model)
     )
     try:
         model.module.generate(
