@@ -67,7 +67,7 @@ def render_template(template: str, row: Row, setting: str) -> str:
         used = {name: row.fields[name] for name in names if name in row.fields}
         return compiled.render(row.fields | used | {"row": row.fields})
     except jinja2.TemplateSyntaxError as error:
-        names = (
+        meant = (
             name for name in re.findall(r"\{\{\s*(.*?)\s*\}\}", template) if name in row.fields
         )
         awkward = next((name for name in meant if not name.isidentifier()), None)
