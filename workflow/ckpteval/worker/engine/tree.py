@@ -16,7 +16,7 @@ from ckpteval.worker.engine.spans import Span, TokenScores
 
 # Queries per attention call. Each call sees only these and their ancestors, so that the cost of
 # attention follows the sequences' length, however many tokens share a forward pass.
-_CPU_BLOCK = 128
+_CPU_BLOCK = 64
 _GPU_BLOCK = 2048
 _CHUNKS_PER_TRANSFER = 16
 
