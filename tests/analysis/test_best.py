@@ -107,10 +107,10 @@ def test_steps_with_other_examples_are_not_tested(project):
 
 def test_lightnings_names_have_a_direction(project):
     for step in (1, 2):
-        save(project, step, val_loss_epoch=step, acc_step=step)
+        save(project, step, val_loss_epoch=step, train_acc_step=step, best_acc_epoch=step)
     configure(project)
     evaluate()
-    assert best(project) == {"val_loss_epoch": ("1", ""), "acc_step": ("2", "")}
+    assert best(project) == {"val_loss_epoch": ("1", ""), "train_acc_step": ("2", "")}
 
 
 def test_an_unknown_direction_is_left_out_and_a_guess_is_told(project, capsys):

@@ -59,6 +59,7 @@ def test_runs_are_ranked_and_seeds_averaged(project):
         ),
         ({r: {"seed": r, "init_checkpoint_path": r} for r in "ab"}, None, ["a", "b"]),
         ({r: {"seed": r, "data.root_dir": r} for r in "ab"}, None, ["a", "b"]),
+        ({r: {"seed": r, "log.init_args.save_dir": r} for r in ("r1", "r2")}, None, ["r*", "r*"]),
         ({"a": {"seed": 1}, "b": {"seed": 2}}, ["run"], ["a", "b"]),
         (
             {"a": {"lr": 1, "n": 1}, "b": {"lr": 1}, "c": {}, "d": {}},

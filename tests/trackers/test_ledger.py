@@ -1,5 +1,6 @@
 """What is sent when, to any tracker."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -11,7 +12,7 @@ import pytest
 from ckpteval.controller.config.schema import Config
 from ckpteval.controller.trackers.publisher import Publisher
 from ckpteval.controller.trackers.survey import survey_all
-from support.inprocess import evaluate, open_session
+from support.inprocess import evaluate, open_session, run_packs
 from support.notebook import Notebook
 from support.project import ROOT, probe_task, snapshot, wait_until
 
@@ -253,3 +254,16 @@ def test_the_best_goes_by_the_direction_that_a_result_tells(project, shelf, arri
         )
     publish()
     assert shelf.summary()["best"][2] == 2
+
+
+def test_a_new_training_is_known_by_its_first_result(project, shelf, arrive, publish):
+    arrive(0, 10, 20)
+    publish()
+    ((first,),) = set(shelf.news("id"))
+    for step in (10, 20):
+        project.save(step, 100 + step)
+    project.configure(resources={"checkpoints_per_job": 1})
+    with contextlib.closing(open_session()) as session:
+        run_packs(session, session.plan(session.statuses)[:1])
+    publish()
+    assert shelf.news("id", "step") == [(f"{first}-2", 0), (f"{first}-2", 20)]

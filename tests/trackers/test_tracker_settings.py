@@ -81,6 +81,8 @@ def test_a_run_without_the_argument_is_held_back_alone(project, server, arrive, 
         "https://s3cret@host",
         "mysql://db/runs?password=s3cret",
         "http://me:s3%63ret@host",
+        "postgresql://me:s3?c=ret@db/runs",
+        "postgresql://me:s3@c@ret@db:5432/runs?user=me@host",
         "mysql://db/runs?user=me@host&password=s3cret",
     ],
 )

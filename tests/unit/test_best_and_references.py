@@ -83,3 +83,9 @@ def test_the_test_set_does_not_choose_its_own_best(project):
         evaluate()
     assert project.values("test") == {1: -1, 2: -2}
     assert project.values("test", table="best") == {2: -2}
+    shutil.rmtree("runs")
+    project.configure(
+        tasks={"probe": TASKS["probe"] | {"version": "2"}, "test": test}, primary="probe/value"
+    )
+    evaluate()
+    assert project.values("test") and not project.values("test", table="best")

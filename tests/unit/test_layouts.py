@@ -14,6 +14,7 @@ from ckpteval.formats.arguments import cleaned
 from support import savers
 from support.inprocess import CONFIG, evaluate
 from support.models import reference_loss, text_task, tiny_model, tiny_tokenizer
+from support.project import one_number
 
 LAYOUTS = [
     pytest.param(name, marks=[pytest.mark.slow] * name.startswith("zero")) for name in savers.SAVERS
@@ -267,12 +268,23 @@ def test_the_trainers_own_numbers(project):
 
 def test_which_names_are_secrets():
     secret = "HF_READ_TOKEN bearer_token private_key db_pwd Authorization slack_webhook_url"
-    plain = ["pad_token", "max_new_tokens", "label_key", "pwd"]
+    plain = ["pad_token", "max_new_tokens", "label_key", "pwd", "bot_token", "use_webhook"]
     assert list(cleaned(dict.fromkeys([*secret.split(), *plain], "x")).values) == plain
 
 
 @pytest.mark.parametrize(
-    ("name", "step"), [("ckpt_500_seed1.pt", 500), ("seed0", None), ("seed_3/it_7", 7)]
+    ("name", "step"),
+    [("ckpt_500_seed1.pt", 500), ("seed0", None), ("multiseed_10.pt", 10), ("seed_3/it_7", 7)],
 )
 def test_a_seed_is_no_step(name, step):
     assert numbers_in(name)[0] == last_number(name) == step
+
+
+@pytest.mark.parametrize("ending", [".safetensors", "/model.safetensors"])
+def test_two_seeds_in_one_folder_form_no_single_curve(project, ending):
+    for step, seed in ((100, 1), (100, 2), (200, 2), (200, 1)):
+        project.write(f"runs/a/model_{step}_seed{seed}{ending}", one_number(seed))
+    project.configure(checkpoints={"path": "runs", "settle": 0}, tasks={"t": {"type": "logged"}})
+    evaluate()
+    assert ["seed1" in path for path in project.states("t", "checkpoint").values()] == [True] * 2
+    assert all("seed2" in reason for reason in project.states("t", "reason").values())

@@ -207,3 +207,9 @@ def test_check_in_an_ascii_locale(project):
     project.configure(tasks={"t": TASK | {"data": "a.csv", "choices": ["A", "B"]}})
     project.environment |= {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     assert "Caf\\xe9" in project.ckpteval("check")
+
+
+def test_fixed_text_that_only_resembles_a_slip(project):
+    settings = {"prompt": r"Use \boxed{answer}", "choices": ["A", "B", "None of them"]}
+    first = prepared(project, "a.csv", CSV, **settings)[0]
+    assert (first["prompt"], first["choices"][2]) == (r"Use \boxed{answer}", "None of them")

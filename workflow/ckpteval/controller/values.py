@@ -44,7 +44,7 @@ def curves_of(config: Config, statuses: Iterable[CheckpointStatus]) -> list[Curv
     for_best = config.tasks_for_best()
     for curve in curves.values() if for_best else ():
         if config.task_behind(curve.task) in for_best:
-            curve.chosen_by = primary.get(curve.run)
+            curve.chosen_by = primary.get(curve.run) or Curve(curve.run, "", "", None)
     return list(curves.values())
 
 

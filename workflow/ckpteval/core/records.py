@@ -1,11 +1,12 @@
 """What the controller and the workers write for each other, and for later releases."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
-from pydantic_core import to_json
+from pydantic_core import PydanticSerializationError, to_json
 
 from ckpteval.core.digest import digest
 from ckpteval.core.files import Stamp, changed_files
@@ -23,7 +24,10 @@ MAX_DEATHS = 3
 
 def indented_json(content: Any) -> str:
     """JSON has no infinity, but its readers take a number that is too large for one."""
-    text = to_json(content, indent=2, inf_nan_mode="constants").decode()
+    try:
+        text = to_json(content, indent=2, inf_nan_mode="constants").decode()
+    except PydanticSerializationError:  # half of a surrogate pair, which the slower one escapes
+        text = json.dumps(content, indent=2)
     return re.sub(r"Infinity(?=,?\n)", "1e999", text) if "Infinity" in text else text
 
 

@@ -14,8 +14,8 @@ TEXT_SUFFIXES = (".yaml", ".yml", ".json")
 
 _SECRET_NAME = re.compile(
     r"(.*[\W_])?((hub|hf|auth|access|api)[\W_]?(token|key)|secret\w*|passw(or)?d|credentials?)"
-    r"|(.*[\W_])?((bearer|session|refresh|bot|read|write)[\W_]?token|private[\W_]?key)"
-    r"|.*[\W_]pwd|authorization|(.*[\W_])?webhook([\W_]ur[li])?"
+    r"|(.*[\W_])?((bearer|session|refresh|(hf|hub|api)[\W_]\w+|\w+[\W_]bot)[\W_]token|private[\W_]?key)"
+    r"|.*[\W_]pwd|authorization|(.*[\W_])?webhook[\W_]ur[li]"
     r"|token|key|(.*[\W_])?(wandb|mlflow|neptune|comet|huggingface|git(hub|lab)|slack|openai)"
     r"[\W_](\w+_)?(key|token)",
     re.IGNORECASE,

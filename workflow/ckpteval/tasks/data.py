@@ -93,7 +93,7 @@ def _parse_json(text: str, path: Path, first_line: int, hint: str) -> Any:
 
 def _jsonl(path: Path, expected: Expected) -> Iterator[Row]:
     text = read_text(path, by_lines=True)
-    if re.match(r"\s*\[\s*\{", text):  # one list of objects, under the other format's name
+    if not expected.columns and re.match(r"\s*\[\s*\{", text):  # one list, under this name
         yield from _json(path, expected)
         return
     # Not splitlines(): it also splits at characters that JSON allows inside a string.

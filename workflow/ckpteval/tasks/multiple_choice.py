@@ -1,5 +1,6 @@
 """Whether the model finds the right choice the likeliest."""
 
+import difflib
 from collections.abc import Collection
 from itertools import islice
 from typing import Any, ClassVar, Literal
@@ -48,10 +49,7 @@ class MultipleChoice(PromptedTask):
         if isinstance(self.choices, str):
             values = list_field(row, self.choices, "choices")
         else:
-            # Fixed choices are fine, but among the names of fields one is a misspelt name.
-            fixed = [each for each in self.choices if is_constant(each, row)]
-            if fixed and sum(each in row.fields for each in self.choices) > len(fixed):
-                raise row.lacks(fixed[0], "choices")
+            _refuse_misspelt(self.choices, row)
             values = [render(template, row, "choices") for template in self.choices]
         if len(values) < 2:
             raise UserError(f"{row.place}: a question needs at least two choices, not {values}")
@@ -75,6 +73,16 @@ class MultipleChoice(PromptedTask):
             for name in self.metric_names()
         }
         return Scores(metrics, samples, sum(sample["truncated"] for sample in samples))
+
+
+def _refuse_misspelt(choices: list[str], row: Row) -> None:
+    """A choice may be fixed text, unless it looks like the names of fields beside it."""
+    named = [each for each in choices if each in row.fields]
+    fixed = [each for each in choices if is_constant(each, row)]
+    for text in fixed if len(named) > len(fixed) else ():
+        if len(text) in map(len, named) or difflib.get_close_matches(text, named):
+            remedy = f'for that very text, write "{{{{ {text!r} }}}}"'
+            raise UserError(str(row.lacks(text, "choices")), remedy)
 
 
 def likeliest_per_character(logprobs: list[float], choices: list[str]) -> int:

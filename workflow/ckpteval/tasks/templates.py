@@ -52,11 +52,11 @@ def render(template: str, row: Row, setting: str) -> str:
     if template in row.fields:
         return str(row.get(template, setting))
     if not _is_template(template):
-        for name in re.findall(r"\{([^{}]+)\}", template):
+        for name in re.findall(r"(?<!\w)\{([^{}]+)\}", template):
             if name in row.fields:
                 raise UserError(
                     f'{setting} has "{{{name}}}", which would be the same for every row',
-                    f'write a field as "{_placeholder(name)}"',
+                    f'write a field as "{_placeholder(name)}", or put such text within {{% raw %}}',
                 )
     return render_template(template, row, setting)
 

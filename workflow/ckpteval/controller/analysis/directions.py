@@ -45,7 +45,7 @@ def direction_of(task: Task, metric: str, told: bool | None = None) -> Direction
         stated = stated.get(metric, stated.get(name))
     if (higher_is_better := told if stated is None else stated) is not None:
         return Direction(1 if higher_is_better else -1)
-    name = re.sub(r"_(epoch|step)$", "", name)  # as Lightning logs val_loss
+    name = re.sub(r"^((?:train|val|test)\w+)_(epoch|step)$", r"\1", name)  # as Lightning logs them
     higher, lower = bool(_HIGHER.search(name)), bool(_LOWER.search(name))
     if higher == lower or _NEITHER.search(name):
         return None

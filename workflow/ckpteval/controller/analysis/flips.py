@@ -71,7 +71,7 @@ def _samples(project: Project, point: Point) -> list[Row]:
 
 
 def _answer(example: Row, sample: Row, per_character: bool) -> Any:
-    if per_character and "logprobs" in sample:
+    if per_character and "choices" in example:
         return example["choices"][likeliest_per_character(sample["logprobs"], example["choices"])]
     answer = sample.get("output", sample.get("predicted"))
     return (

@@ -19,7 +19,8 @@ _INCIDENTAL = re.compile(
     re.IGNORECASE,
 )
 _READ_FROM = re.compile(
-    r"(?!wandb|mlflow)(.*[._])?(init|pretrained|base|teacher|load|data(set)?)[._]", re.IGNORECASE
+    r"(.*\.)?(init|pretrained|base|teacher|load|data(set)?)[._](checkpoint|ckpt|root)_?(dir|path)",
+    re.IGNORECASE,
 )
 _MOST_IN_A_NAME = 3
 
@@ -30,7 +31,7 @@ def differing(arguments: Arguments) -> list[str]:
     names = sorted(
         name
         for name in set[str]().union(*known)
-        if _READ_FROM.match(name) or not _INCIDENTAL.fullmatch(name)
+        if _READ_FROM.fullmatch(name) or not _INCIDENTAL.fullmatch(name)
     )
     return [name for name in names if len({each.get(name) for each in known}) > 1]
 

@@ -11,7 +11,7 @@ from ckpteval.controller.checkpoints.history import History
 from ckpteval.controller.config.sources import Source
 from ckpteval.controller.layouts import LAYOUTS
 from ckpteval.controller.layouts.base import Candidate, Contents, Incomplete, NotACheckpoint
-from ckpteval.controller.layouts.naming import is_alias, series, version
+from ckpteval.controller.layouts.naming import is_alias, seed_in, series, version
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,7 +161,7 @@ def _is_recent(nanoseconds: int, source: Source) -> bool:
 
 def _series_of(candidate: Candidate) -> str:
     is_plain_folder = candidate.path == candidate.folder == candidate.named_by
-    return "" if is_plain_folder else series(candidate.path)
+    return seed_in(candidate.path) if is_plain_folder else series(candidate.path)
 
 
 def _outranked(ordered: Iterable[Found]) -> Iterator[str]:

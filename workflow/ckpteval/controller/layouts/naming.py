@@ -15,9 +15,10 @@ _STEP = re.compile(r"(?<![a-z])(?:globalstep|steps?|iter|iteration)[-_=]?(\d+)")
 _LAST_NUMBER = re.compile(r"(\d+)\D*$")
 _LAST_WORD_NUMBER = re.compile(r"(?:^|[\W_]|checkpoint|ckpt|it|model)(\d+)(?:[\W_]\D*)?$")
 _VERSION = re.compile(r"-v(\d+)(?=\.\w+$)")
+_SEED = re.compile(r"(?<![a-z])seed[-_=]?\d+")
 _NO_STEP = re.compile(
     r"\w+=[-+]?[\d.]+(e[-+]?\d+)?|\d+(\.\d+)?e[-+]\d+|\d+\.\d+|-v\d+(?=\.\w+$)"
-    r"|(fp|bf|float|int)(8|16|32)(?!\d)|\d+[-_]?bit|seed[-_]?\d+"
+    rf"|(fp|bf|float|int)(8|16|32)(?!\d)|\d+[-_]?bit|{_SEED.pattern}"
 )
 _ALIAS = re.compile(r"(?<![a-z])(best|last|latest|final)(?![a-z])")
 
@@ -55,7 +56,11 @@ def last_number(path: str) -> int | None:
 
 def series(path: str) -> str:
     """What the names of one trainer's successive saves have in common."""
-    return re.sub(r"\d+", "0", _VERSION.sub("", os.path.basename(path)))
+    return seed_in(path) + re.sub(r"\d+", "0", _VERSION.sub("", os.path.basename(path)))
+
+
+def seed_in(path: str) -> str:
+    return "".join(_SEED.findall(os.path.basename(path)))
 
 
 def version(path: str) -> int:

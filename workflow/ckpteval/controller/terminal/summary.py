@@ -99,7 +99,7 @@ def _print_best(out: Console, config: Config, curves: list[Curve]) -> None:
 def _print_directions(out: Console, curves: list[Curve]) -> None:
     """What best.csv took for granted, and what it had to leave out."""
     names: dict[Direction | None, dict[str, None]] = defaultdict(dict)
-    for curve in curves:
+    for curve in (curve for curve in curves if not curve.chosen_by):
         names[curve.direction][curve.name] = None
     for direction, each in names.items():
         if direction is None:

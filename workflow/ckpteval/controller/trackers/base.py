@@ -48,8 +48,8 @@ class Training:
     best: Best | None
     superseded: set[int]
     """The steps that belong to an earlier training under this name."""
-    weights: dict[int, str | None]
-    """For each step that the run is known to have had, the digest of its weights, if hashed."""
+    weights: dict[int, str]
+    """For each step that the run is known to have had, a sample of its weights; "" if unknown."""
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,8 @@ class Account(BaseModel):
     """The version and time of the last point that left for each step/task."""
     unconfirmed: set[str] = set()
     """Those of them that the tracker may not have."""
-    weights: dict[int, str | None] = {}
-    """The digest of the weights behind each of those steps."""
+    weights: dict[int, str] = {}
+    """`Training.weights` of each of those steps, at that time."""
     described: str = ""
     """A digest of the labels, arguments and summary that the tracker has; empty at first."""
     attempts: int = 0
@@ -58,10 +58,13 @@ class Account(BaseModel):
         """Whether it holds an earlier training. One step that was saved again is no sign."""
         if not training.superseded.isdisjoint(self.weights):
             return True
-        kept = self.weights.keys() & training.weights.keys()
-        if any(training.weights[step] in (None, self.weights[step]) for step in kept):
+        sent = self.weights.keys() - {0}  # two trainings may start from the same weights
+        pairs = [
+            (self.weights[step], training.weights[step]) for step in sent & training.weights.keys()
+        ]
+        if any(then == now or not (then and now) for then, now in pairs):
             return False
-        return len(self.weights) > 1 or len(kept) < len(self.weights)
+        return len(sent) > 1 or len(pairs) < len(sent)
 
 
 class Page(BaseModel):

@@ -9,9 +9,11 @@ from pydantic import AfterValidator
 from ckpteval.controller.trackers.base import Training
 from ckpteval.core.digest import digest
 
-# A password may hold any character, and an @ after "?name=" is part of the query.
+# A password may hold any character, and so may the query. The address is what lies between them.
 _URI = re.compile(
-    r"(?P<scheme>[^:/]*://)((?P<user>(?:(?!\?\w+=).)*)@)?(?P<place>[^?]*)(\?(?P<query>.*))?", re.S
+    r"(?P<scheme>[^:/]*://)((?P<user>.*?)@)??"
+    r"(?P<place>(\[[\w:]*\]|[^:/?@]*)(:\d+)?(/[^?@]*)?)(\?(?P<query>.*))?",
+    re.DOTALL,
 )
 
 
@@ -56,7 +58,7 @@ def run_id(training: Training) -> str:
 
 def without_credentials(uri: str) -> str:
     parts = _URI.fullmatch(uri)
-    return f"{parts['scheme']}{parts['place']}" if parts else uri
+    return f"{parts['scheme']}{parts['place']}" if parts else uri.rpartition("@")[2]
 
 
 def credentials_in(uri: str) -> list[str]:

@@ -87,7 +87,7 @@ def _trainings(config: Config, statuses: list[CheckpointStatus]) -> list[Trainin
         run = own[0].run
         if not run.is_reference and (points := [point for s in own for point in _points(s)]):
             folder, best = os.path.realpath(run.history.run_dir), _best(config, own)
-            weights = {step: each.version.digest for step, each in run.history.steps.items()}
+            weights = {step: each.version.sketch for step, each in run.history.steps.items()}
             trainings.append(
                 Training(name, folder, run.arguments, points, best, set(run.superseded), weights)
             )
