@@ -80,7 +80,7 @@ def test_a_new_run_from_a_checkpoints_weights():
         ({"folder": "runs/b", "resume": "runs/a/checkpoint-4"}, "not a checkpoint of.*init_from"),
         ({"resume": "runs/a/checkpoint-2"}, "not the last.*move the later ones"),
         ({"resume": "runs/a/checkpoint-7"}, "does not exist"),
-        ({"resume": True, "width": 5}, "of another shape: body.0.bias"),
+        ({"resume": True, "width": 5}, r"7 wrongly shaped keys \(body.0.bias"),
         ({"resume": True, "args": {"lr": 2, "steps": 9}}, "lr was 1 and is 2\n.*may_change"),
     ],
 )

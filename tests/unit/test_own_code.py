@@ -155,7 +155,7 @@ def test_a_command_is_given_its_fields_and_reruns_with_its_source(project, capfd
 @pytest.mark.parametrize(
     ("script", "cause"),
     [
-        ("echo first >&2; echo last; exit 4", "sh exited with status 4 last"),
+        ("echo first >&2; echo last; exit 4", "sh exited with status 4; last"),
         ("true", "wrote nothing to {{ metrics_file }}"),
         ('echo nonsense > "$0"', "is not JSON"),
         ('echo \'{"a": NaN}\' > "$0"', "NaN"),
