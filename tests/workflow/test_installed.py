@@ -72,6 +72,16 @@ def test_the_workflow_as_the_documented_module(project):
     assert project.new_calls() == [1, 2]
 
 
+@pytest.mark.parametrize("limit", [[], ["--max-jobs-per-timespan", "50/1s"]])
+def test_a_local_run_limits_its_submissions_only_on_request(project, limit):
+    project.save(1)
+    project.configure(checkpoints="runs", tasks={"probe": probe_task()})
+    handler = 'onsuccess:\n    print("limited:", workflow.scheduler.job_rate_limiter is not None)\n'
+    project.write("own.smk", f'include: "{ROOT}/workflow/Snakefile"\n{handler}')
+    said = project.command("snakemake", "--cores", "1", "-s", "own.smk", *limit, "all").stdout
+    assert f"limited: {bool(limit)}" in said
+
+
 @pytest.mark.slurm
 @pytest.mark.slow
 def test_inits_project_on_slurm(cluster):

@@ -1,5 +1,7 @@
 """What the rules of a job need. Cluster jobs parse the Snakefile again, so this stays light."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Callable, Collection
@@ -91,6 +93,12 @@ class Jobs:
         # which then fail to start.
         if hasattr(workflow.executor_settings, "delete_logfiles_older_than"):
             workflow.executor_settings.delete_logfiles_older_than = 0
+        # Snakemake's exit waits a second for the timer of its default limit on submissions,
+        # and then for a collection that frees nothing of use.
+        limit = workflow.scheduling_settings.max_jobs_per_timespan
+        if workflow.local_exec and limit and (limit.max_jobs, limit.timespan) == (100, 1):
+            workflow.scheduling_settings.max_jobs_per_timespan = None
+        atexit.register(gc.freeze)
         handlers: dict[str, Callable[[], None]] = {
             "_onstart": self.start,
             "_onsuccess": partial(self.finish, jobs_failed=False),
