@@ -4,6 +4,7 @@ The exit status is 1 if the two disagree on a score.
 """
 
 import argparse
+import compileall
 import json
 import shutil
 import statistics
@@ -242,6 +243,8 @@ def main():
     if not (options.data / "arc_easy/test.jsonl").exists():
         parser.error(f"{options.data} has no arc_easy/test.jsonl; see docs/performance.md")
     print(describe_machine(), f"and {torch.cuda.get_device_name()}" if DEVICE == "cuda" else "")
+    # pip has compiled the peer as it installed it, but does not compile a checkout.
+    compileall.compile_dir(HERE.parent / "workflow/ckpteval", quiet=1)
     with tempfile.TemporaryDirectory(prefix="ckpteval-bench-") as folder:
         bench = Bench(options, Path(folder))
         for case in options.cases:
