@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from ckpteval.core.errors import UserError
 from ckpteval.tasks.requests import Continuation, Decoding, Document
-from ckpteval.worker.engine import attention
+from ckpteval.worker.engine import attention, kernels
 from ckpteval.worker.engine.budget import Budget
 from ckpteval.worker.engine.encoding import Encoder
 from ckpteval.worker.engine.forest import Forest
@@ -114,6 +114,27 @@ def generate_alone(model, prompt, decoding):
     return functools.reduce(lambda text, stop: text.split(stop)[0], decoding.stop, text)
 
 
+def paths(findings):
+    return {path for path, _ in findings}
+
+
+def long_documents(seed):
+    """Each fills more than one window."""
+    letters = np.random.default_rng(seed).choice(list("qxzjkvw"), (2, 150))
+    return [Document("".join(row)) for row in letters]
+
+
+def assert_windows_right(engine, documents, tolerance=2e-5):
+    for document, got in zip(documents, engine.score(documents, WINDOW), strict=True):
+        ids, expected = [0, *TOKENIZER.encode(document.text)], 0
+        for first in range(1, len(ids), WINDOW):
+            window = ids[: first + WINDOW][-WINDOW - 1 :]
+            rows = logprobs_alone(engine.model.module, window[:-1])
+            scored = len(ids[first : first + WINDOW])
+            expected += rows[range(WINDOW), window[1:]][-scored:].sum().item()
+        assert got.logprob == pytest.approx(expected, rel=tolerance)
+
+
 def assert_scores_right(engine, batch, tolerance=2e-4):
     for request, got in zip(batch, engine.score(batch, WINDOW), strict=True):
         logprob, greedy = score_alone(engine.model.module, request)
@@ -128,7 +149,19 @@ def test_scores_equal_plain_passes(kind, batch, tokens):
     engine = engine_for(model_of(kind), tokens)
     assert_scores_right(engine, batch)
     if kind != "phi3":  # which may take the fast path while its sequences are short
-        assert bool(engine.trust.refused) == (kind in FALLING_BACK)
+        assert paths(engine.trust.refused) <= ({"prefix trees"} if kind in FALLING_BACK else set())
+        assert kind in FAST or "prefix trees" not in paths(engine.trust.matched)
+        assert kind in FALLING_BACK or engine.trust.matched
+
+
+@pytest.mark.parametrize("kind", FAST | FALLING_BACK)
+@settings(max_examples=4)
+@given(seed=st.integers(0, 99), tokens=st.sampled_from([WINDOW, 1024]))
+def test_windows_that_share_nothing_run_as_whole_rows(kind, seed, tokens):
+    engine, documents = engine_for(model_of(kind), tokens), long_documents(seed)
+    assert_windows_right(engine, documents)
+    if kind != "phi3":  # whose scores for the start of a row depend on the row's length
+        assert paths(engine.trust.matched) == {"whole rows"}
 
 
 @pytest.mark.parametrize("kind", [kind for kind in FAST | FALLING_BACK if kind != "phi3"])
@@ -171,6 +204,53 @@ def test_a_fast_path_that_is_wrong_is_caught(monkeypatch, caplog):
         texts = [each.text for each in engine.generate(PROMPTS, decoding, WINDOW)]
     assert texts == [generate_alone(model_of("mistral"), prompt, decoding) for prompt in PROMPTS]
     assert caplog.text.count("differs from a plain forward pass") == 2
+
+
+def test_a_wrong_stand_in_is_caught_on_every_path(monkeypatch, caplog):
+    monkeypatch.setattr(kernels, "_normalised", lambda norm, hidden: hidden)
+    engine, decoding = engine_for(model_of("llama")), Decoding(5)
+    assert_windows_right(engine, long_documents(0))
+    texts = [each.text for each in engine.generate(PROMPTS, decoding, WINDOW)]
+    assert texts == [generate_alone(model_of("llama"), prompt, decoding) for prompt in PROMPTS]
+    assert not engine.trust.matched
+    assert caplog.text.count("differs from a plain forward pass") == 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "replaced"),
+    [
+        ("llama", {"Linear", "LlamaMLP", "LlamaRMSNorm"}),
+        ("mistral", {"Linear", "MistralMLP", "MistralRMSNorm"}),
+        ("gemma2", {"Linear"}),  # its norm adds one to the weight, and its gate is a GELU
+    ],
+)
+@torch.no_grad()
+def test_stand_ins_replace_only_layers_that_they_equal(kind, replaced):
+    model = tiny_model(kind, **FAST[kind])
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            weight.normal_(1, 0.3)
+    ids = TOKENIZER.encode(SENTENCES[0])
+    expected = logprobs_alone(model, ids)
+    with kernels.tuned(LanguageModel(model)):
+        assert {type(p).__name__ for p in model.modules() if "forward" in vars(p)} == replaced
+        torch.testing.assert_close(logprobs_alone(model, ids), expected, atol=1e-4, rtol=0)
+    assert not any("forward" in vars(part) for part in model.modules())
+
+
+def test_a_row_whose_logits_do_not_fit_is_divided():
+    model = tiny_model("granite", **FAST["granite"])  # it scales its logits, so they exist whole
+
+    def fail_if_large(_, __, logits):
+        if logits.shape[1] > 50:
+            raise torch.OutOfMemoryError("injected")
+
+    engine, documents = engine_for(model), long_documents(0)
+    with model.lm_head.register_forward_hook(fail_if_large):
+        got = [each.logprob for each in engine.score(documents, WINDOW)]
+    plain = engine_for(model, trust=False).score(documents, WINDOW)
+    assert got == pytest.approx([each.logprob for each in plain], rel=1e-5)
+    assert paths(engine.trust.matched) == {"prefix trees"}
 
 
 @pytest.mark.parametrize("trust", [True, False])
@@ -260,6 +340,7 @@ def test_on_a_gpu(kind):
     model, decoding = tiny_model(kind, **FAST[kind]).cuda(), Decoding(7, stop=("e",))
     engine = engine_for(model, tokens=None)
     assert_scores_right(engine, BATCH, tolerance=2e-3)
+    assert_windows_right(engine, long_documents(0), tolerance=2e-4)
     texts = [each.text for each in engine.generate(PROMPTS, decoding, WINDOW)]
     assert texts == [generate_alone(model, prompt, decoding) for prompt in PROMPTS]
     assert not engine.trust.refused

@@ -33,6 +33,7 @@ class Checkpoint:
         self._run_args = pack.arguments.get(member.inputs.get("run_args", ABSENT), {})
         self._dtype = member.inputs.get("dtype") or store.fixed_dtype(member.run)
         self._model: Any = None
+        self._engine: Engine | None = None
         self._model_error: UserError | None = None
         self._reads: set[str] = set()
         self._model_exposed = self._files_exposed = False
@@ -67,7 +68,7 @@ class Checkpoint:
 
     def close(self) -> None:
         if self._model is not None:
-            self._model = None
+            self._model = self._engine = None
             self._runtime.free_memory()
 
     # What tasks call
@@ -77,7 +78,9 @@ class Checkpoint:
         self._reads |= {"tokenizer", "chat_template"} if chat else {"tokenizer"}
         from ckpteval.worker import engines
 
-        return engines.language(self._loader, model, self.progress)
+        if self._engine is None:  # kept, with what it has prepared, while `progress` changes
+            self._engine = engines.language(self._loader, model, lambda s: self.progress(s))
+        return self._engine
 
     def classifier(self) -> Classifier:
         model = self._shared_model()

@@ -1,12 +1,9 @@
 """Generating from a forest of prompts: the cache is allocated once, and rows leave early."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from ckpteval.worker.engine.attention import Layer, additive, attend, attending, weights_of
 from ckpteval.worker.engine.budget import Budget
@@ -27,11 +24,13 @@ def generate(
     writer: Writer,
     budget: Budget,
     progress: Progress,
+    *,
+    head: Head,
 ) -> None:
     # A prompt's last token is the first step of decoding, so the forest needs no output layer.
     forest = Forest([prompt[:-1] for prompt in prompts], [min(1, len(p) - 1) for p in prompts])
     leaves = [int(tail[0]) if len(tail) else -1 for tail in forest.tails]
-    head, walk = budget.attempt(Head, model), Walk()
+    walk = Walk()
     longest = max(map(len, prompts)) + writer.decoding.max_new_tokens
 
     def next_batch() -> None:
@@ -63,17 +62,16 @@ def _decode(
     model: LanguageModel, cache: "_RowCache", rows: list[int], tokens: torch.Tensor, writer: Writer
 ) -> None:
     writer.begin(rows)
-    with _tuned_for_few_rows(model):
-        while rows:
-            with attending(model, cache):
-                output = model.module(
-                    input_ids=tokens[:, None], position_ids=cache.step(), use_cache=False
-                )
-            tokens = writer.extend(rows, output.logits[:, 0]).to(model.device)
-            going_on = [place for place, row in enumerate(rows) if row not in writer.finished]
-            if len(going_on) < len(rows):
-                places = cache.keep(going_on)
-                rows, tokens = [rows[place] for place in places], tokens[model.tensor(places)]
+    while rows:
+        with attending(model, cache):
+            output = model.module(
+                input_ids=tokens[:, None], position_ids=cache.step(), use_cache=False
+            )
+        tokens = writer.extend(rows, output.logits[:, 0]).to(model.device)
+        going_on = [place for place, row in enumerate(rows) if row not in writer.finished]
+        if len(going_on) < len(rows):
+            places = cache.keep(going_on)
+            rows, tokens = [rows[place] for place in places], tokens[model.tensor(places)]
 
 
 class _RowCache:
@@ -172,28 +170,3 @@ def _for_all_rows(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     rows, heads, groups, _ = left.shape
     product = left.transpose(0, 1).reshape(heads, rows * groups, -1) @ right
     return product.view(heads, rows, groups, -1).transpose(0, 1)
-
-
-@contextmanager
-def _tuned_for_few_rows(model: LanguageModel) -> Iterator[None]:
-    """With a few rows, the CPU's BLAS computes `W @ x.T` twice as fast as `x @ W.T`."""
-    layers = [
-        part
-        for part in model.module.modules()
-        if type(part) is torch.nn.Linear and part.weight.is_cpu and "forward" not in vars(part)
-    ]
-    for layer in layers:
-        vars(layer)["forward"] = partial(_linear, layer.weight, layer.bias)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del vars(layer)["forward"]
-
-
-def _linear(weight: torch.Tensor, bias: torch.Tensor | None, inputs: torch.Tensor) -> torch.Tensor:
-    rows = inputs.reshape(-1, inputs.shape[-1])
-    if not 4 <= len(rows) <= 48:
-        return F.linear(inputs, weight, bias)
-    product = weight @ rows.T if bias is None else torch.addmm(bias[:, None], weight, rows.T)
-    return product.T.contiguous().view(*inputs.shape[:-1], -1)

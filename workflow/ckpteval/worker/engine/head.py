@@ -28,30 +28,25 @@ class Head:
             raise Unsupported("it has no separate output layer")
         self._is_linear = type(self._layer) is torch.nn.Linear and self._logits_are_final()
 
-    def body(
-        self, tokens: torch.Tensor, positions: torch.Tensor, wanted: torch.Tensor
-    ) -> torch.Tensor:
-        """Run all these tokens, and return the output layer's input for those wanted."""
+    def body(self, wanted: torch.Tensor, **inputs: torch.Tensor) -> torch.Tensor:
+        """The output layer's input at the wanted places, which are counted through all rows."""
         reached = []
 
-        def stop(_: Any, inputs: tuple[torch.Tensor]) -> None:
-            reached.append(inputs[0][0, wanted.to(inputs[0].device)])
+        def stop(_: Any, hidden: tuple[torch.Tensor]) -> None:
+            if hidden[0].shape[:-1] != inputs["input_ids"].shape:
+                raise Unsupported("its output layer does not take a vector for each token")
+            reached.append(hidden[0].flatten(0, 1)[wanted.to(hidden[0].device)])
             raise _ReachedHead
 
-        with (
-            self._layer.register_forward_pre_hook(stop),
-            self._last_block_only_for(wanted, len(tokens)),
-        ):
+        with self._layer.register_forward_pre_hook(stop):
             try:
-                self._model.module(
-                    input_ids=tokens[None], position_ids=positions[None], use_cache=False
-                )
+                self._model.module(**inputs, use_cache=False)
             except _ReachedHead:
                 return reached[0]
         raise Unsupported("it does not call its output layer")
 
     @contextmanager
-    def _last_block_only_for(self, wanted: torch.Tensor, length: int) -> Iterator[None]:
+    def last_block_only_for(self, wanted: torch.Tensor, length: int) -> Iterator[None]:
         """Nothing attends to the output of the last feed-forward block, so it can skip tokens."""
         block = self._model.last_feed_forward
         if block is None or not 0 < len(wanted) < 0.9 * length:

@@ -9,6 +9,7 @@ import torch
 from transformers import GenerationConfig
 
 from ckpteval.worker.engine.budget import Budget
+from ckpteval.worker.engine.head import Head
 from ckpteval.worker.engine.model import LanguageModel, widened
 from ckpteval.worker.engine.spans import Span, Tokens, TokenScores
 from ckpteval.worker.engine.writing import Writer
@@ -17,9 +18,16 @@ Progress = Callable[[float], None]
 
 
 def score(
-    model: LanguageModel, spans: Sequence[Span], budget: Budget, progress: Progress
+    model: LanguageModel,
+    spans: Sequence[Span],
+    budget: Budget,
+    progress: Progress,
+    head: Head | None = None,
 ) -> TokenScores:
-    """Batches of like length, padded on the right, where a causal model cannot see it."""
+    """Batches of like length, padded on the right, where a causal model cannot see it.
+
+    With a `head` it is a fast path, in which the model still attends by itself.
+    """
     scores = TokenScores(spans)
     order = sorted(range(len(spans)), key=lambda i: -len(spans[i].tokens))
 
@@ -28,7 +36,7 @@ def score(
         batch = order[start : start + max(1, budget.tokens // width)]
         if model.depends_on_neighbours(width):
             batch = [i for i in batch if len(spans[i].inputs) == width]
-        logprobs, greedy = _score_batch(model, [spans[i] for i in batch], width)
+        logprobs, greedy = _score_batch(model, [spans[i] for i in batch], width, head)
         places = np.r_[tuple(scores.of(i) for i in batch)]
         scores.logprobs[places], scores.greedy[places] = logprobs, greedy
         return start + len(batch)
@@ -40,20 +48,27 @@ def score(
     return scores
 
 
-def _score_batch(model: LanguageModel, spans: list[Span], width: int) -> tuple[Any, Any]:
+def _score_batch(
+    model: LanguageModel, spans: list[Span], width: int, head: Head | None
+) -> tuple[Any, Any]:
     ids = np.zeros((len(spans), width), np.int64)
     for row, span in enumerate(spans):
         ids[row, : len(span.inputs)] = span.inputs
     rows = np.repeat(np.arange(len(spans)), [span.scored for span in spans])
     # Counted from the end, since the model may be asked for only its last logits.
     columns = np.concatenate([np.arange(-s.scored, 0) + len(s.inputs) - width for s in spans])
+    targets = np.concatenate([span.targets for span in spans]).astype(np.int64)
+    if head:
+        hidden = head.body(model.tensor((rows + 1) * width + columns), input_ids=model.tensor(ids))
+        scored, greedy = head.score(hidden, np.arange(len(rows)), targets).cpu().numpy()
+        return scored, greedy > 0
     options = {"logits_to_keep": -int(columns.min()), "use_cache": False}
     accepted = {name: value for name, value in options.items() if model.accepts(name)}
     logits = model.module(input_ids=model.tensor(ids), **accepted).logits
     logits = widened(logits[torch.as_tensor(rows), torch.as_tensor(columns)])
-    targets = model.tensor(np.concatenate([span.targets for span in spans])).to(logits.device)
-    logprobs = logits.log_softmax(1).gather(1, targets[:, None])[:, 0]
-    return logprobs.cpu().numpy(), (logits.argmax(1) == targets).cpu().numpy()
+    wanted = model.tensor(targets).to(logits.device)
+    logprobs = logits.log_softmax(1).gather(1, wanted[:, None])[:, 0]
+    return logprobs.cpu().numpy(), (logits.argmax(1) == wanted).cpu().numpy()
 
 
 def generate(

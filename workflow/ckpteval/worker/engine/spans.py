@@ -16,6 +16,10 @@ class Span(NamedTuple):
     scored: int
 
     @property
+    def context(self) -> int:
+        return len(self.tokens) - self.scored
+
+    @property
     def inputs(self) -> Tokens:
         return self.tokens[:-1]
 

@@ -46,16 +46,22 @@ def advance(
     """
     attention = _TreeAttention(model, forest, walk, stop, keep_for)
     new = slice(walk.done, stop)
-    inputs = (forest.tokens[new], forest.positions[new], wanted - walk.done)
-    with attending(model, attention):
-        hidden = head.body(*map(model.tensor, inputs))
+    inputs = (forest.tokens[None, new], forest.positions[None, new], wanted - walk.done)
+    tokens, positions, places = map(model.tensor, inputs)
+    with attending(model, attention), head.last_block_only_for(places, stop - walk.done):
+        hidden = head.body(places, input_ids=tokens, position_ids=positions)
     return Walk(stop, attention.kept, attention.cache), hidden
 
 
 def score(
-    model: LanguageModel, spans: Sequence[Span], forest: Forest, budget: Budget, progress: Progress
+    model: LanguageModel,
+    head: Head,
+    spans: Sequence[Span],
+    forest: Forest,
+    budget: Budget,
+    progress: Progress,
 ) -> TokenScores:
-    head, scores = budget.attempt(Head, model), TokenScores(spans)
+    scores = TokenScores(spans)
     nodes = np.concatenate(forest.tails)
     by_node = np.argsort(nodes, kind="stable")
     nodes = nodes[by_node]
