@@ -149,9 +149,9 @@ def test_scores_equal_plain_passes(kind, batch, tokens):
     engine = engine_for(model_of(kind), tokens)
     assert_scores_right(engine, batch)
     if kind != "phi3":  # which may take the fast path while its sequences are short
-        assert paths(engine.trust.refused) <= ({"prefix trees"} if kind in FALLING_BACK else set())
-        assert kind in FAST or "prefix trees" not in paths(engine.trust.matched)
-        assert kind in FALLING_BACK or engine.trust.matched
+        by_rows = {"whole rows"}, set()
+        by_tree = (set(), {"prefix trees"}) if kind in FALLING_BACK else ({"prefix trees"}, set())
+        assert (paths(engine.trust.matched), paths(engine.trust.refused)) in (by_rows, by_tree)
 
 
 @pytest.mark.parametrize("kind", FAST | FALLING_BACK)
