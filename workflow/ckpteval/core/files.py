@@ -1,17 +1,50 @@
 """Writing files whole or not at all, and noticing when files change."""
 
+import contextlib
+import errno
 import os
+import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
 
 Stamp = tuple[int, int]
 """A file's size and its modification time in nanoseconds."""
 
+_STALE_PAUSES = (0, 0.01, 0.1, 0.5)
+
+
+def retry_stale(action: Callable[[], T]) -> T:
+    """Repeat an action while NFS says that another node has replaced or deleted its file.
+
+    The action must open the file by name, and then finds the new file or none. An error that
+    lasts is raised, since a broken mount must not pass for deleted files.
+    """
+    for pause in _STALE_PAUSES:
+        try:
+            return action()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+        time.sleep(pause)
+    return action()
+
+
+def refresh(folder: str | Path) -> None:
+    """Make NFS look again for the files that it remembers as missing from this folder.
+
+    A client remembers that for up to a minute, unless the folder is opened.
+    """
+    with contextlib.suppress(OSError):
+        os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+
 
 def stamp(path: str | Path) -> Stamp | None:
     try:
-        status = os.stat(path)
+        status = retry_stale(lambda: os.stat(path))
     except (FileNotFoundError, NotADirectoryError):
         return None
     return status.st_size, status.st_mtime_ns
@@ -58,10 +91,19 @@ def partial_path(path: Path) -> Path:
     return path.with_name(f".partial-{uuid.uuid4().hex}")
 
 
-def read_if_present(path: str | Path) -> bytes | None:
-    try:
+def read_whole(path: str | Path) -> bytes:
+    """The content of a file that another node may replace meanwhile."""
+
+    def read() -> bytes:
         with open(path, "rb") as file:
             return file.read()
+
+    return retry_stale(read)
+
+
+def read_if_present(path: str | Path) -> bytes | None:
+    try:
+        return read_whole(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
 
@@ -69,6 +111,7 @@ def read_if_present(path: str | Path) -> bytes | None:
 def names_in(folder: str | Path) -> list[str]:
     """The names in a folder that are not hidden; none if there is no such folder."""
     try:
-        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+        names = retry_stale(lambda: os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):
         return []
+    return sorted(name for name in names if not name.startswith("."))

@@ -9,7 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
-_UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+from ckpteval.core.files import retry_stale
+
+_ENOTSUPP = 524  # the kernel's internal code, which Cray's DVS passes on
+_UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, _ENOTSUPP)
 
 
 class Lock:
@@ -23,25 +26,36 @@ class Lock:
         """Take the lock, waiting up to `patience` seconds for its holder."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         deadline = time.monotonic() + patience
-        while True:
-            descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
-            # A holder deletes the file as it leaves, and a lock on a deleted file keeps no one out.
-            if _try_flock(descriptor, fcntl.LOCK_EX) and self._is_open_as(descriptor):
-                self._descriptor = descriptor
-                return True
-            os.close(descriptor)
+        while not retry_stale(self._take):
             if time.monotonic() >= deadline:
                 return False
             time.sleep(0.05)
+        return True
+
+    def _take(self) -> bool:
+        descriptor, taken = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666), False
+        try:
+            # A holder deletes the file as it leaves, and a lock on a deleted file keeps no one out.
+            taken = _try_flock(descriptor, fcntl.LOCK_EX) and self._is_open_as(descriptor)
+        finally:
+            if taken:
+                self._descriptor = descriptor
+            else:
+                os.close(descriptor)
+        return taken
 
     def announce(self, text: str) -> None:
+        # Where locks do not reach across nodes, another node may have deleted the file.
         if self._descriptor is not None:
-            os.ftruncate(self._descriptor, os.pwrite(self._descriptor, text.encode(), 0))
+            with _unless_stale():
+                os.ftruncate(self._descriptor, os.pwrite(self._descriptor, text.encode(), 0))
+                os.close(os.dup(self._descriptor))  # NFS sends writes to the server on a close
 
     def release(self) -> None:
         if self._descriptor is not None:
-            self.path.unlink(missing_ok=True)
-            os.close(self._descriptor)
+            retry_stale(lambda: self.path.unlink(missing_ok=True))
+            with _unless_stale():
+                os.close(self._descriptor)
             self._descriptor = None
 
     @contextmanager
@@ -57,9 +71,13 @@ class Lock:
 
     def holder(self) -> str | None:
         """What the holder last announced; None if nobody holds the lock. Writes nothing."""
-        try:
+
+        def read() -> str | None:
             with open(self.path, encoding="utf-8", errors="replace") as file:
                 return None if _try_flock(file.fileno(), fcntl.LOCK_SH) else file.read()
+
+        try:
+            return retry_stale(read)
         except FileNotFoundError:
             return None
 
@@ -75,6 +93,15 @@ class Lock:
 
     def __exit__(self, *_: object) -> None:
         self.release()
+
+
+@contextmanager
+def _unless_stale() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.ESTALE:
+            raise
 
 
 def _try_flock(descriptor: int, mode: int) -> bool:

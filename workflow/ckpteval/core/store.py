@@ -96,8 +96,8 @@ class Store:
         return self.results_dir(result.run, result.step) / self.result_link(result) / _RESULT
 
     def samples(self, result: Result) -> list[Row]:
-        with open(self.result_file(result).with_name(_SAMPLES), "rb") as lines:
-            return [json.loads(line) for line in lines]
+        lines = files.read_whole(self.result_file(result).with_name(_SAMPLES)).splitlines()
+        return [json.loads(line) for line in lines]
 
     def terms(self, result: Result) -> dict[str, list[list[float]]]:
         """`Metric.terms` of each metric that has them."""
@@ -126,7 +126,12 @@ class Store:
         if read_record(target, Result) is None:
             shutil.rmtree(target.parent, ignore_errors=True)  # a damaged one
             target.parent.parent.mkdir(parents=True, exist_ok=True)
-            os.rename(draft, target.parent)
+            try:
+                os.rename(draft, target.parent)
+            except OSError:  # a job on another node may have stored the same result just now
+                files.refresh(target.parent.parent)
+                if read_record(target, Result) is None:
+                    raise
         return target
 
     # Runs
@@ -164,6 +169,8 @@ class Store:
         """Fix the run's precision, unless another job was first."""
         if self.fixed_dtype(run) is None:
             with self._lock(f"dtype-{digest(run)}"):
+                files.refresh(self.output)
+                files.refresh(self.run_dir(run))
                 if self.fixed_dtype(run) is None:
                     files.write_atomically(self.dtype_file(run), dtype.encode())
 
@@ -256,6 +263,7 @@ class Store:
         return self.receipt_file(pack.id, needs_weights=pack.needs_weights)
 
     def receipt(self, pack: Pack) -> Receipt | None:
+        files.refresh(self.receipt_of(pack).parent)
         return read_record(self.receipt_of(pack), Receipt)
 
     def unfinished_jobs(self) -> list[str]:

@@ -18,6 +18,7 @@ _DEFAULTS = {
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # without it, cuBLAS is not deterministic
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "USE_HUB_KERNELS": "NO",  # transformers would download GPU kernels from the Hub, and run them
 }
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
