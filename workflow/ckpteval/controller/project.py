@@ -1,7 +1,7 @@
 """A valid config with its tasks prepared: all that can be checked before any job starts."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckpteval.controller.config.file import ConfigSource
@@ -22,6 +22,8 @@ class Project:
     examples: dict[str, list[Example]]
     stamps: dict[str, Stamp | None]
     """The files that all this was read from."""
+    warnings: list[str] = field(default_factory=list)
+    """What had to be assumed in reading them."""
 
     @classmethod
     def load(cls, source: ConfigSource, in_use: Store | None = None) -> "Project":

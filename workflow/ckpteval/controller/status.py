@@ -42,6 +42,8 @@ class CheckpointStatus:
     epoch: float | None
     path: str
     outcomes: dict[str, Outcome]
+    outdated: tuple[str, ...] = ()
+    """The keys of its stored results that a correction has outdated."""
 
     @property
     def label(self) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -14,6 +14,9 @@ from ckpteval.core.settings import ModelSettings, Resources
 
 FORMAT = 1
 """The version of the stored format. docs/results.md describes it."""
+
+REVISION = 1
+"""Raised by each release that corrects how results are computed. See controller/corrections.py."""
 
 ABSENT = "none"
 """In place of the digest of a part that a checkpoint does not have."""
@@ -87,10 +90,22 @@ class Result(Record):
     higher_is_better: dict[str, bool] = {}
     """The metrics' directions, where only running the task could tell them."""
     provenance: Provenance
+    revision: int = 0
+    """The `REVISION` of the release that computed it."""
+    replaces: str | None = None
+    """The key of a result for the same task and inputs that a correction has outdated."""
+    vocabulary: str | None = None
+    """A digest of the tokenizer as it was loaded, however its files were written."""
 
     @property
     def key(self) -> str:
-        return digest([self.task_key, self.inputs])[:20]
+        return digest([self.task_key, self.inputs, *filter(None, [self.replaces])])[:20]
+
+    def beside(self, outdated: Collection[str]) -> "Result":
+        """This result under a key that none of the outdated ones has, since they stay on disk."""
+        if self.key not in outdated:
+            return self
+        return self.model_copy(update={"replaces": self.key}).beside(outdated)
 
     def changed_inputs(self, inputs: Mapping[str, str]) -> list[str]:
         """Which of the things that this result read are different now."""
@@ -129,6 +144,8 @@ class PlannedTask(Record):
     settings: dict[str, Any]
     key: str
     outputs_key: str | None
+    earlier_key: str | None = None
+    """Its key before revision 1, if that left out a part of the rows."""
 
     @property
     def limits(self) -> str:
@@ -146,8 +163,12 @@ class PlannedTask(Record):
 
     def result_among(self, results: list[Result], inputs: Mapping[str, str]) -> Result | None:
         """The stored result that answers this task for these inputs."""
-        matches = (r for r in results if r.task_key == self.key and not r.changed_inputs(inputs))
+        matches = (r for r in results if self.has_key_of(r) and not r.changed_inputs(inputs))
         return next(matches, None)
+
+    def has_key_of(self, result: Result) -> bool:
+        is_earlier = result.revision == 0 and result.task_key == self.earlier_key
+        return is_earlier or result.task_key == self.key
 
     def outputs_among(self, results: list[Result], inputs: Mapping[str, str]) -> Result | None:
         """A stored result whose outputs this task can score without the model."""
@@ -200,6 +221,8 @@ class Member(Record):
     tasks: list[str]
     hash_for: list[str] = []
     """Tasks that are not to run, but whose stored results wait for the weights' hash."""
+    outdated: list[str] = []
+    """The keys of its stored results that a correction has outdated."""
 
     def location(self) -> Location:
         """The first that is as it was planned; or else the original, whose changes tell why."""

@@ -54,11 +54,15 @@ class Decoding(NamedTuple):
     top_p: float = 1.0
     top_k: int | None = None
     seed: int = 0
+    as_harness: bool = False
+    """Keep the text of an end token that is not marked special, as lm-evaluation-harness does."""
 
 
 class Generated(NamedTuple):
     text: str
     truncated: bool
+    ended_by: str = ""
+    """One of "stop", "end_token" and "length"."""
 
 
 class Engine(Protocol):

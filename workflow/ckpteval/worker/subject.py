@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ckpteval.core.digest import digest
 from ckpteval.core.errors import InputsChanged, UserError
 from ckpteval.core.files import changed_files
 from ckpteval.core.records import ABSENT, Member, Pack
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from ckpteval.worker.models.base import Loader
 
 _OF_A_MODEL = frozenset({"dtype", "weight_names", "adapter", "base_weights", "model_code"})
+_SAMPLE_TEXT = "The naïve CAFÉ's 12345 tokens,\n\n  spaced\tout: 你好"
 
 
 class Checkpoint:
@@ -36,6 +38,7 @@ class Checkpoint:
         self._engine: Engine | None = None
         self._model_error: UserError | None = None
         self._reads: set[str] = set()
+        self._tokenizer: Any = None
         self._model_exposed = self._files_exposed = False
 
     def inputs(self) -> dict[str, str]:
@@ -51,6 +54,17 @@ class Checkpoint:
         return {
             name: inputs.get(name, ABSENT) for name in sorted({"weights", "config", *self._reads})
         }
+
+    def vocabulary(self) -> str | None:
+        """`Result.vocabulary`, if the current task was given the tokenizer."""
+        tokenizer = self._tokenizer
+        if "tokenizer" not in self._reads or not hasattr(tokenizer, "get_vocab"):
+            return None
+        return self._runtime.keep(
+            "vocabulary",
+            tokenizer,
+            lambda: digest([tokenizer.get_vocab(), tokenizer.encode(_SAMPLE_TEXT)]),
+        )
 
     def changed(self) -> str | None:
         for path, now in changed_files(self.location.stamps).items():
@@ -80,6 +94,7 @@ class Checkpoint:
 
         if self._engine is None:  # kept, with what it has prepared, while `progress` changes
             self._engine = engines.language(self._loader, model, lambda s: self.progress(s))
+            self._tokenizer = self._loader.tokenizer()
         return self._engine
 
     def classifier(self) -> Classifier:
@@ -110,7 +125,8 @@ class Checkpoint:
 
     def tokenizer(self) -> Any:
         self._reads |= {"tokenizer", "chat_template"}
-        return copy.deepcopy(self._loader.tokenizer())
+        self._tokenizer = self._loader.tokenizer()
+        return copy.deepcopy(self._tokenizer)
 
     def state_dict(self) -> dict[str, Any]:
         self._reads.add("weight_names")

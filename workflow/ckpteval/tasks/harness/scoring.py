@@ -112,7 +112,8 @@ def _decoding(given: dict[str, Any]) -> Decoding:
     options = dict(normalize_gen_kwargs(given))
     sampled, temperature = options.pop("do_sample"), options.pop("temperature", 1.0)
     top_p, top_k = options.pop("top_p", 1.0), options.pop("top_k", 50)  # transformers' default
-    decoding = Decoding(options.pop("max_gen_toks"), tuple(filter(None, options.pop("until"))))
+    stop = tuple(filter(None, options.pop("until")))
+    decoding = Decoding(options.pop("max_gen_toks"), stop, as_harness=True)
     for name, value in options.items():
         if value is not None and _NO_EFFECT.get(name) != value:
             raise UserError(f"the task asks for {name}={value!r}, which ckpteval's decoding lacks")

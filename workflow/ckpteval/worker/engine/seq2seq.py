@@ -68,7 +68,7 @@ class Seq2SeqEngine:
         fitted = [np.array(tokens[-window:], np.int32) for tokens in whole]
         writer = Writer(self.encoder.tokenizer, decoding, self.model.end_tokens)
         plain.generate(self.model, fitted, writer, self.budget, self.progress, padded=True)
-        return [Generated(writer.text(row), len(each) > window) for row, each in enumerate(whole)]
+        return [writer.generated(row, truncated=len(t) > window) for row, t in enumerate(whole)]
 
     def _pair(self, request: Request) -> tuple[str, str]:
         if not isinstance(request, Continuation):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ckpteval.core.errors import UserError
-from ckpteval.tasks.requests import Decoding
+from ckpteval.tasks.requests import Decoding, Generated
 from ckpteval.worker.engine.model import widened
 
 
@@ -50,8 +50,19 @@ class Writer:
                     self.finished[row] = draft
         return chosen
 
+    def generated(self, row: int, *, truncated: bool) -> Generated:
+        tokens = self.finished[row].tokens
+        if self._has_stop(tokens):
+            ended_by = "stop"
+        else:
+            ended_by = "end_token" if tokens[-1] in self._end_tokens else "length"
+        return Generated(self.text(row), truncated, ended_by)
+
     def text(self, row: int) -> str:
-        text = str(self._tokenizer.decode(self.finished[row].tokens, skip_special_tokens=True))
+        tokens = self.finished[row].tokens
+        if tokens[-1] in self._end_tokens and not self.decoding.as_harness:
+            tokens = tokens[:-1]  # decoding would leave out only one that is marked special
+        text = str(self._tokenizer.decode(tokens, skip_special_tokens=True))
         for stop in filter(None, (*self.decoding.stop, self._tokenizer.eos_token)):
             text = text.partition(stop)[0]
         return text
