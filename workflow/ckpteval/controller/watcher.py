@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from types import FrameType
 
 from ckpteval.controller.config.file import ConfigSource
+from ckpteval.controller.notices import notices
 from ckpteval.controller.project import Project
 from ckpteval.controller.scheduling.dispatch import Dispatcher
 from ckpteval.controller.scheduling.waves import machine_for
@@ -33,6 +34,7 @@ class Watcher:
         self._publisher = Publisher()
         self._signal: int | None = None
         self._problem = self._config_problem = ""
+        self._warned: set[str] = set()
         self._last_busy = time.monotonic()
 
     def run(self) -> int:
@@ -42,8 +44,7 @@ class Watcher:
         self._store.stop_file().unlink(missing_ok=True)
         paths = (source.path for source in self._session.project.config.checkpoints)
         announce(f"Watching {some_of(paths)}")
-        for text in self._session.scan.warnings:
-            warn(text)
+        self._warn_once()
         with LiveView() as view:
             while True:
                 started, before = time.monotonic(), self._signs_of_news()
@@ -60,6 +61,7 @@ class Watcher:
             was_busy = jobs.has_fresh_work()
             jobs.reap()
             self._look()
+            self._warn_once()
             if self._signal is None:
                 jobs.review()
             if not self._is_stopping():
@@ -79,6 +81,13 @@ class Watcher:
             if str(error) != self._problem:
                 warn(f"{error}\n  trying again at every poll")
             self._problem = str(error)
+
+    def _warn_once(self) -> None:
+        session = self._session
+        for text in (*session.scan.warnings, *notices(session.scan, session.statuses)):
+            if text not in self._warned:
+                self._warned.add(text)
+                warn(text)
 
     def _look(self) -> None:
         """Under the config as it is now, if that can be used. A bad one is tried at each look."""

@@ -62,6 +62,10 @@ class Store:
     def report_file(self) -> Path:
         return self.output / "report.html"
 
+    def corrections_file(self) -> Path:
+        """Which earlier results the corrections change. It must outlive `.ckpteval`."""
+        return self.output / ".corrections.json"
+
     def tracker_dir(self) -> Path:
         """For the ledgers of what has been published, and the trackers' own files."""
         return self.work / "trackers"

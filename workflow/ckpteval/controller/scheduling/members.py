@@ -33,6 +33,7 @@ def member_for(hold: Hold, status: CheckpointStatus) -> Member:
         only_trainable=sighting.contents.only_trainable,
         tasks=[task for task, work in owed.items() if work != "hash"],
         hash_for=[task for task, work in owed.items() if work == "hash"],
+        outdated=list(status.outdated),
     )
 
 

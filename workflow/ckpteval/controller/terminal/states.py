@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ckpteval.controller.checkpoints.scan import Scan
+from ckpteval.controller.notices import notices
 from ckpteval.controller.status import CheckpointStatus, State, outcomes_in, tally
 from ckpteval.controller.terminal.console import new_table
 from ckpteval.controller.values import run_arguments
@@ -47,7 +48,7 @@ def runs_table(statuses: list[CheckpointStatus], most: int | None = None) -> Tab
 
 def print_problems(out: Console, scan: Scan, statuses: list[CheckpointStatus]) -> None:
     store = scan.project.store
-    for text in scan.warnings:
+    for text in (*scan.warnings, *notices(scan, statuses)):
         out.print(f"warning: {text}", style="yellow")
     _print_unknown_arguments(out, scan)
     for state in (State.INCOMPLETE, State.LOST, State.STALE, State.FAILED):
