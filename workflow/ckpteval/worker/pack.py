@@ -29,8 +29,9 @@ from ckpteval.core.records import (
 from ckpteval.core.store import Store
 from ckpteval.tasks import TASK_TYPES
 from ckpteval.tasks.base import Example, Scores, Task
+from ckpteval.worker.devices import JobError
 from ckpteval.worker.hasher import Hasher
-from ckpteval.worker.runtime import JobError, Runtime, is_job_error, library_versions
+from ckpteval.worker.runtime import Runtime, as_job_error, library_versions
 from ckpteval.worker.subject import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -150,8 +151,8 @@ class PackRunner:
             failure = None
         except BaseException as error:  # SystemExit from user code too
             self._cursor.take()
-            if is_job_error(error):
-                raise JobError(str(error)) from error
+            if job_error := as_job_error(error):
+                raise job_error from error
             change = checkpoint.changed() if self._pack.needs_weights else None
             if isinstance(error, InputsChanged) or change:
                 log.warning("%s: left for the next run: %s", planned.name, change or error)

@@ -17,6 +17,7 @@ import numpy as np
 
 import ckpteval
 from ckpteval.core.settings import Resources
+from ckpteval.worker.devices import JobError, choose_device, gpu_error, is_gpu_fault
 
 T = TypeVar("T")
 
@@ -26,13 +27,12 @@ _LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "lm_eval", "numpy",
 _KEPT_OF_EACH_KIND = 4
 
 
-class JobError(BaseException):
-    """The node or the installation is at fault, so no checkpoint must be blamed."""
-
-
-def is_job_error(error: BaseException) -> bool:
+def as_job_error(error: BaseException) -> JobError | None:
+    """The error as the job's own, if the node caused it and not the checkpoint or the task."""
+    if is_gpu_fault(error):
+        return gpu_error(error)
     disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-    return disk_full or isinstance(error, JobError)
+    return JobError(str(error)) if disk_full or isinstance(error, JobError) else None
 
 
 def library_versions() -> dict[str, str]:
@@ -97,19 +97,7 @@ class Runtime:
             import torch
 
             torch.manual_seed(0)
-            if not torch.cuda.is_available():
-                log.info(
-                    "no CUDA device found; using the CPU with %d threads", torch.get_num_threads()
-                )
-                return "cpu"
-            torch.backends.cudnn.benchmark = False
-            torch.backends.cudnn.deterministic = True
-            torch.backends.cudnn.allow_tf32 = False  # it would lower the precision unasked
-            torch.use_deterministic_algorithms(True, warn_only=True)
-            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-            torch.zeros(1, device="cuda:0")  # a faulty GPU shows here, before any checkpoint
-            log.info("using %d x %s", torch.cuda.device_count(), torch.cuda.get_device_name(0))
-            return "cuda:0"
+            return choose_device(self.resources)
 
     @cached_property
     def transformers(self) -> Any:

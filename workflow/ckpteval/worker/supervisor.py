@@ -19,8 +19,8 @@ from ckpteval.core.files import changed_files, write_atomically
 from ckpteval.core.records import MAX_DEATHS, Failure, Pack
 from ckpteval.core.store import Store
 from ckpteval.worker import environment
+from ckpteval.worker.devices import JobError
 from ckpteval.worker.pack import Cursor, PackRunner, Work, receipt_for
-from ckpteval.worker.runtime import JobError
 
 log = logging.getLogger(__name__)
 
