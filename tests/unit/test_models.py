@@ -250,7 +250,7 @@ def test_a_model_spread_over_two_gpus(project, folder, monkeypatch):
         "model.norm": 1,
         "lm_head": 1,
     }
-    monkeypatch.setattr("ckpteval.worker.models.huggingface._placement", lambda size: placement)
+    monkeypatch.setattr("ckpteval.worker.models.huggingface.device_map", lambda *_: placement)
     expected = reference_loss(save_model(folder))
     assert outcome(project) == pytest.approx(expected, rel=1e-4)
 

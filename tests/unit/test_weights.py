@@ -22,7 +22,7 @@ from ckpteval.core.errors import UserError
 from ckpteval.core.files import stamp
 from ckpteval.core.settings import ModelSettings
 from ckpteval.worker.weights.hashing import digest_weights
-from ckpteval.worker.weights.reading import read_tensors
+from ckpteval.worker.weights.reading import open_tensors, read_all
 from support.inprocess import evaluate
 from support.models import reference_loss, text_task, tiny_model, tiny_tokenizer
 from support.savers import optimizer_of
@@ -50,6 +50,10 @@ def outcome(project, content=None, **model):
     return project.values("t", "loss").get(1) or project.states("t", "reason")[1]
 
 
+def read_tensors(paths):
+    return read_all(open_tensors(paths, ModelSettings()))
+
+
 def loss_of(seed):
     return pytest.approx(reference_loss(tiny_model(seed=seed)))
 
@@ -67,7 +71,7 @@ def test_tensors_equal_torchs_own_reading(tmp_path, legacy):
     saved |= {"complex": flat * 1j} | ({} if legacy else {"fp8": flat.to(torch.float8_e4m3fn)})
     path = str(tmp_path / "x.pt")
     torch.save(saved, path, _use_new_zipfile_serialization=not legacy)
-    ours, theirs = read_tensors([path], ModelSettings(), copy=False), torch.load(path)
+    ours, theirs = read_tensors([path]), torch.load(path)
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
@@ -179,7 +183,7 @@ def test_a_legacy_file_that_does_not_list_a_storage(tmp_path):
     key = re.search(rb"\d{7,}", path.read_bytes())[0]
     path.write_bytes(path.read_bytes().replace(key, b"x" * len(key), 1))
     with pytest.raises(UserError, match="list of storages"):
-        read_tensors([str(path)], ModelSettings(), copy=True)
+        read_tensors([str(path)])
 
 
 def damaged(content, generator):
@@ -238,7 +242,7 @@ def test_damaged_files_give_clear_errors(tmp_path, kind, monkeypatch):
             found.to_json()
             paths = [str(tmp_path / name) for name in found.weights]
             digest_weights(paths)
-            read_tensors(paths, ModelSettings(), copy=True)
+            read_tensors(paths)
             endings["read"] += 1
         except (Incomplete, NotACheckpoint, UserError) as error:
             assert 10 < len(str(error)) < 600

@@ -1,19 +1,61 @@
 """The header of a safetensors file."""
 
 import json
+import math
 import os
 from typing import Any
 
 from ckpteval.formats.inert import Damaged
-from ckpteval.formats.torch_file import CutOff
+from ckpteval.formats.torch_file import CutOff, Extent, StoredTensor
 
 SUFFIXES = (".safetensors", ".sft")
 
 _LARGEST_HEADER = 100_000_000  # safetensors' own limit
+_DTYPES = {
+    **{f"F{bits}": (f"float{bits}", bits) for bits in (16, 32, 64)},
+    **{f"I{bits}": (f"int{bits}", bits) for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": (f"uint{bits}", bits) for bits in (8, 16, 32, 64)},
+    "BF16": ("bfloat16", 16),
+    "BOOL": ("bool", 8),
+    "C64": ("complex64", 64),
+    "F8_E4M3": ("float8_e4m3fn", 8),
+    "F8_E4M3FNUZ": ("float8_e4m3fnuz", 8),
+    "F8_E5M2": ("float8_e5m2", 8),
+    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 8),
+    "F8_E8M0": ("float8_e8m0fnu", 8),
+}
+"""torch's name for each, and its size in bits."""
 
 
 def read_metadata(path: str) -> dict[str, Any]:
     """The header's free text. Raises `CutOff` unless the file is as long as the header says."""
+    return _read_header(path)[0]
+
+
+def tensors_in_file(path: str) -> dict[str, StoredTensor]:
+    """Where each tensor lies, by its name. Raises `Damaged`."""
+    _, entries, origin = _read_header(path)
+    try:
+        return {name: _stored(path, origin, entry) for name, entry in entries.items()}
+    except (ValueError, LookupError, TypeError):
+        raise Damaged("its header cannot be read") from None
+
+
+def _stored(path: str, origin: int, entry: dict[str, Any]) -> StoredTensor:
+    if entry["dtype"] not in _DTYPES:
+        raise Damaged(f"it has tensors of the type {entry['dtype']!r:.20}, which is not supported")
+    (dtype, bits), shape = _DTYPES[entry["dtype"]], tuple(entry["shape"])
+    start, end = entry["data_offsets"]
+    are_sizes = all(type(number) is int and number >= 0 for number in (start, end, *shape))
+    if not are_sizes or end - start != math.prod(shape) * bits // 8:
+        raise ValueError("not a tensor's place")
+    extent = Extent(path, origin + start, end - start)
+    stride = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    return StoredTensor(lambda: extent, dtype, 0, shape, stride)
+
+
+def _read_header(path: str) -> tuple[dict[str, Any], dict[str, Any], int]:
+    """The free text, the tensors' entries, and where in the file their offsets start."""
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         length = int.from_bytes(file.read(8), "little")
@@ -29,4 +71,4 @@ def read_metadata(path: str) -> dict[str, Any]:
             raise Damaged("its header cannot be read") from None
     if size < 8 + length + end:
         raise CutOff("it ends within a tensor")
-    return metadata
+    return metadata, header, 8 + length

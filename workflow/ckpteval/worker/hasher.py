@@ -1,4 +1,4 @@
-"""Hashing weights in the background, which draws the next checkpoint into the page cache."""
+"""Hashing weights in the background, which also reads the next checkpoint into the page cache."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,12 +17,19 @@ class Hasher:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._pool = ThreadPoolExecutor(1)
+        self._reader = ThreadPoolExecutor(1)  # apart, since nothing waits for its work
         self._started: dict[str, Future[str]] = {}
 
     def start(self, member: Member) -> None:
         for stamp, files in _unhashed(member).values():
             if stamp not in self._started:
                 self._started[stamp] = self._pool.submit(self._hash, stamp, files)
+
+    def read_ahead(self, members: list[Member]) -> None:
+        """Read weights whose hash is known all the same, so that loading them later is quick."""
+        while members:
+            if "weights" in (member := members.pop()).inputs and member.tasks:
+                self._reader.submit(digest_weights, member.location().weights)
 
     def digests(self, member: Member) -> dict[str, str]:
         """The inputs that the member lacks until they are hashed."""

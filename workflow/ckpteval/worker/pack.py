@@ -10,13 +10,15 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 from ckpteval.core.errors import InputsChanged, Unsuited, UserError
+from ckpteval.core.files import read_whole
 from ckpteval.core.locks import Lock
 from ckpteval.core.records import (
+    REVISION,
     Base,
     Failure,
     Member,
@@ -96,6 +98,8 @@ class PackRunner:
             log.info(
                 "[%d/%d] %s@%s", len(members) - len(order), len(members), member.run, member.step
             )
+            following = [members[upcoming] for upcoming in order[:1]]
+            self._runtime.after_loading = partial(self._hasher.read_ahead, following)
             with self._store.checkpoint_lock(member.run, member.step) as lock:
                 checkpoint = Checkpoint(
                     member, self._pack, self._runtime, self._hasher, self._store
@@ -120,7 +124,7 @@ class PackRunner:
     def _load_task(self, name: str) -> tuple[Task, list[Example]]:
         planned = self._pack.tasks[name]
         task = TASK_TYPES[planned.settings["type"]].model_validate(planned.settings)
-        return task, json.loads(self._store.examples_file(planned.key).read_bytes())
+        return task, json.loads(read_whole(self._store.examples_file(planned.key)))
 
     def _failures(self, member: Member) -> dict[str, Failure]:
         failures = self._store.failures(member.run, member.step)
@@ -170,24 +174,31 @@ class PackRunner:
 
     def _compute(self, planned: PlannedTask, checkpoint: Checkpoint) -> None:
         member, started = checkpoint.member, time.monotonic() - self._runtime.setup_seconds
-        stored = self._store.results(member.run, member.step)
-        inputs = checkpoint.inputs()
+        results = self._store.results(member.run, member.step)
+        stored = [result for result in results if result.key not in member.outdated]
+        task, examples = self._task(planned.name)
+        # With no result to compare, the weights are hashed while torch is imported. Users' code
+        # waits, since it may succeed on a checkpoint that is then deleted.
+        waits_for_hash = stored or planned.name in member.hash_for or task.RUNS_USER_CODE
+        inputs = checkpoint.inputs() if waits_for_hash else {}
         if planned.name in member.hash_for or planned.result_among(stored, inputs):
             log.info("%s: nothing to compute", planned.name)
             return
-        task, examples = self._task(planned.name)
         with self._store.draft(self._pack.id) as draft:
             checkpoint.output_dir = draft / "files"
             if earlier := planned.outputs_among(stored, inputs):
                 scores = task.rescore(examples, self._store.samples(earlier))
                 read, device = earlier.inputs, earlier.provenance.device
+                vocabulary = earlier.vocabulary
             else:
                 with self._runtime.own_precision(planned.key):
                     scores = task.evaluate(examples, checkpoint)
                 read, device = checkpoint.inputs_read(), checkpoint.device_name()
+                vocabulary = checkpoint.vocabulary()
             seconds = time.monotonic() - self._runtime.setup_seconds - started
             result = self._result(planned, member, scores, read, device, seconds)
-            self._commit(draft, result, scores)
+            result = result.model_copy(update={"revision": REVISION, "vocabulary": vocabulary})
+            self._commit(draft, result.beside(member.outdated), scores)
         log.info("%s: %s (%.1f s)", planned.name, _brief(result), seconds)
 
     def _commit(self, draft: Path, result: Result, scores: Scores) -> None:

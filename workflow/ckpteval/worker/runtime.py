@@ -57,10 +57,13 @@ class Runtime:
     ) -> None:
         self.resources = resources
         self.setup_seconds = 0.0
+        self.after_loading: Callable[[], None] = lambda: None
+        """Called whenever a checkpoint's model has been loaded, and the disk is idle."""
         self._setting_up = setting_up
         self._precisions: dict[str, tuple[Any, str, bool]] = {}
         self._kept: dict[str, dict[Hashable, Any]] = {}
         self._resident: tuple[Hashable, Any] | None = None
+        self._reusable: tuple[Hashable, list[Any]] | None = None
 
     def keep(self, kind: str, key: Hashable, make: Callable[[], T]) -> T:
         """Something that checkpoints can share. Only the few most recent of a kind are kept."""
@@ -80,9 +83,21 @@ class Runtime:
         return model
 
     def evict_resident(self) -> None:
-        if self._resident is not None:
-            self._resident = None
+        """Free all that is kept of earlier models."""
+        if self._resident is not None or self._reusable is not None:
+            self._resident = self._reusable = None
             self.free_memory()
+
+    def offer_for_reuse(self, key: Hashable, weights: list[Any]) -> None:
+        """Keep a model's tensors, to be overwritten by the next model that has the same key."""
+        self._reusable = key, weights
+
+    def take_for_reuse(self, key: Hashable) -> list[Any]:
+        weights = []
+        if self._reusable and self._reusable[0] == key:
+            weights, self._reusable = self._reusable[1], None
+        self.evict_resident()
+        return weights
 
     def library(self, name: str) -> Any:
         """One whose import is slow, and whose failure is no checkpoint's fault."""

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import FrameType
 
 from ckpteval.core.errors import count
-from ckpteval.core.files import changed_files, write_atomically
+from ckpteval.core.files import changed_files, read_whole, write_atomically
 from ckpteval.core.records import MAX_DEATHS, Failure, Pack
 from ckpteval.core.store import Store
 from ckpteval.worker import environment
@@ -31,7 +31,7 @@ def supervise(plan_file: Path, minutes: float = math.inf) -> int:
     """Returns 0 once every result is stored or has failed. Anything else asks for a retry."""
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", stream=sys.stderr)
     logging.getLogger("ckpteval").setLevel(logging.INFO)
-    pack = Pack.model_validate_json(plan_file.read_bytes())
+    pack = Pack.model_validate_json(read_whole(plan_file))
     store = Store(pack.output)
     members = count(len(pack.members), "checkpoint")
     log.info("job %s on %s: %s", pack.id, socket.gethostname(), members)

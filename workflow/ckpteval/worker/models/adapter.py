@@ -16,7 +16,6 @@ from ckpteval.core.records import Base
 from ckpteval.worker.models.base import gist
 from ckpteval.worker.models.huggingface import HuggingFaceLoader
 from ckpteval.worker.weights.names import fitted, require_fit, unwrapped
-from ckpteval.worker.weights.reading import Tensors
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +91,9 @@ class AdapterLoader(HuggingFaceLoader):
         config.inference_mode = True
         return config
 
-    def _resident(self, adapter: Any, tensors: Tensors, dtype: str | None) -> _Resident:
+    def _resident(
+        self, adapter: Any, tensors: dict[str, torch.Tensor], dtype: str | None
+    ) -> _Resident:
         if not isinstance(self.member.base, Base):
             raise UserError(self.member.base or "the adapter has no base model")
         config = self.config()
@@ -104,7 +105,7 @@ class AdapterLoader(HuggingFaceLoader):
 
         def load() -> _Resident:
             log.info("loading the base model from %s", self.files.parts["config"])
-            saved = self.base_tensors(copy=self.runtime.device == "cpu")
+            saved = self.base_tensors()
             chosen = dtype or self.default_dtype(saved)
             # A base may have a head that this use of it leaves out.
             model, missing, _ = self.build(kind, config, unwrapped(saved), chosen)
@@ -114,7 +115,7 @@ class AdapterLoader(HuggingFaceLoader):
         return self.runtime.resident(key, load, lambda kept: dtype in (None, kept.dtype))
 
 
-def _borrowed(base: Any, tensors: Tensors) -> Any:
+def _borrowed(base: Any, tensors: dict[str, torch.Tensor]) -> Any:
     """New modules around the base's own tensors, so that nothing has to be undone afterwards."""
     overwritten = {
         n.removeprefix("base_model.model.").replace(".base_layer.", ".") for n in tensors
@@ -129,7 +130,7 @@ def _borrowed(base: Any, tensors: Tensors) -> Any:
     return copy.deepcopy(base, memo)
 
 
-def _resized(base: Any, tensors: Tensors) -> set[str]:
+def _resized(base: Any, tensors: dict[str, torch.Tensor]) -> set[str]:
     """Make room for the tokens that training added. Returns the weights that have grown."""
     try:
         embedding = base.get_input_embeddings()

@@ -12,7 +12,7 @@ from ckpteval.core.records import ABSENT, Base, Location, Member
 from ckpteval.core.settings import ModelSettings
 from ckpteval.worker.runtime import Runtime
 from ckpteval.worker.weights.names import renamed, unwrapped
-from ckpteval.worker.weights.reading import Tensors, main_dtype, read_tensors
+from ckpteval.worker.weights.reading import Tensors, main_dtype, open_tensors, read_all
 
 Preprocess = Callable[[Any], Any]
 """From a PIL image to the tensor that the model takes."""
@@ -38,20 +38,18 @@ class Loader(ABC):
         """The module that engines are to call."""
         return model
 
-    def tensors(self, *, copy: bool | None = None) -> Tensors:
-        """Moving to a GPU copies them anyway, and a large model need not fit in host memory."""
-        copy = self.runtime.device == "cpu" if copy is None else copy
+    def tensors(self) -> Tensors:
         settings = self.member.model
-        return renamed(read_tensors(self.files.weights, settings, copy=copy), settings.rename)
+        return renamed(open_tensors(self.files.weights, settings), settings.rename)
 
-    def state_dict(self) -> Tensors:
-        return unwrapped(self.tensors(copy=True))
+    def state_dict(self) -> dict[str, Any]:
+        return read_all(unwrapped(self.tensors()))
 
-    def base_tensors(self, *, copy: bool) -> Tensors:
+    def base_tensors(self) -> Tensors:
         if not isinstance(self.member.base, Base):
             raise UserError(self.member.base or "this checkpoint is no adapter")
         settings = ModelSettings(trust_pickle=self.member.model.trust_pickle)
-        return read_tensors(list(self.member.base.weights), settings, copy=copy)
+        return open_tensors(list(self.member.base.weights), settings)
 
     def default_dtype(self, tensors: Tensors) -> str:
         return "float32" if self.runtime.device == "cpu" else main_dtype(tensors)

@@ -10,6 +10,7 @@ import torch
 from ckpteval.core.errors import UserError
 from ckpteval.tasks.user_code import UserFunction
 from ckpteval.worker.models.base import Loader
+from ckpteval.worker.weights.lazy import LazyTensor
 from ckpteval.worker.weights.names import fitted, require_fit
 from ckpteval.worker.weights.reading import Tensors
 
@@ -29,7 +30,7 @@ class FactoryLoader(Loader):
             module = build(copy.deepcopy(self.run_args()))
         if not isinstance(module, torch.nn.Module):
             raise UserError(f"{reference} returned {module!r:.100}, which is no torch.nn.Module")
-        tensors = self.tensors(copy=False)  # loading copies them
+        tensors = self.tensors()
         dtype = dtype or self.default_dtype(tensors)
         if any(
             w.is_floating_point() and w.dtype != getattr(torch, dtype) for w in module.parameters()
@@ -57,9 +58,24 @@ def _load(module: torch.nn.Module, saved: Tensors, *, frozen_are_given: bool) ->
             if not torch.nn.parameter.is_lazy(own[name]) and tensors[name].shape != own[name].shape
         ],
     )
+    # Each is read into the module's own tensor. `load_state_dict` is there for the module's hooks.
+    loaded = {}
     for names in tied.values():
         first, *others = (name for name in names if name in tensors)
+        loaded[first] = _read_into(own[first], tensors[first])
         for other in others:
-            if not torch.equal(tensors[first], tensors[other]):
+            loaded[other] = loaded[first]
+            if not _are_equal(tensors[first], tensors[other]):
                 raise UserError(f"the model ties {first} to {other}, but the checkpoint's differ")
-    module.load_state_dict(tensors, strict=False)
+    module.load_state_dict(loaded, strict=False)
+
+
+def _read_into(weight: torch.Tensor, saved: LazyTensor) -> torch.Tensor:
+    if torch.nn.parameter.is_lazy(weight) or weight.is_meta or not weight.is_contiguous():
+        return saved.read()
+    saved.fill(values := weight.detach())
+    return values
+
+
+def _are_equal(first: LazyTensor, second: LazyTensor) -> bool:
+    return first.is_copy_of(second) or torch.equal(first.read(), second.read())

@@ -12,6 +12,7 @@ from ckpteval.core.errors import UserError
 from ckpteval.core.text import read_text
 from ckpteval.worker.models.base import Preprocess
 from ckpteval.worker.models.huggingface import HuggingFaceLoader
+from ckpteval.worker.weights.lazy import derived
 from ckpteval.worker.weights.names import renamed
 from ckpteval.worker.weights.reading import Tensors
 
@@ -65,10 +66,11 @@ class GraphcoreClipLoader(HuggingFaceLoader):
         mapped = {}
         for name, tensor in renamed(tensors, _NAMES).items():
             if ".in_proj_" in name:
-                for letter, third in zip("qkv", tensor.chunk(3), strict=True):
+                for index, letter in enumerate("qkv"):
+                    third = derived(lambda whole, index=index: whole.chunk(3)[index], tensor)
                     mapped[name.replace("in_proj_", f"{letter}_proj.")] = third
             else:
-                mapped[name] = tensor.T.contiguous() if "_projection." in name else tensor
+                mapped[name] = derived(torch.t, tensor) if "_projection." in name else tensor
         return mapped
 
     def tokenizer_path(self) -> str:

@@ -2,12 +2,15 @@
 
 import re
 from collections import defaultdict
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 
 from ckpteval.tasks.equations import END, VOCABULARY
 from ckpteval.worker.models.huggingface import HuggingFaceLoader
+from ckpteval.worker.weights.lazy import LazyTensor, derived
 from ckpteval.worker.weights.names import renamed
 from ckpteval.worker.weights.reading import Tensors
 
@@ -52,15 +55,16 @@ class GrokLoader(HuggingFaceLoader):
         )
 
     def mapped(self, tensors: Tensors) -> Tensors:
-        tensors, heads = renamed(tensors, _NAMES), defaultdict[str, dict[int, torch.Tensor]](dict)
+        tensors, heads = renamed(tensors, _NAMES), defaultdict[str, dict[int, LazyTensor]](dict)
         for name in list(tensors):
             if found := _HEAD.fullmatch(name):
                 heads[f"{found[1]}.{found[3]}_proj.weight"][int(found[2])] = tensors.pop(name)
         tensors |= {
-            name: torch.cat([each[i] for i in sorted(each)]) for name, each in heads.items()
+            name: derived(lambda *parts: torch.cat(parts), *(each[i] for i in sorted(each)))
+            for name, each in heads.items()
         }
         if _POSITIONS in tensors:  # OPT's first position is its third row
-            tensors[_POSITIONS] = torch.nn.functional.pad(tensors[_POSITIONS], (0, 0, 2, 0))
+            tensors[_POSITIONS] = derived(partial(F.pad, pad=(0, 0, 2, 0)), tensors[_POSITIONS])
         return tensors
 
     def load_tokenizer(self) -> Any:

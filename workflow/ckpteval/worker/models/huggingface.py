@@ -1,31 +1,38 @@
 """Any architecture that transformers has."""
 
+import copy
 import os
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Hashable
+from typing import Any, NamedTuple
 
 import torch
 
 from ckpteval.core.errors import UserError
 from ckpteval.worker.models.base import Loader
+from ckpteval.worker.models.placement import PendingWeight, SpareWeights, device_map, too_large
 from ckpteval.worker.weights.names import fitted, require_fit, unwrapped
 from ckpteval.worker.weights.reading import Tensors
 
-_SHARE_OF_ONE_GPU = 0.75  # weights above this leave too little for activations
+
+class _Outline(NamedTuple):
+    """What an architecture tells of its weights before any is loaded."""
+
+    names: list[str]
+    tied: dict[str, str]
 
 
 class HuggingFaceLoader(Loader):
     """Other types derive from this where their weights can be mapped onto such a model."""
 
     def model(self, dtype: str | None) -> tuple[Any, str]:
-        self.runtime.evict_resident()
         config, tensors = self.config(), self.mapped(unwrapped(self.tensors()))
         dtype = dtype or self.default_dtype(tensors)
         kind = self.class_of(config)
         # Other trainers save the model within a module of their own.
-        tensors = fitted(tensors, self._names_of(kind, config), only_strip=True)
+        tensors = fitted(tensors, self._outline(kind, config).names, only_strip=True)
         model, missing, unexpected = self.build(kind, config, tensors, dtype)
         require_fit(kind.__name__, missing=missing, unexpected=unexpected)
+        self.runtime.offer_for_reuse(self._shape_key(kind, dtype), list(model.parameters()))
         return model, dtype
 
     def mapped(self, tensors: Tensors) -> Tensors:
@@ -36,21 +43,32 @@ class HuggingFaceLoader(Loader):
         self, kind: Any, config: Any, tensors: Tensors, dtype: str
     ) -> tuple[Any, Collection[str], Collection[str]]:
         """The model, its weights that were not given, and those given that it does not have."""
+        tensors = _without_tied_copies(tensors, self._outline(kind, config).tied)
         size = sum(tensor.numel() for tensor in tensors.values()) * getattr(torch, dtype).itemsize
-        model, report = kind.from_pretrained(
-            None,
-            config=config,
-            state_dict=tensors,
-            dtype=getattr(torch, dtype),
-            device_map=None if self.runtime.device == "cpu" else _placement(size),
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # so that they are reported below, by name
-        )
+        spare = SpareWeights(self.runtime.take_for_reuse(self._shape_key(kind, dtype)), tensors)
+        # A saved choice such as FlashAttention is fetched from the Hub if it is not installed.
+        if config._attn_implementation not in ("eager", "sdpa"):
+            config._attn_implementation = None
+        try:
+            model, report = kind.from_pretrained(
+                None,
+                config=config,
+                state_dict={name: PendingWeight(tensor, spare) for name, tensor in tensors.items()},
+                dtype=getattr(torch, dtype),
+                device_map=None if self.runtime.device == "cpu" else device_map(size, spare),
+                use_kernels=False,  # they are fetched from the Hub too
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # so that they are reported below, by name
+            )
+        except torch.OutOfMemoryError:
+            raise too_large(size, dtype) from None
+        finally:
+            spare.clear()
         missing, unexpected = report["missing_keys"], report["unexpected_keys"]
         if misshapen := [str(entry[0]) for entry in report["mismatched_keys"]]:
             require_fit(kind.__name__, missing=missing, unexpected=unexpected, misshapen=misshapen)
         if {"cpu", "disk"} & set(map(str, getattr(model, "hf_device_map", {}).values())):
-            raise UserError("the model does not fit on the job's GPUs", "raise resources.gpu")
+            raise too_large(size, dtype)
         if getattr(config, "attn_logit_softcapping", None):
             model.set_attn_implementation("eager")  # older transformers' default drops the cap
         folder = self.files.parts.get("config")
@@ -80,21 +98,28 @@ class HuggingFaceLoader(Loader):
                 return mapping[type(config)]
         raise UserError(f'transformers has no model of the type "{config.model_type}"')
 
-    def _names_of(self, kind: Any, config: Any) -> list[str]:
-        def names() -> list[str]:
+    def _outline(self, kind: Any, config: Any) -> _Outline:
+        def outline() -> _Outline:
+            plain = copy.deepcopy(config)
+            plain._attn_implementation = "eager"
             with torch.device("meta"):
-                return list(kind(config).state_dict())
+                model = kind(plain)
+            return _Outline(list(model.state_dict()), getattr(model, "all_tied_weights_keys", {}))
 
-        return self.runtime.keep("weight names", self.input("config", *sorted(self.READS)), names)
+        return self.runtime.keep("outline", self._shape_key(kind), outline)
+
+    def _shape_key(self, kind: Any, dtype: str | None = None) -> Hashable:
+        return self.input("config", *sorted(self.READS)), kind, dtype
+
+
+def _without_tied_copies(tensors: Tensors, tied: dict[str, str]) -> Tensors:
+    """transformers would read both of two tied weights, and only then find them equal."""
+    pairs = ((name, source) for name, source in tied.items() if {name, source} <= tensors.keys())
+    copies = {name for name, source in pairs if tensors[name].is_copy_of(tensors[source])}
+    return {name: tensor for name, tensor in tensors.items() if name not in copies}
 
 
 def _own_classes(auto_map: dict[str, str]) -> list[str]:
     """Those with a head come first."""
     heads = [name for auto, name in auto_map.items() if auto.startswith("AutoModelFor")]
     return heads or [name for auto, name in auto_map.items() if auto == "AutoModel"]
-
-
-def _placement(size: int) -> str:
-    """One GPU if the weights leave room there, since a model that is spread uses them in turn."""
-    fits = size < _SHARE_OF_ONE_GPU * torch.cuda.mem_get_info(0)[0]
-    return "cuda:0" if fits or torch.cuda.device_count() == 1 else "auto"

@@ -11,6 +11,7 @@ import torch
 from ckpteval.core.errors import UserError
 from ckpteval.worker.models.huggingface import HuggingFaceLoader
 from ckpteval.worker.models.mistral_tokens import MistralTokenizer
+from ckpteval.worker.weights.lazy import derived
 from ckpteval.worker.weights.names import renamed, require_fit
 from ckpteval.worker.weights.reading import Tensors
 
@@ -78,14 +79,17 @@ class MistralLoader(HuggingFaceLoader):
         if self.member.base is not None:
             tensors = self._merged(tensors)
         for name, tensor in tensors.items():
-            # Rotary pairs are neighbours here, and half a head apart in transformers.
             if name.endswith((".wq.weight", ".wk.weight")):
-                pairs = torch.unflatten(tensor, 0, (-1, self._params["head_dim"] // 2, 2))
-                tensors[name] = pairs.transpose(1, 2).flatten(0, 2)
+                tensors[name] = derived(self._with_rotary_halves, tensor)
         return renamed(tensors, _NAMES)
 
+    def _with_rotary_halves(self, weight: torch.Tensor) -> torch.Tensor:
+        """Rotary pairs are neighbours here, and half a head apart in transformers."""
+        pairs = torch.unflatten(weight, 0, (-1, self._params["head_dim"] // 2, 2))
+        return pairs.transpose(1, 2).flatten(0, 2)
+
     def _merged(self, adapter: Tensors) -> Tensors:
-        base = self.base_tensors(copy=self.runtime.device == "cpu")
+        base = self.base_tensors()
         layers = [found[1] for name in base if (found := _ADAPTED.fullmatch(name))]
         expected = {f"{layer}.lora_{half}.weight" for layer in layers for half in "AB"}
         require_fit(
@@ -95,21 +99,17 @@ class MistralLoader(HuggingFaceLoader):
         )
         if (scaling := (self._params.get("lora") or {}).get("scaling")) is None:
             raise UserError("the checkpoint is a LoRA, but its params.json has no lora.scaling")
+
+        def merge(weight: torch.Tensor, down: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+            return torch.addmm(weight.float(), up.float(), down.float(), alpha=scaling)
+
         for layer in layers:
             weight = base[f"{layer}.weight"]
-            down, up = (adapter[f"{layer}.lora_{h}.weight"].to(self.runtime.device) for h in "AB")
-            if (len(up), down.shape[1]) != weight.shape:
+            down, up = (adapter[f"{layer}.lora_{half}.weight"] for half in "AB")
+            if (up.shape[0], down.shape[1]) != weight.shape:
                 require_fit("its base model", missing=(), unexpected=(), misshapen=[layer])
-            merged = torch.addmm(
-                weight.to(up.device).float(), up.float(), down.float(), alpha=scaling
-            )
-            base[f"{layer}.weight"] = merged.to(getattr(torch, self._dtype)).cpu()
+            base[f"{layer}.weight"] = derived(merge, weight, down, up)
         return base
-
-    def model(self, dtype: str | None) -> tuple[Any, str]:
-        # Known before the merge, which must not round to less than the model will have.
-        self._dtype = dtype or self.default_dtype(self.tensors(copy=False))
-        return super().model(self._dtype)
 
     def load_tokenizer(self) -> Any:
         folder = Path(self.tokenizer_path())

@@ -3,9 +3,11 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
+from typing import TypeVar
 
 from ckpteval.core.errors import UserError, misfits
-from ckpteval.worker.weights.reading import Tensors
+
+T = TypeVar("T")
 
 _WRAPPER = re.compile(
     r"(?<![^.])(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
@@ -13,7 +15,7 @@ _WRAPPER = re.compile(
 _DEEPEST_PREFIX = 4
 
 
-def renamed(tensors: Tensors, rules: Mapping[str, str | None]) -> Tensors:
+def renamed(tensors: dict[str, T], rules: Mapping[str, str | None]) -> dict[str, T]:
     """By `model.rename`: each rule in turn."""
     for pattern, replacement in rules.items():
         if replacement is None:
@@ -27,13 +29,15 @@ def renamed(tensors: Tensors, rules: Mapping[str, str | None]) -> Tensors:
     return tensors
 
 
-def unwrapped(tensors: Tensors) -> Tensors:
+def unwrapped(tensors: dict[str, T]) -> dict[str, T]:
     """Without what torch.compile, DDP and FSDP add to the names, at the start or further in."""
     problem = "the checkpoint has weights both with and without a wrapper's prefix"
     return _mapped(tensors, partial(_WRAPPER.sub, ""), problem)
 
 
-def fitted(tensors: Tensors, expected: Collection[str], *, only_strip: bool = False) -> Tensors:
+def fitted(
+    tensors: dict[str, T], expected: Collection[str], *, only_strip: bool = False
+) -> dict[str, T]:
     """With the prefix stripped or added under which most names are the model's. None is dropped."""
     expected = set(expected)
     if not any(map(_WRAPPER.search, expected)):
@@ -78,8 +82,8 @@ def _prefixes(names: Iterable[str]) -> list[str]:
     return sorted(found | {""}, key=lambda prefix: (len(prefix), prefix))
 
 
-def _mapped(tensors: Tensors, rename: Callable[[str], str], problem: str) -> Tensors:
-    mapped: Tensors = {}
+def _mapped(tensors: dict[str, T], rename: Callable[[str], str], problem: str) -> dict[str, T]:
+    mapped: dict[str, T] = {}
     for name, tensor in tensors.items():
         if (new := rename(name)) in mapped:
             raise UserError(f"{problem}: {new}")
