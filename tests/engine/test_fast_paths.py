@@ -238,15 +238,15 @@ def test_stand_ins_replace_only_layers_that_they_equal(kind, replaced):
     assert not any("forward" in vars(part) for part in model.modules())
 
 
-def test_a_row_whose_logits_do_not_fit_is_divided():
-    model = tiny_model("granite", **FAST["granite"])  # it scales its logits, so they exist whole
+def test_a_row_that_does_not_fit_is_divided():
+    model = tiny_model("granite", **FAST["granite"])
 
-    def fail_if_large(_, __, logits):
-        if logits.shape[1] > 50:
+    def fail_if_large(_, __, hidden):
+        if hidden.shape[1] > 50:
             raise torch.OutOfMemoryError("injected")
 
     engine, documents = engine_for(model), long_documents(0)
-    with model.lm_head.register_forward_hook(fail_if_large):
+    with model.model.norm.register_forward_hook(fail_if_large):
         got = [each.logprob for each in engine.score(documents, WINDOW)]
     plain = engine_for(model, trust=False).score(documents, WINDOW)
     assert got == pytest.approx([each.logprob for each in plain], rel=1e-5)

@@ -12,10 +12,9 @@ from ckpteval.worker.engine.model import WINDOW_KEYS
 
 
 class BareModel:
-    generation_config = None
-
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
+        self.generation_config = getattr(module, "generation_config", None)
         tables = [part for part in module.modules() if isinstance(part, torch.nn.Embedding)]
         if not tables:
             raise self._unsuited("it has no embedding for token ids")

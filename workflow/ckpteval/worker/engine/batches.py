@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from ckpteval.worker.engine.budget import Budget
+from ckpteval.worker.engine.model import indices_on
 from ckpteval.worker.engine.plain import Progress
 
 T = TypeVar("T")
@@ -34,7 +35,7 @@ def in_batches(
 def padded(rows: Sequence[Any], filler: int, device: torch.device) -> torch.Tensor:
     """On the right."""
     tensors = [torch.as_tensor(row, dtype=torch.long) for row in rows]
-    return torch.nn.utils.rnn.pad_sequence(tensors, True, filler).to(device)
+    return indices_on(device, torch.nn.utils.rnn.pad_sequence(tensors, True, filler))
 
 
 def mask_for(rows: Sequence[Any], device: torch.device) -> torch.Tensor:

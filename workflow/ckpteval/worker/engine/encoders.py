@@ -4,14 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from ckpteval.core.errors import Unsuited
 from ckpteval.tasks.requests import Picture, Vectors
 from ckpteval.worker.engine.batches import in_batches, mask_for, padded
 from ckpteval.worker.engine.budget import Budget
-from ckpteval.worker.engine.model import widened, window_of
+from ckpteval.worker.engine.model import inference, widened, window_of
 from ckpteval.worker.engine.plain import Progress
 from ckpteval.worker.engine.writing import require_finite
 
@@ -26,18 +25,18 @@ class _Encoding:
     budget: Budget
     progress: Progress
 
-    @torch.inference_mode()
+    @inference()
     def _of_images(self, pictures: Sequence[Picture], forward: Callable[..., Any]) -> Vectors:
         def run(batch: list[int]) -> Any:
             pixels = self.pixels([pictures[i] for i in batch])
-            return self._on_host(
+            return self._vectors(
                 forward(pixel_values=pixels.to(self.model.device, self.model.dtype))
             )
 
         sizes = [_TOKENS_PER_IMAGE] * len(pictures)
         return Vectors(self._all(sizes, run), [False] * len(pictures))
 
-    @torch.inference_mode()
+    @inference()
     def _of_texts(
         self, texts: Sequence[Sequence[str]], forward: Callable[..., Any], max_length: int | None
     ) -> Vectors:
@@ -60,20 +59,20 @@ class _Encoding:
                 inputs["token_type_ids"] = padded(
                     [encoded["token_type_ids"][i] for i in batch], 0, device
                 )
-            return self._on_host(forward(**inputs))
+            return self._vectors(forward(**inputs))
 
         # Without a padding token, a decoder cannot find each row's last token in a batch.
         sizes = [len(row) if pad is not None else self.budget.tokens for row in ids]
         return Vectors(self._all(sizes, run), [length > window for length in lengths])
 
     def _all(self, sizes: list[int], run: Callable[[list[int]], Any]) -> Any:
-        values = np.stack(in_batches(sizes, run, self.budget, self.progress))
+        values = torch.stack(in_batches(sizes, run, self.budget, self.progress)).cpu().numpy()
         require_finite(values)
         return values
 
-    def _on_host(self, output: Any) -> Any:
+    def _vectors(self, output: Any) -> Any:
         vectors = output["logits"] if "logits" in output else output["pooler_output"]
-        return widened(vectors).cpu().numpy()
+        return widened(vectors).unbind()
 
 
 @dataclass

@@ -6,14 +6,17 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from ckpteval.worker.engine.attention import Unsupported
 from ckpteval.worker.engine.forest import Nodes
-from ckpteval.worker.engine.model import LanguageModel, widened
+from ckpteval.worker.engine.model import LanguageModel, indices_on, widened
 
 _CPU_TILE = 1 << 19  # logits that stay in a core's cache between the passes over them
+_CPU_WIDTH = 512  # the same in every pass, so that each slice of the weights is packed once
+_CPU_WHOLE_ROWS = 1 << 24
 _GPU_TILE = 1 << 27
+
+Finish = Callable[[torch.Tensor], torch.Tensor]
 
 
 class _ReachedHead(Exception):
@@ -26,7 +29,7 @@ class Head:
         self._layer = model.module.get_output_embeddings()
         if not isinstance(self._layer, torch.nn.Module):
             raise Unsupported("it has no separate output layer")
-        self._is_linear = type(self._layer) is torch.nn.Linear and self._logits_are_final()
+        self._finish = self._find_finish() if type(self._layer) is torch.nn.Linear else None
 
     def body(self, wanted: torch.Tensor, **inputs: torch.Tensor) -> torch.Tensor:
         """The output layer's input at the wanted places, which are counted through all rows."""
@@ -65,26 +68,41 @@ class Head:
 
     def score(self, hidden: torch.Tensor, rows: Nodes, targets: Nodes) -> torch.Tensor:
         """For each target and its row of `hidden`: its log-probability; 1 if it is the argmax."""
-        if self._is_linear:
-            weight, bias = self._layer.weight, self._layer.bias
-            hidden = hidden.to(weight.device)
-            width = max(256, (_CPU_TILE if weight.is_cpu else _GPU_TILE) // len(hidden) // 64 * 64)
+        # Without `_finish`, only the model can make logits, and it makes whole rows of them.
+        most = _GPU_TILE if not hidden.is_cpu else _CPU_TILE if self._finish else _CPU_WHOLE_ROWS
+        width = self._model.vocabulary
+        if self._finish:
+            width = _CPU_WIDTH if hidden.is_cpu else max(256, most // len(hidden) // 64 * 64)
+        height, scores, places = max(1, most // width), [], []
+        for first in range(0, len(hidden), height):
+            places.append(own := np.flatnonzero(rows // height == first // height))
+            tiles = self._tiles(hidden[first : first + height], width)
+            scores.append(_score_tiles(tiles, rows[own] - first, targets[own]))
+        return torch.cat(scores, 1)[
+            :, indices_on(scores[0].device, np.argsort(np.concatenate(places)))
+        ]
 
-            def tile(first: int) -> torch.Tensor:
-                columns = slice(first, first + width)
-                return F.linear(hidden, weight[columns], None if bias is None else bias[columns])
+    def _tiles(self, hidden: torch.Tensor, width: int) -> Iterator[torch.Tensor]:
+        """The logits, a slice of the vocabulary at a time. Only the last may be narrower."""
+        if self._finish is None:
+            yield self._through_model(self._layer.register_forward_pre_hook, (hidden[None],))[0]
+            return
+        weight, bias = self._layer.weight, self._layer.bias
+        hidden = hidden.to(weight.device)
+        for first in range(0, len(weight), width):
+            columns = slice(first, first + width)
+            yield self._finish(
+                self._model.matmul(hidden, weight[columns], None if bias is None else bias[columns])
+            )
 
-            return _score_tiles(tile, len(weight), width, rows, targets)
-        logits = self._through_model(self._layer.register_forward_pre_hook, (hidden[None],))[0]
-        return _score_tiles(lambda _: logits, logits.shape[1], logits.shape[1], rows, targets)
-
-    def _logits_are_final(self) -> bool:
-        """Some models scale or cap what their output layer gives."""
+    def _find_finish(self) -> Finish | None:
+        """What the model does to its output layer's output, if it is something known."""
         weight = self._layer.weight
         ramp = torch.linspace(-99, 99, len(weight)).to(weight)[None, None]
         with self._layer.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, :0],)):
             final = self._through_model(self._layer.register_forward_hook, ramp.clone())
-        return final.shape == ramp.shape and torch.equal(final.to(ramp), ramp)
+        finishes = _known_finishes(self._model.config) if final.shape == ramp.shape else ()
+        return next((f for f in finishes if torch.equal(f(ramp.clone()), final.to(ramp))), None)
 
     def _through_model(self, register: Callable[..., Any], replacement: Any) -> torch.Tensor:
         """The model's logits, with its output layer's input or output replaced."""
@@ -94,19 +112,28 @@ class Head:
         return logits
 
 
-def _score_tiles(
-    tile: Callable[[int], torch.Tensor], size: int, width: int, rows: Nodes, targets: Nodes
-) -> torch.Tensor:
+def _known_finishes(config: Any) -> Iterator[Finish]:
+    """Nothing; Gemma 2's cap; Cohere's and Granite's scales. Each works in place."""
+    yield lambda logits: logits
+    if cap := getattr(config, "final_logit_softcapping", None):
+        yield lambda logits: logits.div_(cap).tanh_().mul_(cap)
+    if factor := getattr(config, "logit_scale", None):
+        yield lambda logits: logits.mul_(factor)
+    if divisor := getattr(config, "logits_scaling", None):
+        yield lambda logits: logits.div_(divisor)
+
+
+def _score_tiles(tiles: Iterator[torch.Tensor], rows: Nodes, targets: Nodes) -> torch.Tensor:
     """Log-sum-exp over slices of the vocabulary, so that whole rows of logits never exist."""
-    by_tile = np.argsort(targets // width, kind="stable")
-    bounds = np.searchsorted(targets[by_tile] // width, np.arange(size // width + 2))
     peaks, sums, chosen, best_here = [], [], [], []
-    for number, first in enumerate(range(0, size, width)):
-        logits = widened(tile(first))
+    for number, logits in enumerate(map(widened, tiles)):
         if number == 0:
-            indices = np.stack([rows[by_tile], targets[by_tile] % width, targets[by_tile] // width])
-            row, column, home = torch.as_tensor(indices).to(logits.device, non_blocking=True)
-        here = slice(bounds[number], bounds[number + 1])
+            homes, columns = np.divmod(targets, logits.shape[1])
+            by_tile = np.argsort(homes, kind="stable")
+            homes = homes[by_tile]
+            indices = np.stack([rows[by_tile], columns[by_tile], homes])
+            row, column, home = indices_on(logits.device, indices)
+        here = slice(*np.searchsorted(homes, [number, number + 1]))
         if here.stop > here.start:
             chosen.append(logits[row[here], column[here]])
             best_here.append(logits[row[here]].argmax(1) == column[here])
@@ -121,5 +148,5 @@ def _score_tiles(
     spread = (torch.cat(sums, 1) * (all_peaks - top).exp()).sum(1).log()
     logprobs = torch.cat(chosen) - top[row, 0] - spread[row]
     greedy = torch.cat(best_here) & (all_peaks.argmax(1)[row] == home)
-    back = torch.as_tensor(np.argsort(by_tile)).to(logprobs.device, non_blocking=True)
+    back = indices_on(logprobs.device, np.argsort(by_tile))
     return torch.stack([logprobs, greedy.to(logprobs.dtype)])[:, back]

@@ -15,11 +15,14 @@ from ckpteval.worker.engine.model import LanguageModel
 _SILU = type(ACT2FN["silu"])
 
 
+Forward = Callable[[Any, torch.Tensor], torch.Tensor]
+
+
 @contextmanager
 def tuned(model: LanguageModel) -> Iterator[None]:
     parts = model.module.modules() if model.device.type == "cpu" else ()
     # A layer with a `forward` of its own is hooked, as by accelerate.
-    found = {part: _stand_in(part) for part in parts if "forward" not in vars(part)}
+    found = {part: _stand_in(model, part) for part in parts if "forward" not in vars(part)}
     replaced = {part: forward for part, forward in found.items() if forward}
     for part, forward in replaced.items():
         vars(part)["forward"] = partial(forward, part)
@@ -30,9 +33,9 @@ def tuned(model: LanguageModel) -> Iterator[None]:
             del vars(part)["forward"]
 
 
-def _stand_in(part: Any) -> Callable[[Any, torch.Tensor], torch.Tensor] | None:
+def _stand_in(model: LanguageModel, part: Any) -> Forward | None:
     if type(part) is torch.nn.Linear:
-        return _linear
+        return lambda layer, inputs: model.matmul(inputs, layer.weight, layer.bias)
     if _has_code_of(LlamaRMSNorm, part) and part.weight.dtype == torch.float32:
         return _normalised
     if _has_code_of(LlamaMLP, part) and type(part.act_fn) is _SILU:
@@ -47,17 +50,8 @@ def _has_code_of(kind: type[torch.nn.Module], part: torch.nn.Module) -> bool:
     return all(getattr(own, field, None) == getattr(known, field) for field in fields)
 
 
-def _linear(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
-    """With a few rows, as in decoding, BLAS computes `W @ x.T` twice as fast as `x @ W.T`."""
-    weight, bias, rows = layer.weight, layer.bias, inputs.reshape(-1, inputs.shape[-1])
-    if not 4 <= len(rows) <= 48:
-        return F.linear(inputs, weight, bias)
-    product = weight @ rows.T if bias is None else torch.addmm(bias[:, None], weight, rows.T)
-    return product.T.contiguous().view(*inputs.shape[:-1], -1)
-
-
 def _normalised(norm: Any, hidden: torch.Tensor) -> torch.Tensor:
-    """It makes one tensor of this size, where the original makes three."""
+    """RMSNorm with one temporary tensor of the input's size, where transformers' makes three."""
     squares = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).square_()
     scale: torch.Tensor = (squares / hidden.shape[-1] + norm.variance_epsilon).rsqrt_()
     return (hidden * scale).mul_(norm.weight)

@@ -5,34 +5,32 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
-import torch
 
 from ckpteval.core.errors import UserError
 from ckpteval.tasks.requests import Decoding, Generated, Likelihood, Prompt, Request
+from ckpteval.worker.devices import is_gpu_fault
 from ckpteval.worker.engine import decoding as tree_decoding
 from ckpteval.worker.engine import plain, tree
 from ckpteval.worker.engine.attention import Unsupported, require_pure_attention
 from ckpteval.worker.engine.budget import Budget, OutOfMemory
 from ckpteval.worker.engine.encoding import Encoded, Encoder
+from ckpteval.worker.engine.forest import Forest
 from ckpteval.worker.engine.head import Head
 from ckpteval.worker.engine.kernels import tuned
-from ckpteval.worker.engine.model import LanguageModel, window_of
+from ckpteval.worker.engine.model import LanguageModel, inference, window_of
+from ckpteval.worker.engine.selfcheck import TOKENS_COMPARED, Claim, Evidence, SelfCheck
 from ckpteval.worker.engine.spans import Span, Tokens, TokenScores
 from ckpteval.worker.engine.writing import Writer, require_finite
 
 T = TypeVar("T")
-Claim = tuple[Span, Sequence[float]]
-"""A span, with the log-probabilities that a fast path gave its scored tokens."""
-Evidence = list[Claim]
 
 log = logging.getLogger(__name__)
 
-# The mean difference per token, in nats, that rounding can explain.
-_TOLERANCE = {torch.float64: 1e-4, torch.float32: 5e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
-_TOKENS_COMPARED = 48
+_TOKENS_DECODED_AGAIN = 6
+_BATCH_TOKENS_AGAIN = 256  # so that the check too goes on from one batch to the next
 _WORTH_A_TREE = 1.02  # tokens in padded rows, for each in a tree
 
 
@@ -53,7 +51,7 @@ class LanguageEngine:
     """None rules out the fast paths."""
     progress: plain.Progress = lambda share: None
 
-    @torch.inference_mode()
+    @inference()
     def score(self, requests: Sequence[Request], max_length: int | None) -> list[Likelihood]:
         encoded = self.encoder.requests(requests, self._window(max_length))
         self.model.require_known(encoded.highest_token)
@@ -68,7 +66,7 @@ class LanguageEngine:
             likelihoods.append(Likelihood(logprob, int(own.stop - own.start), greedy, truncated))
         return likelihoods
 
-    @torch.inference_mode()
+    @inference()
     def generate(
         self, prompts: Sequence[Prompt], decoding: Decoding, max_length: int | None
     ) -> list[Generated]:
@@ -84,16 +82,10 @@ class LanguageEngine:
         fitted = [tokens[-room:] for tokens in whole]
         self.model.require_known(max(int(tokens.max()) for tokens in fitted))
         inputs = id(whole), decoding, room
-        writer = (
-            self._if_trusted(
-                "cached decoding", inputs, partial(self._generate_tree, fitted, decoding)
-            )
-            or self._if_trusted(
-                "padded decoding", inputs, partial(self._generate_padded, fitted, decoding)
-            )
-            or self._write(plain.generate, fitted, decoding)
+        writer = self._generate_fast(fitted, decoding, inputs) or self._write(
+            plain.generate, fitted, decoding, self.budget, self.progress
         )
-        return [Generated(writer.text(row), len(tokens) > room) for row, tokens in enumerate(whole)]
+        return [writer.generated(row, truncated=len(t) > room) for row, t in enumerate(whole)]
 
     @cached_property
     def _head(self) -> Head:
@@ -103,38 +95,35 @@ class LanguageEngine:
         return window_of(self.model.config, self.encoder.tokenizer, max_length)
 
     def _if_trusted(
-        self, path: str, inputs: Hashable, run: Callable[[], tuple[T, Evidence]]
+        self,
+        path: str,
+        inputs: Hashable,
+        run: Callable[[], tuple[T, Evidence]],
+        rerun: Callable[[list[Span], Budget], Evidence],
     ) -> T | None:
         """A fast path's answer, if on these very inputs it has matched the plain path."""
         if self.trust is None or (path, inputs) in self.trust.refused:
             return None
+
+        def run_for_check(spans: list[Span]) -> Evidence:
+            with tuned(self.model):
+                return rerun(spans, Budget(_BATCH_TOKENS_AGAIN, self.model.device))
+
         try:
             with tuned(self.model):
                 answer, evidence = run()
             if (path, inputs) not in self.trust.matched:
-                difference = self._compare(evidence)
+                difference = SelfCheck(self.model, run_for_check).difference(evidence)
                 log.info("%s matched a plain forward pass within %.1e nats", path, difference)
                 self.trust.matched.add((path, inputs))
-        except UserError:
-            raise
         except Exception as error:  # an unforeseen architecture can fail in any way
+            if isinstance(error, UserError) or is_gpu_fault(error):
+                raise
             reason = error if isinstance(error, Unsupported) else repr(error)
             log.warning("not using %s for this model: %s; taking a plainer path", path, reason)
             self.trust.refused.add((path, inputs))
             return None
         return answer
-
-    def _compare(self, evidence: Evidence) -> float:
-        worst = 0.0
-        for span, claimed in evidence:
-            last = Span(span.tokens, min(span.scored, _TOKENS_COMPARED))
-            expected = plain.score(self.model, [last], self.budget, lambda share: None).logprobs
-            require_finite(expected)
-            difference = float(np.abs(expected - claimed[-last.scored :]).mean())
-            if not difference <= _TOLERANCE[self.model.dtype]:
-                raise Unsupported(f"it differs from a plain forward pass by {difference:.2g} nats")
-            worst = max(worst, difference)
-        return worst
 
     def _score_fast(self, encoded: Encoded) -> TokenScores | None:
         if self.trust is None:
@@ -144,17 +133,20 @@ class LanguageEngine:
         little_to_share = len(spans) * width <= _WORTH_A_TREE * len(encoded.forest)
         if little_to_share and width <= self.budget.tokens:
             with suppress(OutOfMemory):  # a tree can divide a row
-                if scores := self._if_trusted(
-                    "whole rows", inputs, partial(self._score_rows, spans)
-                ):
+                run = partial(self._score_rows, spans)
+                if scores := self._if_trusted("whole rows", inputs, run, self._rows_again):
                     return scores
-        return self._if_trusted("prefix trees", inputs, partial(self._score_tree, encoded))
+        run = partial(self._score_tree, encoded)
+        return self._if_trusted("prefix trees", inputs, run, self._tree_again)
 
     def _score_rows(self, spans: list[Span]) -> tuple[TokenScores, Evidence]:
         """The model attends by itself, so a short span shows as much as a long one."""
         scores = plain.score(self.model, spans, self.budget, self.progress, self._head)
         earliest = min(reversed(range(len(spans))), key=lambda i: spans[i].context)
         return scores, [_opening(spans, scores, earliest)]
+
+    def _rows_again(self, spans: list[Span], budget: Budget) -> Evidence:
+        return _claims(spans, plain.score(self.model, spans, budget, _unreported, self._head))
 
     def _score_tree(self, encoded: Encoded) -> tuple[TokenScores, Evidence]:
         spans, forest = encoded.spans, encoded.forest
@@ -167,37 +159,70 @@ class LanguageEngine:
             evidence.append(_opening(spans, scores, last))
         return scores, evidence
 
-    def _generate_tree(self, prompts: list[Tokens], decoding: Decoding) -> tuple[Writer, Evidence]:
-        require_pure_attention(self.model, max(map(len, prompts)) + decoding.max_new_tokens)
-        writer = self._write(partial(tree_decoding.generate, head=self._head), prompts, decoding)
-        # Padding is hidden from the model here, so one row shows as much as two.
-        return writer, [_written(prompts, writer, _longest(prompts, writer))]
+    def _tree_again(self, spans: list[Span], budget: Budget) -> Evidence:
+        forest = Forest([span.inputs for span in spans], [span.scored for span in spans])
+        return _claims(
+            spans, tree.score(self.model, self._head, spans, forest, budget, _unreported)
+        )
 
-    def _generate_padded(
-        self, prompts: list[Tokens], decoding: Decoding
-    ) -> tuple[Writer, Evidence]:
+    def _generate_fast(
+        self, prompts: list[Tokens], decoding: Decoding, inputs: Hashable
+    ) -> Writer | None:
         longest = max(map(len, prompts)) + decoding.max_new_tokens
-        if getattr(self.model.module, "_is_stateful", False) or self.model.depends_on_neighbours(
-            longest
-        ):
-            raise Unsupported("padding would reach its state")
-        writer = self._write(partial(plain.generate, padded=True), prompts, decoding)
-        most_padded = min(range(len(prompts)), key=lambda row: len(prompts[row]))
-        rows = {_longest(prompts, writer), most_padded}
-        return writer, [_written(prompts, writer, row) for row in rows]
+
+        def cached(*arguments: Any) -> None:
+            require_pure_attention(self.model, longest)
+            tree_decoding.generate(*arguments, head=self._head)
+
+        def padded(*arguments: Any) -> None:
+            is_stateful = getattr(self.model.module, "_is_stateful", False)
+            if is_stateful or self.model.depends_on_neighbours(longest):
+                raise Unsupported("padding would reach its state")
+            plain.generate(*arguments, padded=True)
+
+        def run(generate: Callable[..., None]) -> tuple[Writer, Evidence]:
+            writer = self._write(generate, prompts, decoding, self.budget, self.progress)
+            rows = {_longest(prompts, writer)}
+            if generate is padded:  # the cached path hides its padding from the model
+                rows.add(min(range(len(prompts)), key=lambda row: len(prompts[row])))
+            return writer, [_written(prompts, writer, row) for row in rows]
+
+        def rerun(generate: Callable[..., None], spans: list[Span], budget: Budget) -> Evidence:
+            steps = min(_TOKENS_DECODED_AGAIN, decoding.max_new_tokens)
+            shorter = [span.tokens[: max(1, len(span.tokens) - steps)] for span in spans]
+            writer = self._write(generate, shorter, Decoding(steps), budget, _unreported)
+            return [_written(shorter, writer, row) for row in range(len(spans))]
+
+        for path, how in {"cached decoding": cached, "padded decoding": padded}.items():
+            if writer := self._if_trusted(path, inputs, partial(run, how), partial(rerun, how)):
+                return writer
+        return None
 
     def _write(
-        self, generate: Callable[..., None], prompts: list[Tokens], decoding: Decoding
+        self,
+        generate: Callable[..., None],
+        prompts: list[Tokens],
+        decoding: Decoding,
+        budget: Budget,
+        progress: plain.Progress,
     ) -> Writer:
         writer = Writer(self.encoder.tokenizer, decoding, self.model.end_tokens)
-        generate(self.model, prompts, writer, self.budget, self.progress)
+        generate(self.model, prompts, writer, budget, progress)
         return writer
+
+
+def _unreported(share: float) -> None:
+    pass
+
+
+def _claims(spans: list[Span], scores: TokenScores) -> Evidence:
+    return [(span, scores.logprobs[scores.of(i)].tolist()) for i, span in enumerate(spans)]
 
 
 def _opening(spans: list[Span], scores: TokenScores, index: int) -> Claim:
     """That span as far as its first few scored tokens."""
     span = spans[index]
-    scored = min(span.scored, _TOKENS_COMPARED)
+    scored = min(span.scored, TOKENS_COMPARED)
     claimed = scores.logprobs[scores.of(index)][:scored].tolist()
     return Span(span.tokens[: span.context + scored], scored), claimed
 

@@ -1,13 +1,17 @@
 """What the engine needs to know about a model, whatever loaded it."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ckpteval.core.errors import UserError
+from ckpteval.worker.engine.matmul import Matmul
 
 WINDOW_KEYS = (
     *("n_positions", "max_position_embeddings", "n_ctx", "max_seq_len"),
@@ -57,6 +61,10 @@ class LanguageModel:
         takes_one = simple and len(inspect.signature(blocks[0].forward).parameters) == 1
         return blocks[0] if takes_one and not hasattr(blocks[0], "experts") else None
 
+    @cached_property
+    def matmul(self) -> Matmul:
+        return Matmul(sum(weight.nbytes for weight in self.module.parameters()))
+
     def require_known(self, token: int) -> None:
         if token >= self.vocabulary:
             raise UserError(
@@ -76,7 +84,21 @@ class LanguageModel:
         return bool(length > rope.get("original_max_position_embeddings", 0))
 
     def tensor(self, values: Any) -> torch.Tensor:
-        return torch.as_tensor(values, dtype=torch.long).to(self.device, non_blocking=True)
+        return indices_on(self.device, values)
+
+
+def indices_on(device: torch.device, values: Any) -> torch.Tensor:
+    """The copy to a GPU is queued behind its other work, which takes pinned memory."""
+    tensor = torch.as_tensor(values, dtype=torch.long)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+@contextmanager
+def inference() -> Iterator[None]:
+    """No gradients, and not cuDNN's attention, which builds a plan for every new shape."""
+    kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with torch.inference_mode(), sdpa_kernel(kernels):
+        yield
 
 
 def window_of(config: Any, tokenizer: Any, max_length: int | None) -> int:

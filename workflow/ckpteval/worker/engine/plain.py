@@ -10,11 +10,14 @@ from transformers import GenerationConfig
 
 from ckpteval.worker.engine.budget import Budget
 from ckpteval.worker.engine.head import Head
-from ckpteval.worker.engine.model import LanguageModel, widened
+from ckpteval.worker.engine.model import LanguageModel, indices_on, widened
+from ckpteval.worker.engine.pending import PendingScores
 from ckpteval.worker.engine.spans import Span, Tokens, TokenScores
 from ckpteval.worker.engine.writing import Writer
 
 Progress = Callable[[float], None]
+
+_ROWS_AT_ONCE = 256  # of logits, since the softmax makes two copies of them in float32
 
 
 def score(
@@ -28,7 +31,7 @@ def score(
 
     With a `head` it is a fast path, in which the model still attends by itself.
     """
-    scores = TokenScores(spans)
+    scores = PendingScores(spans)
     order = sorted(range(len(spans)), key=lambda i: -len(spans[i].tokens))
 
     def next_batch(start: int) -> int:
@@ -36,21 +39,20 @@ def score(
         batch = order[start : start + max(1, budget.tokens // width)]
         if model.depends_on_neighbours(width):
             batch = [i for i in batch if len(spans[i].inputs) == width]
-        logprobs, greedy = _score_batch(model, [spans[i] for i in batch], width, head)
-        places = np.r_[tuple(scores.of(i) for i in batch)]
-        scores.logprobs[places], scores.greedy[places] = logprobs, greedy
+        scored = _score_batch(model, [spans[i] for i in batch], width, head)
+        scores.add(np.r_[tuple(scores.of(i) for i in batch)], scored)
         return start + len(batch)
 
     done = 0
     while done < len(spans):
         done = budget.attempt(next_batch, done)
         progress(done / len(spans))
-    return scores
+    return scores.collected()
 
 
 def _score_batch(
     model: LanguageModel, spans: list[Span], width: int, head: Head | None
-) -> tuple[Any, Any]:
+) -> torch.Tensor:
     ids = np.zeros((len(spans), width), np.int64)
     for row, span in enumerate(spans):
         ids[row, : len(span.inputs)] = span.inputs
@@ -60,15 +62,17 @@ def _score_batch(
     targets = np.concatenate([span.targets for span in spans]).astype(np.int64)
     if head:
         hidden = head.body(model.tensor((rows + 1) * width + columns), input_ids=model.tensor(ids))
-        scored, greedy = head.score(hidden, np.arange(len(rows)), targets).cpu().numpy()
-        return scored, greedy > 0
+        return head.score(hidden, np.arange(len(rows)), targets)
     options = {"logits_to_keep": -int(columns.min()), "use_cache": False}
     accepted = {name: value for name, value in options.items() if model.accepts(name)}
-    logits = model.module(input_ids=model.tensor(ids), **accepted).logits
-    logits = widened(logits[torch.as_tensor(rows), torch.as_tensor(columns)])
-    wanted = model.tensor(targets).to(logits.device)
-    logprobs = logits.log_softmax(1).gather(1, wanted[:, None])[:, 0]
-    return logprobs.cpu().numpy(), (logits.argmax(1) == wanted).cpu().numpy()
+    all_logits = model.module(input_ids=model.tensor(ids), **accepted).logits
+    places = indices_on(all_logits.device, np.stack([rows, columns, targets]))
+    scored = []
+    for row, column, wanted in places.split(_ROWS_AT_ONCE, 1):
+        logits = widened(all_logits[row, column])
+        logprobs = logits.log_softmax(1).gather(1, wanted[:, None])[:, 0]
+        scored.append(torch.stack([logprobs, (logits.argmax(1) == wanted).to(logprobs.dtype)]))
+    return torch.cat(scored, 1)
 
 
 def generate(

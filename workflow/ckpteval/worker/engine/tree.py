@@ -11,6 +11,7 @@ from ckpteval.worker.engine.budget import Budget
 from ckpteval.worker.engine.forest import Forest, Nodes
 from ckpteval.worker.engine.head import Head
 from ckpteval.worker.engine.model import LanguageModel
+from ckpteval.worker.engine.pending import PendingScores
 from ckpteval.worker.engine.plain import Progress
 from ckpteval.worker.engine.spans import Span, TokenScores
 
@@ -18,7 +19,6 @@ from ckpteval.worker.engine.spans import Span, TokenScores
 # attention follows the sequences' length, however many tokens share a forward pass.
 _CPU_BLOCK = 64
 _GPU_BLOCK = 2048
-_CHUNKS_PER_TRANSFER = 16
 
 
 @dataclass(frozen=True)
@@ -61,30 +61,26 @@ def score(
     budget: Budget,
     progress: Progress,
 ) -> TokenScores:
-    scores = TokenScores(spans)
+    scores = PendingScores(spans)
     nodes = np.concatenate(forest.tails)
     by_node = np.argsort(nodes, kind="stable")
     nodes = nodes[by_node]
     targets = np.concatenate([span.targets for span in spans]).astype(np.int64)[by_node]
 
-    def next_chunk(walk: Walk) -> tuple[Walk, list[torch.Tensor]]:
+    def next_chunk(walk: Walk) -> Walk:
         stop = min(len(forest), walk.done + budget.tokens)
         here = slice(*np.searchsorted(nodes, [walk.done, stop]))
         distinct, rows = np.unique(nodes[here], return_inverse=True)
         after, hidden = advance(model, head, forest, walk, stop, keep_for=stop, wanted=distinct)
-        return after, [head.score(hidden, rows, targets[here])] if len(distinct) else []
+        if len(distinct):
+            scores.add(by_node[here], head.score(hidden, rows, targets[here]))
+        return after
 
-    walk, filled, waiting = Walk(), 0, []
+    walk = Walk()
     while walk.done < len(forest):
-        walk, scored = budget.attempt(next_chunk, walk)
-        waiting += scored
-        if waiting and (len(waiting) == _CHUNKS_PER_TRANSFER or walk.done == len(forest)):
-            logprobs, greedy = torch.cat(waiting, 1).cpu().numpy()
-            places = by_node[filled : filled + len(logprobs)]
-            scores.logprobs[places], scores.greedy[places] = logprobs, greedy > 0
-            filled, waiting = filled + len(logprobs), []
+        walk = budget.attempt(next_chunk, walk)
         progress(walk.done / len(forest))
-    return scores
+    return scores.collected()
 
 
 class _TreeAttention:

@@ -1,0 +1,49 @@
+"""Running a model in a higher precision than its weights have, without a second copy of them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+WIDER = {torch.bfloat16: torch.float32, torch.float16: torch.float32, torch.float32: torch.float64}
+
+_VALUES_AT_ONCE = 1 << 22
+# These read little or nothing of a tensor, so it is not worth converting first.
+_SELECTING = {"__get__", "__getitem__", "__len__", "size", "dim", "embedding"}
+
+
+class HigherPrecision(TorchFunctionMode):
+    """Within this context, every operation gets its operands in `WIDER[dtype]`."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._narrow, self._wide = dtype, WIDER[dtype]
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if func is F.linear:
+            return self._linear(*args, **kwargs)
+        if name in _SELECTING:
+            selected = func(*args, **kwargs)
+            return selected if name == "__get__" else self._widened(selected)
+        result = func(*self._widened(args), **{k: self._widened(v) for k, v in kwargs.items()})
+        return result.to(self._wide) if name == "float" else result
+
+    def _linear(
+        self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """A slice of the weight at a time: a whole output layer may take gigabytes."""
+        slices = weight.split(max(1, _VALUES_AT_ONCE // weight.shape[1]))
+        output = torch.cat([F.linear(*self._widened((input, each))) for each in slices], -1)
+        return output if bias is None else output.add_(bias)
+
+    def _widened(self, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(self._widened, value))
+        if isinstance(value, torch.Tensor) and value.dtype == self._narrow:
+            return value.to(self._wide)
+        return self._wide if value is self._narrow else value

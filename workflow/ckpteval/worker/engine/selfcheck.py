@@ -1,0 +1,132 @@
+"""Deciding whether a fast path has given the numbers of a plain forward pass.
+
+In float32 the two usually agree closely. In half precision, rounding alone can move a token's
+log-probability by more than a wrong mask would. So where they differ, two things must hold:
+
+- The difference is no larger than the model's own rounding error, which is measured against a
+  plain pass in higher precision.
+- Run again in that higher precision, on a few short sequences, the fast path agrees closely.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ckpteval.core.errors import UserError
+from ckpteval.worker.engine import plain
+from ckpteval.worker.engine.attention import Unsupported
+from ckpteval.worker.engine.budget import Budget, OutOfMemory
+from ckpteval.worker.engine.model import LanguageModel
+from ckpteval.worker.engine.precision import WIDER, HigherPrecision
+from ckpteval.worker.engine.spans import Span
+from ckpteval.worker.engine.writing import require_finite
+
+log = logging.getLogger(__name__)
+
+Claim = tuple[Span, Sequence[float]]
+"""A span, with the log-probabilities that a fast path gave its scored tokens."""
+Evidence = list[Claim]
+
+TOKENS_COMPARED = 48
+
+_CLOSE = 5e-3  # nats per token, on average
+_TIMES_THE_ROUNDING = 4
+# For a model that cannot run in a higher precision, such as one with quantised kernels.
+_ASSUMED_ROUNDING = {torch.float16: 0.05, torch.bfloat16: 0.15}
+_LONGEST_IN_HIGHER_PRECISION = 384
+# A CPU job is killed, not warned, when a plain pass takes too much memory. This is just beyond the
+# most common sliding window.
+_LONGEST_ON_A_CPU = 4096 + 256
+_SHORTEST = 8
+
+
+@dataclass(frozen=True)
+class SelfCheck:
+    model: LanguageModel
+    rerun: Callable[[list[Span]], Evidence]
+    """Runs the fast path on other spans."""
+
+    def difference(self, evidence: Evidence) -> float:
+        """The largest mean difference from a plain pass, in nats. Raises `Unsupported`.
+
+        Where a plain pass over the evidence would not fit in memory, shorter spans are checked.
+        """
+        spans = [span for span, _ in evidence]
+        length = longest = max(len(span.tokens) for span in spans)
+        if self.model.device.type == "cpu":
+            length = min(length, _LONGEST_ON_A_CPU)
+        while True:
+            try:
+                return self._judge(
+                    evidence if length == longest else self.rerun(_samples(spans, length))
+                )
+            except OutOfMemory:
+                if (length := length // 2) < _SHORTEST:
+                    raise Unsupported("there is no memory left to check it") from None
+                log.info("out of memory while checking; going on with %d tokens", length)
+
+    def _judge(self, evidence: Evidence) -> float:
+        differences = self._differences(evidence)
+        worst = max(float(each.mean()) for each in differences)
+        if worst <= _CLOSE:
+            return worst
+        spans = [span for span, _ in evidence]
+        if (rounding := self._rounding_errors(spans)) is None:
+            if worst <= _ASSUMED_ROUNDING.get(self.model.dtype, 0):
+                return worst
+            raise _differs(worst)
+        for each in differences:
+            # One token may be as far off as the worst of many; the mean of many may not.
+            if not each.mean() <= _CLOSE + _TIMES_THE_ROUNDING * rounding[-len(each) :].mean():
+                raise _differs(each.mean())
+        with HigherPrecision(self.model.dtype):
+            again = self._differences(self.rerun(_samples(spans, _LONGEST_IN_HIGHER_PRECISION)))
+        if not (beyond_rounding := max(float(each.mean()) for each in again)) <= _CLOSE:
+            raise _differs(beyond_rounding)
+        return worst
+
+    def _differences(self, evidence: Evidence) -> list[NDArray[np.float64]]:
+        ends = [(Span(s.tokens, min(s.scored, TOKENS_COMPARED)), each) for s, each in evidence]
+        return [np.abs(self._plain(span) - claimed[-span.scored :]) for span, claimed in ends]
+
+    def _rounding_errors(self, spans: list[Span]) -> NDArray[np.float64] | None:
+        """How far the plain pass is off, at some tokens of these spans, in ascending order."""
+        if self.model.dtype not in WIDER:
+            return None
+        ends = [_end_of(span, _LONGEST_IN_HIGHER_PRECISION) for span in spans]
+        rounded = np.concatenate(list(map(self._plain, ends)))
+        try:
+            with HigherPrecision(self.model.dtype):
+                exact = np.concatenate(list(map(self._plain, ends)))
+        except (UserError, RuntimeError, TypeError, AssertionError) as error:
+            log.info("the model's rounding error cannot be measured: %r", error)
+            return None
+        return np.sort(np.abs(rounded - exact))
+
+    def _plain(self, span: Span) -> NDArray[np.float64]:
+        # A budget of its own: running out of memory here must not shrink the task's batches.
+        budget = Budget(1, self.model.device)
+        logprobs = plain.score(self.model, [span], budget, lambda share: None).logprobs
+        require_finite(logprobs)
+        return logprobs
+
+
+def _samples(spans: list[Span], length: int) -> list[Span]:
+    """Spans that show a wrong mask or position: a long one, a branch of it, and another."""
+    longest = _end_of(max(spans, key=lambda span: len(span.tokens)), length).tokens
+    other = spans[-1].tokens[: min(length // 2, TOKENS_COMPARED)]
+    branch = np.concatenate([longest[: max(1, len(longest) // 4)], other])[: len(longest)]
+    return [_end_of(Span(tokens, 0), length) for tokens in (longest, branch, other[::-1])]
+
+
+def _end_of(span: Span, length: int) -> Span:
+    tokens = span.tokens[-length:]
+    return Span(tokens, min(len(tokens) - 1, TOKENS_COMPARED))
+
+
+def _differs(nats: float) -> Unsupported:
+    return Unsupported(f"it differs from a plain forward pass by {nats:.2g} nats")
