@@ -6,8 +6,10 @@ order in which they were written. As a program, this is one rank of a distribute
 
 import argparse
 import json
+import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import save_file
@@ -60,7 +62,7 @@ def adapter(run):
     return with_last(by_time(run / "checkpoint-2"), "adapter_config.json")
 
 
-def lightning(run, **checkpointing):
+def lightning(run, strategy="auto", **checkpointing):
     import lightning
 
     class Module(lightning.LightningModule):
@@ -68,6 +70,9 @@ def lightning(run, **checkpointing):
             super().__init__()
             self.save_hyperparameters()
             self.model = tiny_model()
+
+        def configure_model(self):
+            """The strategies that shard require this hook."""
 
         def training_step(self, ids):
             self.log("score", 10.0 + self.global_step)
@@ -82,12 +87,26 @@ def lightning(run, **checkpointing):
     lightning.Trainer(
         max_epochs=2,
         accelerator="cpu",
+        strategy=strategy,
         callbacks=[saver],
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
     ).fit(Module(), torch.utils.data.DataLoader(torch.tensor([[3, 4, 5]])))
     return [run / "checkpoints/epoch=1-step=2.ckpt"]
+
+
+def lightning_sharded(run, **checkpointing):
+    """FSDP needs a GPU. This strategy runs on a CPU, and writes the same files."""
+    from lightning.pytorch.strategies import ModelParallelStrategy
+
+    with mock.patch.dict(os.environ, MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo"):
+        try:
+            (folder,) = lightning(run, ModelParallelStrategy(), **checkpointing)
+        finally:
+            if torch.distributed.is_initialized():
+                torch.distributed.destroy_process_group()
+    return with_last(with_last(by_time(folder), ".metadata"), "meta.pt")
 
 
 def accelerate(run):
@@ -201,6 +220,7 @@ SAVERS = {
     "doc-to-lora": doc_to_lora,
     "peft": adapter,
     "lightning": lightning,
+    "lightning sharded": lightning_sharded,
     "accelerate": accelerate,
     "dcp": on_two_ranks("dcp"),
     "epoch files": one_file("CLIP_epoch_{}.pt", with_everything),

@@ -3,14 +3,15 @@ import errno
 import os
 import shutil
 import threading
+import time
 
 import pytest
 import torch
 
 from ckpteval.controller.checkpoints import hold
 from support.inprocess import evaluate, open_session, run_packs
-from support.models import reference_loss, save_model, text_task, tiny_tokenizer
-from support.project import probe_task, snapshot
+from support.models import reference_loss, save_model, text_task, tiny_model, tiny_tokenizer
+from support.project import one_number, probe_task, snapshot
 
 
 def delete_runs(project):
@@ -44,6 +45,70 @@ def test_what_is_held_and_how(project, trained):
     weights = project.output / ".ckpteval/hold/a/checkpoint-6/model.safetensors"
     assert weights.samefile(trained / "checkpoint-6/model.safetensors")
     assert snapshot(trained) == before
+
+
+def test_the_trainers_second_copy_of_the_weights_is_not_held(project, trained):
+    """Under FSDP, Accelerate writes this file for resuming."""
+    for step in (2, 4, 6):
+        state = tiny_model().state_dict()
+        torch.save(state, trained / f"checkpoint-{step}/pytorch_model_fsdp.bin")
+    (trained / "checkpoint-4/model.safetensors").unlink()
+    project.configure()
+    open_session().close()
+    assert [name for name in project.held() if name.endswith((".bin", ".safetensors"))] == [
+        "a/checkpoint-2/model.safetensors",
+        "a/checkpoint-4/pytorch_model_fsdp.bin",
+        "a/checkpoint-6/model.safetensors",
+    ]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("scaler.json", "scaler.pkl", "scaler.pt", "sampler.yaml", "optimizer_config.json"),
+        *("scheduler/scheduler_config.json", "1_Pooling/deep/config.json"),
+    ],
+)
+def test_a_models_own_files_are_held_and_hashed(project, name):
+    project.save(1)
+    project.write(
+        "own.py", f"def f(ctx):\n    return {{'n': int((ctx.checkpoint / '{name}').read_text())}}"
+    )
+    project.configure(tasks={"t": {"type": "python", "function": "own.py:f"}})
+    project.write(f"runs/a/checkpoint-1/{name}", "3")
+    evaluate()
+    assert project.values("t", "n") == {1: 3}
+    project.write(f"runs/a/checkpoint-1/{name}", "44")
+    evaluate(before_jobs=delete_runs(project))
+    assert project.values("t", "n") == {1: 44}
+
+
+def test_a_checkpoint_that_is_deleted_file_by_file_keeps_its_results(project):
+    folder = project.save(1)
+    for name in ("optimizer.pt", "scaler.pt", "extra/a.json", "extra/b.json"):
+        project.write(f"runs/a/checkpoint-1/{name}", "1")
+    for path in folder.iterdir():
+        os.utime(path, (time.time() - 60,) * 2)
+    project.save(2)
+    project.configure()
+    evaluate()
+    assert project.new_calls() == [1, 2]
+    for name in ("optimizer.pt", "extra/a.json"):
+        (folder / name).unlink()
+        evaluate()
+    assert (project.new_calls(), project.values()) == ([], {1: 1, 2: 2})
+
+
+@pytest.mark.parametrize("name", ["resnet152.pt", "ckpt.pt", "net15x2/latest.pt"])
+def test_each_rewrite_of_one_file_is_held_apart(project, name):
+    project.write("own.py", "def f(ctx):\n    return {'w': ctx.state_dict['w'].item()}")
+    project.configure(checkpoints=["runs"], tasks={"t": {"type": "python", "function": "own.py:f"}})
+    for step in (1, 2, 5, 15):
+        saved = {"step": step, "model": {"w": torch.tensor([step])}}
+        torch.save(saved, project.write(f"runs/a/{name}", ""))
+        open_session().close()
+    evaluate()
+    assert project.values("t", "w") == {1: 1, 2: 2, 5: 5, 15: 15}
 
 
 @pytest.mark.parametrize("settings", [{}, {"mode": "copy"}, {"dir": "other-disk"}])
@@ -183,6 +248,18 @@ def test_a_copy_that_mixes_two_versions_is_thrown_away(project, monkeypatch):
     session.publish()
     assert project.states() == {1: "lost", 2: "pending"}
     assert "ckpt.pt changed meanwhile" in project.states(column="reason")[1]
+
+
+def test_a_step_that_was_rewritten_during_its_copy_is_copied_again(project, monkeypatch):
+    weights = project.save(1) / "model.safetensors"
+    project.configure(hold={"mode": "copy"})
+    with copies_held_up(monkeypatch) as session:
+        weights.write_bytes(one_number(7))
+    session.look()
+    session.close()
+    delete_runs(project)()
+    evaluate()
+    assert project.values() == {1: 7}
 
 
 def test_a_half_written_checkpoint_that_was_passed_is_abandoned(project):

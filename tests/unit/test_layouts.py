@@ -64,6 +64,37 @@ def test_a_save_counts_only_once_whole_and_then_gives_the_models_loss(project, l
     assert project.held() == []
 
 
+def test_a_sharded_lightning_checkpoint_gives_its_hyperparameters_and_counters(project):
+    run = project.root / "runs/a"
+    savers.lightning_sharded(run, filename="{epoch}", save_last=True)
+    project.write("own.py", "def f(ctx):\n    return {'width': ctx.run_args.get('width', -1)}")
+    tasks = {"t": {"type": "python", "function": "own.py:f"}, "own": {"type": "logged"}}
+    configure(project, tasks)
+    evaluate(before_jobs=lambda: shutil.copytree(run, "kept") and shutil.rmtree(run))
+    assert project.values("t", "width") == {1: 32, 2: 32}
+    assert project.values("own", "score") == {1: 10, 2: 11}
+
+    # New shards beside the counters of the save before.
+    os.utime("kept/checkpoints/last.ckpt/meta.pt", (0, 0))
+    configure(project, tasks, path="kept/checkpoints/last.ckpt", settle=1000)
+    assert whole_steps() == []
+
+
+def test_deepspeeds_experts_do_not_leave_a_save_unfinished(project):
+    """The names are those of DeepSpeed 0.20, for four ranks in two expert groups."""
+    files = {
+        "mp_rank_00_model_states.pt": {"module": {"w": torch.ones(1)}, "dp_world_size": 4},
+        "layer_0_expert_0_mp_rank_00_model_states.pt": {"experts.0.w": torch.ones(1)},
+        "expp_rank_0_mp_rank_00_optim_states.pt": {"optimizer": None},
+        "expp_rank_1_mp_rank_00_optim_states.pt": {"optimizer": None},
+    }
+    for name, content in files.items():
+        torch.save(content, project.write(f"runs/a/global_step1/{name}", ""))
+    project.write("runs/a/latest", "global_step1")
+    configure(project)
+    assert whole_steps() == [1]
+
+
 def test_lightnings_aliases_and_twins(project):
     run = project.root / "runs/a"
     savers.lightning(run, save_last=True)

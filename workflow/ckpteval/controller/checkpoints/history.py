@@ -1,21 +1,22 @@
 """All that was ever seen of a run's checkpoints: it outlives them, and shows a fresh start."""
 
+import math
 import os
+import time
 from collections.abc import Collection
-from itertools import filterfalse
 from typing import Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, PrivateAttr
 
+from ckpteval.controller.checkpoints.listing import list_folder
+from ckpteval.controller.checkpoints.other_files import digest_of_other_files, training_state
 from ckpteval.controller.checkpoints.parts import PART_FILES, Parts, RunArgs, parts_among
 from ckpteval.controller.layouts.base import Candidate, Contents, is_for_resuming
 from ckpteval.controller.layouts.tensor_files import sketch
-from ckpteval.core.digest import digest, digest_files
+from ckpteval.core.digest import digest
 from ckpteval.core.files import Stamp
 from ckpteval.core.records import ABSENT, FORMAT, Result
 from ckpteval.formats.manifest import MANIFEST
-
-_LARGEST_HASHED = 1 << 24  # by the controller, which samples larger files
 
 
 class Version(BaseModel):
@@ -44,12 +45,17 @@ class Sighting(BaseModel):
     layout: str
     epoch: float | None
     files: dict[str, Stamp]
+    nested: dict[str, Stamp] = {}
+    left_out: list[str] | None = None
+    """The files that only serve to resume training. Histories from before this field lack it."""
     contents: Contents
     own: Parts
     inputs: dict[str, str] = {}
     """The digests of the parts that it was last given, its own or not."""
     other_files: str = ABSENT
-    """A digest of the files that only users' code would read."""
+    """Stands in results for the files that only users' code would read."""
+    others_digest: str | None = None
+    """Their digest. `other_files` differs where it is kept from a history that hashed fewer."""
     embedded_args: str | None = None
     """The digest of the arguments in its weights' file."""
     base_weights: str | None = None
@@ -79,10 +85,27 @@ class Sighting(BaseModel):
     @property
     def needed_files(self) -> dict[str, Stamp]:
         """What evaluation may read. Files of arguments with secrets are never taken elsewhere."""
-        others = (
-            n for n in self.files if not is_for_resuming(n) and n not in self.own.private_files
-        )
-        return {name: self.files[name] for name in others} | self.weights
+        files = self.files | self.nested
+        left_out = filter(is_for_resuming, files) if self.left_out is None else self.left_out
+        unneeded = {*left_out, *self.own.private_files}
+        return {name: files[name] for name in files if name not in unneeded} | self.weights
+
+    def is_of(self, candidate: Candidate) -> bool:
+        """Whether these very files have been inspected, and by today's rules."""
+        seen = self.path, self.files, self.nested
+        is_same = seen == (candidate.path, candidate.files, candidate.nested)
+        return is_same and self.left_out is not None
+
+    def hash_other_files(self, before: "Sighting | None") -> None:
+        skipped = {*PART_FILES, *self.contents.weights, MANIFEST}
+        others = {name: each for name, each in self.needed_files.items() if name not in skipped}
+        found = digest_of_other_files(self.folder, others, self.contents.rest)
+        self.other_files = self.others_digest = found
+        if before and (
+            before.others_digest == found
+            or (before.others_digest is None and _still_stands(before, self, others))
+        ):
+            self.other_files = before.other_files
 
     @classmethod
     def from_results(cls, results: list[Result]) -> Self:
@@ -117,7 +140,7 @@ class Sighting(BaseModel):
         self.hashed = True
 
     def new_version(self, sampled: str, weights_digest: str | None = None) -> Version:
-        saved_at = max(time for _, time in self.weights.values())
+        saved_at = max(modified for _, modified in self.weights.values())
         return Version(
             sketch=sampled,
             digest=weights_digest,
@@ -151,23 +174,37 @@ class History(BaseModel):
     """The trainer's, without secrets, by their digests."""
     bases: dict[str, str] = {}
     """The digests of base models' weights, by their files' stamp and by their sketch."""
+    _changes: dict[str, tuple[dict[str, Stamp], float]] = PrivateAttr(default_factory=dict)
+
+    def unchanged_for(self, candidate: Candidate, *, following: bool) -> float:
+        """Seconds since this process saw it change. The file server's clock may be off."""
+        files, since = self._changes.get(candidate.path, (None, 0))
+        if files != candidate.files:
+            since = time.monotonic() if following else -math.inf
+            self._changes[candidate.path] = candidate.files, since
+        return time.monotonic() - since
 
     def observe(
         self, step: int, epoch: float | None, candidate: Candidate, contents: Contents, scan: int
     ) -> None:
         """Note a whole checkpoint whose files are new or have changed."""
         before = self.steps.get(step)
+        names = candidate.files.keys() | candidate.nested.keys()
+        # What was left out stays so while the trainer deletes the files one by one.
+        left_out = training_state(names) | (names & set(before.left_out or () if before else ()))
         sighting = Sighting(
             path=candidate.path,
             run_dir=os.path.abspath(self.run_dir),
             layout=candidate.layout,
             epoch=epoch,
             files=candidate.files,
+            nested=candidate.nested,
+            left_out=sorted(left_out),
             contents=contents,
             own=parts_among(candidate.folder, candidate.files),
-            other_files=_digest_of_other_files(candidate, contents),
             versions=before.versions if before else [],
         )
+        sighting.hash_other_files(before)
         if "run_args" in sighting.own.digests:
             self.arguments[sighting.own.digests["run_args"]] = sighting.own.run_args
         if contents.run_args:
@@ -209,10 +246,16 @@ class History(BaseModel):
         return {step: at for step, at in older.items() if first is not None and at >= first}
 
 
-def _digest_of_other_files(candidate: Candidate, contents: Contents) -> str:
-    names = candidate.files.keys() - PART_FILES - {*contents.weights, MANIFEST}
-    found = {"": contents.rest} if contents.rest else {}
-    for name in filterfalse(is_for_resuming, names):
-        size, paths = candidate.files[name][0], [f"{candidate.folder}/{name}"]
-        found[name] = digest_files(paths) if size <= _LARGEST_HASHED else f"{size} {sketch(paths)}"
-    return digest(found) if found else ABSENT
+def _still_stands(before: Sighting, now: Sighting, others: Collection[str]) -> bool:
+    """Whether results that name the other files' digest of an older history are still right.
+
+    That digest covered no subfolder, and no file with a name like an optimizer's. Jobs got the
+    subfolders all the same, but not those files.
+    """
+    if any(is_for_resuming(part) for name in others for part in name.split("/")):
+        return False
+    folder = before.folder if before.layout and before.path == now.path else now.folder
+    files = now.files if folder == now.folder else list_folder(folder)[0]
+    skipped = {*PART_FILES, *now.contents.weights, *before.contents.weights, MANIFEST}
+    hashed = {n: each for n, each in files.items() if n not in skipped and not is_for_resuming(n)}
+    return digest_of_other_files(folder, hashed, now.contents.rest) == before.other_files

@@ -2,37 +2,31 @@
 
 import contextlib
 import fcntl
-import json
 import math
 import os
+import re
 import shutil
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-import yaml
 from pydantic import Field
 
 from ckpteval.controller.checkpoints.history import History
-from ckpteval.controller.checkpoints.model_files import MODEL_FILES
-from ckpteval.controller.checkpoints.parts import PART_FILES, arguments_of
-from ckpteval.controller.checkpoints.search import list_folder
-from ckpteval.controller.layouts.base import is_for_resuming
-from ckpteval.controller.layouts.naming import WEIGHT_SUFFIXES, is_step_folder
-from ckpteval.core.files import Stamp, changed_files, partial_path, stamp
+from ckpteval.controller.checkpoints.mirror import mirror, mirrored_stamps, run_files, set_time
+from ckpteval.controller.layouts.naming import is_step_folder
+from ckpteval.core.files import Stamp, changed_files, partial_path
 from ckpteval.core.names import run_folder, safe_name
 from ckpteval.core.records import Record
 from ckpteval.core.store import Store, read_record
-from ckpteval.formats.arguments import TEXT_SUFFIXES
 
 _MARKER = ".held.json"
 _FICLONE = 0x40049409
 _COPY_AGAIN_AFTER = 1800.0
-_SMALL_FILE = 1 << 20
-_MOST_SMALL_FILES = 50
 
 Key = tuple[str, int]
 """A run's name and a step."""
@@ -44,7 +38,9 @@ class Entry(Record):
     run: str
     step: int
     files: dict[str, Stamp]
-    """By their paths within the checkpoint's folder."""
+    """The originals' stamps, by their paths within the checkpoint's folder."""
+    copies: dict[str, Stamp] = Field(default={})
+    """The stamps that copies have on the hold's file system. A link has its original's."""
     beside: list[str] = Field(default=[])
     """The run's files that lay beside a loose file, which here has a folder to itself."""
 
@@ -52,12 +48,21 @@ class Entry(Record):
     def size(self) -> int:
         return sum(size for size, _ in self.files.values())
 
+    def stamps_in(self, folder: Path) -> dict[str, Stamp]:
+        return {f"{folder}/{name}": each for name, each in (self.files | self.copies).items()}
+
 
 @dataclass(frozen=True)
 class _Held:
     entry: Entry
     folder: Path
-    copying: "Future[None] | None" = None
+    copying: "Future[Entry] | None" = None
+
+    @property
+    def actual(self) -> Entry:
+        """Until a copy is made, its stamps can only be foreseen."""
+        is_made = self.copying and self.copying.done() and not self.copying.exception()
+        return self.copying.result() if self.copying and is_made else self.entry
 
 
 class Hold:
@@ -68,10 +73,10 @@ class Hold:
         self._held: dict[Key, _Held] = {}
         # Apart, so that a checkpoint that has just been saved never waits behind a backlog.
         self._copiers = {"backlog": ThreadPoolExecutor(1), "new": ThreadPoolExecutor(4)}
-        self._copy_failed_at: dict[Key, float] = {}
+        self._failed: dict[Key, tuple[float, dict[str, Stamp]]] = {}
         self._elsewhere: str | None = None
         self._leftovers = []
-        for folder, subfolders, names in os.walk(self.root):
+        for folder, subfolders, names in os.walk(self.root, onerror=_raise_unless_gone):
             self._leftovers += [Path(folder, n) for n in subfolders if n.startswith(".partial-")]
             subfolders[:] = [] if _MARKER in names else [n for n in subfolders if n[0] != "."]
             if _MARKER in names and (entry := read_record(f"{folder}/{_MARKER}", Entry)):
@@ -108,8 +113,14 @@ class Hold:
     def is_intact(self, key: Key) -> bool:
         """A hard link follows its file, should the trainer write to that after all."""
         held = self._held[key]
-        stamps = {f"{held.folder}/{name}": each for name, each in held.entry.files.items()}
-        return self.is_copying(key) or not changed_files(stamps)
+        return self.is_copying(key) or not changed_files(held.actual.stamps_in(held.folder))
+
+    def as_held(self, key: Key, stamps: dict[str, Stamp]) -> dict[str, Stamp]:
+        """The stamps that a job will find, given absolute paths and their originals' stamps."""
+        held, known = self._held[key], mirrored_stamps(self.run_dir(key[0]))
+        for name, copy in held.actual.copies.items():
+            known[os.path.abspath(held.folder / name), held.entry.files[name]] = copy
+        return {path: known.get((path, each), each) for path, each in stamps.items()}
 
     def prepare(self, elsewhere: str | None) -> None:
         """Clear away interrupted copies. `elsewhere` takes effect once the hold is empty."""
@@ -129,6 +140,8 @@ class Hold:
         with _building(folder, entry) as draft:
             for name in entry.files:
                 os.link(os.path.realpath(f"{source}/{name}"), _made_for(draft / name))
+            _require_unchanged(changed_files(entry.stamps_in(draft)))
+            (draft / _MARKER).write_bytes(entry.to_json())
         self._held[history.run, step] = _Held(entry, folder)
 
     def copy(self, history: History, step: int, *, is_new: bool) -> None:
@@ -137,7 +150,22 @@ class Hold:
         copying = self._copiers["new" if is_new else "backlog"].submit(
             _copy_checkpoint, source, folder, entry
         )
+        tick = self._tick
+        foreseen = {name: (size, at - at % tick) for name, (size, at) in entry.files.items()}
+        entry = entry.model_copy(update={"copies": foreseen})
         self._held[history.run, step] = _Held(entry, folder, copying)
+
+    @cached_property
+    def _tick(self) -> int:
+        """The nanoseconds to which the hold's file system rounds times down."""
+        probe, even_second = partial_path(self.root / "probe"), 1_600_000_000 * 10**9
+        with contextlib.suppress(OSError):
+            _made_for(probe).write_bytes(b"")
+            set_time(probe, even_second - 1)
+            kept = probe.stat().st_mtime_ns
+            probe.unlink()
+            return max(1, even_second - kept)
+        return 1
 
     def await_copies(self, patience: float | None) -> None:
         wait([held.copying for held in self._held.values() if held.copying], patience)
@@ -149,24 +177,19 @@ class Hold:
             key: str(copying.exception()) for key, copying in done.items() if copying.exception()
         }
         for key in failed:
+            self._failed[key] = time.monotonic(), self._held[key].entry.files
             self.release(key)
-            self._copy_failed_at[key] = time.monotonic()
         return failed
 
-    def copy_has_just_failed(self, key: Key) -> bool:
-        """If so, the checkpoint is evaluated from its original, and the disk is left in peace."""
-        return time.monotonic() - self._copy_failed_at.get(key, -math.inf) < _COPY_AGAIN_AFTER
+    def copy_has_just_failed(self, history: History, step: int) -> bool:
+        """If so, these very files are evaluated where they are, and the disk is left in peace."""
+        when, files = self._failed.get((history.run, step), (-math.inf, {}))
+        is_recent = time.monotonic() - when < _COPY_AGAIN_AFTER
+        return is_recent and files == history.steps[step].needed_files
 
     def mirror_run_files(self, history: History) -> None:
         """The run's tokenizer, arguments and other small files, for code that looks beside it."""
-        with contextlib.suppress(OSError):  # the run may be gone, or a log may be growing
-            for name, modified in _run_files(history).items():
-                target = self.run_dir(history.run) / name
-                if (stamp(target) or (0, 0))[1] != modified:
-                    partial = _made_for(partial_path(target))
-                    _copy_without_secrets(f"{history.run_dir}/{name}", partial)
-                    os.utime(partial, ns=(modified,) * 2)
-                    os.replace(partial, target)
+        mirror(history.run_dir, self.run_dir(history.run))
 
     def release(self, key: Key) -> None:
         held = self._held[key]
@@ -208,10 +231,13 @@ class Hold:
             os.path.relpath(sighting.folder if in_step_folder else sighting.path, history.run_dir)
         )
         # A path that is written again and again needs a name for each step.
-        name = place.name if str(step) in str(place) else f"{place.stem}-{step}"
-        folder = self.run_dir(history.run) / place.parent / safe_name(name)
-        files = sighting.needed_files | _nested_files(history, step)
-        beside = list(_run_files(history)) if sighting.folder == history.run_dir else []
+        has_step = step in map(int, re.findall(r"\d+", str(place)))
+        name = place.name if has_step else f"{place.stem}-{step}"
+        taken = {held.folder for key, held in self._held.items() if key != (history.run, step)}
+        while (folder := self.run_dir(history.run) / place.parent / safe_name(name)) in taken:
+            name = f"{name}-{step}"
+        files = sighting.needed_files
+        beside = list(run_files(history.run_dir)) if sighting.folder == history.run_dir else []
         return (
             Entry(run=history.run, step=step, files=files, beside=beside),
             sighting.folder,
@@ -223,36 +249,15 @@ def size_to_hold(history: History, step: int) -> int:
     return sum(size for size, _ in history.steps[step].needed_files.values())
 
 
-def _run_files(history: History) -> dict[str, int]:
-    """The small ones, with their times."""
-    try:
-        files = list_folder(history.run_dir)[0]
-    except OSError:
-        return {}
-    others = [name for name in sorted(files) if not name.endswith(WEIGHT_SUFFIXES)]
-    small = [name for name in others if files[name][0] < _SMALL_FILE][:_MOST_SMALL_FILES]
-    return {name: files[name][1] for name in others if name in PART_FILES or name in small}
+def _raise_unless_gone(error: OSError) -> None:
+    """A hold that cannot be read for the moment must not pass for empty, and be cleared."""
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        raise error
 
 
-def _nested_files(history: History, step: int) -> dict[str, Stamp]:
-    """Those in subfolders, which only users' code reads."""
-    sighting, found = history.steps[step], {}
-    for folder, subfolders, names in os.walk(sighting.path):
-        subfolders[:] = [n for n in subfolders if not is_for_resuming(n) and n[0] != "."]
-        for name in names if folder != sighting.path else ():
-            if not is_for_resuming(name) and (each := stamp(f"{folder}/{name}")):
-                found[os.path.relpath(f"{folder}/{name}", sighting.path)] = each
-    return found
-
-
-def _copy_without_secrets(source: str, target: Path) -> None:
-    holds_settings = source.endswith(TEXT_SUFFIXES) and os.path.basename(source) not in MODEL_FILES
-    arguments, has_secrets = arguments_of(source) if holds_settings else ({}, False)
-    if has_secrets:
-        write = json.dumps if source.endswith(".json") else yaml.safe_dump
-        target.write_text(write(arguments))
-    else:
-        shutil.copyfile(source, target)
+def _require_unchanged(changed: Collection[str]) -> None:
+    if changed:
+        raise OSError(f"{os.path.basename(min(changed))} changed meanwhile")
 
 
 @contextlib.contextmanager
@@ -260,13 +265,8 @@ def _building(folder: Path, entry: Entry) -> Iterator[Path]:
     draft = partial_path(folder)
     try:
         yield draft
-        if changed := changed_files(
-            {f"{draft}/{name}": each for name, each in entry.files.items()}
-        ):
-            raise OSError(f"{os.path.basename(next(iter(changed)))} changed meanwhile")
         for name in entry.beside:
             (draft / name).symlink_to(f"../{name}")
-        (draft / _MARKER).write_bytes(entry.to_json())
         _remove(folder)
         os.rename(draft, folder)
     except BaseException:
@@ -274,7 +274,9 @@ def _building(folder: Path, entry: Entry) -> Iterator[Path]:
         raise
 
 
-def _copy_checkpoint(source: str, folder: Path, entry: Entry) -> None:
+def _copy_checkpoint(source: str, folder: Path, entry: Entry) -> Entry:
+    """Returns the entry with the stamps that the copies have."""
+    copies = {}
     with contextlib.ExitStack() as stack, _building(folder, entry) as draft:
         # All are opened first: an open file can be read to its end even after its deletion.
         opened = {name: stack.enter_context(open(f"{source}/{name}", "rb")) for name in entry.files}
@@ -286,8 +288,15 @@ def _copy_checkpoint(source: str, folder: Path, entry: Entry) -> None:
                     shutil.copyfileobj(original, copy, 1 << 22)
                 copy.flush()
                 os.fsync(copy.fileno())
-            # The time as it is after the copy: if it has moved, the copy may mix two versions.
-            os.utime(draft / name, ns=(os.fstat(original.fileno()).st_mtime_ns,) * 2)
+            # If the original has changed by now, the copy may mix two versions.
+            status = os.fstat(original.fileno())
+            if (status.st_size, status.st_mtime_ns) != entry.files[name]:
+                _require_unchanged([name])
+            set_time(draft / name, status.st_mtime_ns)
+            copies[name] = status.st_size, (draft / name).stat().st_mtime_ns
+        entry = entry.model_copy(update={"copies": copies})
+        (draft / _MARKER).write_bytes(entry.to_json())
+    return entry
 
 
 def _remove(folder: Path) -> None:

@@ -1,13 +1,28 @@
 """Turning a Hub id into a local folder, once, so that jobs need no network."""
 
 import re
+import time
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from ckpteval.controller.checkpoints.model_files import MODEL_FILES
-from ckpteval.controller.layouts.weight_sets import PRETRAINED
+from ckpteval.controller.layouts.weight_sets import PRETRAINED, has_pretrained_files
 from ckpteval.core.errors import UserError
+from ckpteval.core.files import names_in
 from ckpteval.core.text import what_is_near
+
+_FIRST_WAIT, _LONGEST_WAIT = 60.0, 3600.0
+
+
+class _Failure(NamedTuple):
+    error: Exception
+    at: float
+    wait: float
+
+
+_failures: dict[tuple[str, str | None, bool], _Failure] = {}
+"""With no network each attempt takes long, and a watcher asks at every poll."""
 
 
 def local_folder(reference: str, setting: str, *, weights: bool = False) -> str:
@@ -34,19 +49,38 @@ def _download(reference: str, weights: bool) -> str:
     repository, _, named = reference.partition("@")
     revision = named or None
     try:
-        info = hub.model_info(repository, revision=revision, timeout=15)
+        paths = _fetch_unless_waiting(repository, revision, weights)
     except Exception:
         cached = (hub.try_to_load_from_cache(repository, f, revision=revision) for f in MODEL_FILES)
         paths = [path for path in cached if isinstance(path, str)]
-        if not paths:
+        if not paths or (weights and not has_pretrained_files(names_in(Path(paths[0]).parent))):
             raise
-    else:
-        there = [file.rfilename for file in info.siblings or ()]
-        # Code is only fetched: it runs where `trust_remote_code` is set.
-        names = [name for name in there if name in MODEL_FILES or re.fullmatch(r"\w+\.py", name)]
-        saved = list(filter(PRETRAINED.fullmatch, there)) if weights else []
-        names += [name for name in saved if ".safetensors" in name] or saved
-        paths = [hub.hf_hub_download(repository, name, revision=revision) for name in names]
-    if not paths:
-        raise FileNotFoundError("the repository has no config or tokenizer")
     return str(Path(paths[0]).parent)
+
+
+def _fetch_unless_waiting(repository: str, revision: str | None, weights: bool) -> list[str]:
+    """After a failure the Hub is left alone for a while, which doubles with each further one."""
+    key = repository, revision, weights
+    last = _failures.get(key)
+    if last and time.monotonic() - last.at < last.wait:
+        raise last.error.with_traceback(None)
+    try:
+        return _fetch(repository, revision, weights)
+    except Exception as error:
+        wait = min(2 * last.wait, _LONGEST_WAIT) if last else _FIRST_WAIT
+        _failures[key] = _Failure(error, time.monotonic(), wait)
+        raise
+
+
+def _fetch(repository: str, revision: str | None, weights: bool) -> list[str]:
+    import huggingface_hub as hub
+
+    info = hub.model_info(repository, revision=revision, timeout=15)
+    there = [file.rfilename for file in info.siblings or ()]
+    # Code is only fetched: it runs where `trust_remote_code` is set.
+    names = [name for name in there if name in MODEL_FILES or re.fullmatch(r"\w+\.py", name)]
+    saved = list(filter(PRETRAINED.fullmatch, there)) if weights else []
+    names += [name for name in saved if ".safetensors" in name] or saved
+    if not names:
+        raise FileNotFoundError("the repository has no config or tokenizer")
+    return [hub.hf_hub_download(repository, name, revision=revision) for name in names]

@@ -1,9 +1,9 @@
 """Sorting what discovery found in one run: whole, unfinished, a second for its step, or neither."""
 
-import os
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from ckpteval.controller.checkpoints.discovery import Found
@@ -12,6 +12,7 @@ from ckpteval.controller.config.sources import Source
 from ckpteval.controller.layouts import LAYOUTS
 from ckpteval.controller.layouts.base import Candidate, Contents, Incomplete, NotACheckpoint
 from ckpteval.controller.layouts.naming import is_alias, seed_in, series, version
+from ckpteval.core.files import stamp
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,12 +68,13 @@ class Intake:
             candidate = item.candidate
             step = known.get(candidate.path) if item.step is None else item.step
             before = history.steps.get(step) if step is not None else None
-            if before and (before.path, before.files) == (candidate.path, candidate.files):
+            if before and before.is_of(candidate):
                 wholes.append(_Whole(item, sources, before.contents, step))
             else:
                 try:
                     _refuse_if_being_deleted(history, item, sources[0], following=following)
-                    contents = _inspect(candidate, earlier, sources[0])
+                    quiet = history.unchanged_for(candidate, following=following)
+                    contents = _inspect(candidate, earlier, sources[0], quiet)
                     wholes.append(_Whole(item, sources, contents, None))
                 except NotACheckpoint as error:
                     self.skipped[candidate.path] = f"not a checkpoint: {error}"
@@ -134,9 +136,12 @@ def _is_placed(whole: _Whole) -> bool:
     return whole.step is not None or whole.epoch is not None
 
 
-def _inspect(candidate: Candidate, earlier: Candidate | None, source: Source) -> Contents:
+def _inspect(
+    candidate: Candidate, earlier: Candidate | None, source: Source, quiet: float
+) -> Contents:
+    """`quiet`: the seconds for which it has been seen unchanged."""
     contents = LAYOUTS[candidate.layout].inspect(candidate, earlier)
-    if not contents.proved and _is_recent(candidate.last_change, source):
+    if not contents.proved and (quiet < source.settle or _is_recent(candidate.last_change, source)):
         raise Incomplete(f"the trainer may still be writing it; waiting {source.settle:g} s")
     return contents
 
@@ -149,9 +154,11 @@ def _refuse_if_being_deleted(
     before = known.get(item.step) if item.step is not None else None
     if before is None or not (following or item.step != max(known)):
         return
-    if before.path == candidate.path and candidate.files.items() < before.files.items():
-        lost = {*before.needed_files, *before.own.private_files} - candidate.files.keys()
-        if lost and _is_recent(os.stat(candidate.folder).st_mtime_ns, source):
+    files = candidate.files | candidate.nested
+    if before.path == candidate.path and files.items() < (before.files | before.nested).items():
+        lost = {*before.needed_files, *before.own.private_files} - files.keys()
+        folders = {Path(candidate.folder, each) for name in lost for each in Path(name).parents}
+        if any(_is_recent(found[1], source) for found in map(stamp, folders) if found):
             raise Incomplete("its files are being deleted")
 
 

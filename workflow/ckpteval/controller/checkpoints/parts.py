@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import Field
 
+from ckpteval.controller.checkpoints.listing import list_folder
 from ckpteval.controller.checkpoints.model_files import (
     FILES_OF,
     MODEL_FILES,
@@ -14,10 +15,9 @@ from ckpteval.controller.checkpoints.model_files import (
     TOKENIZER,
     VOCABULARIES,
 )
-from ckpteval.controller.checkpoints.search import list_folder
 from ckpteval.controller.layouts.weight_sets import ADAPTER_CONFIG
 from ckpteval.core.digest import digest, digest_files
-from ckpteval.core.files import Stamp
+from ckpteval.core.files import Stamp, read_whole
 from ckpteval.core.records import Record
 from ckpteval.formats.arguments import CHECKPOINT_FILES, RUN_FILES, read_run_args
 from ckpteval.formats.inert import Damaged
@@ -122,8 +122,7 @@ def _arguments_in(parts: Parts) -> tuple[RunArgs, list[str]]:
 def _settings_in(parts: Parts, name: str) -> dict[str, Any]:
     if name not in parts.files:
         return {}
-    with open(os.path.join(parts.folder, name), "rb") as file:
-        content = file.read()
+    content = read_whole(os.path.join(parts.folder, name))
     try:
         return dict(json.loads(content))
     except (ValueError, TypeError, RecursionError):  # the worker reports it

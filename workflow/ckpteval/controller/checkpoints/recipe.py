@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ckpteval.controller.checkpoints.history import Sighting
 from ckpteval.controller.checkpoints.hub import local_folder
+from ckpteval.controller.checkpoints.listing import list_folder
 from ckpteval.controller.checkpoints.model_files import FILES_OF
 from ckpteval.controller.checkpoints.parts import (
     Parts,
@@ -14,7 +15,6 @@ from ckpteval.controller.checkpoints.parts import (
     arguments_of,
     parts_in,
 )
-from ckpteval.controller.checkpoints.search import list_folder
 from ckpteval.controller.layouts import mistral
 from ckpteval.controller.layouts.base import Candidate, Incomplete
 from ckpteval.controller.layouts.tensor_files import sketch

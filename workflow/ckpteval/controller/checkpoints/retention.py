@@ -102,7 +102,7 @@ def _take(hold: Hold, status: CheckpointStatus, *, may_link: bool, may_copy: boo
     sighting = history.steps[step]
     if (history.run, step) in hold.keys():  # noqa: SIM118
         return  # an older version is still being copied
-    if hold.copy_has_just_failed((history.run, step)):
+    if hold.copy_has_just_failed(history, step):
         return
     sighting.not_held = None
     if may_link and sighting.contents.may_link:

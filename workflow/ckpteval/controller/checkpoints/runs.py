@@ -73,6 +73,9 @@ class Run(Intake):
     def is_readable(self, step: int) -> bool:
         return step in self.present or step in self.held
 
+    def why_superseded(self, step: int) -> str:
+        return f"the run started over at step {self.superseded[step]}"
+
     def tasks(self, config: Config) -> set[str]:
         """Those that any of its sources is given."""
         named = (config.tasks if source.tasks is None else source.tasks for source in self.sources)

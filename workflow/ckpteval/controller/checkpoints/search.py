@@ -4,14 +4,16 @@ import fnmatch
 import glob
 import os
 import re
-import stat
 from collections.abc import Collection, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
+from ckpteval.controller.checkpoints.listing import list_folder
+from ckpteval.controller.checkpoints.other_files import nested_files
 from ckpteval.controller.config.sources import Source
 from ckpteval.controller.layouts import LAYOUTS
 from ckpteval.controller.layouts.base import Candidate, is_for_resuming
+from ckpteval.controller.layouts.distributed import META
 from ckpteval.controller.layouts.mistral import FOLDERS as CONSOLIDATED
 from ckpteval.controller.layouts.naming import (
     WEIGHT_SUFFIXES,
@@ -20,9 +22,8 @@ from ckpteval.controller.layouts.naming import (
     numbers_in,
 )
 from ckpteval.controller.layouts.weight_sets import PRETRAINED
-from ckpteval.core.files import Stamp
+from ckpteval.core.files import Stamp, retry_stale
 from ckpteval.core.names import RESULTS_PREFIX
-from ckpteval.formats.dcp import METADATA
 
 _MAX_DEPTH = 8
 # Where DeepSpeed and FSDP put the weights, within a trainer's folder for the step.
@@ -101,8 +102,9 @@ class Search:
             ):
                 self._skipped[path] = "a link to another checkpoint"
             elif self._names_step(folder, name, files):
-                small = {n: each for n, each in files.items() if not n.endswith(WEIGHT_SUFFIXES)}
-                yield Candidate(path, layout, folder, small | {name: files[name]}, folder)
+                nested = nested_files(folder, self._listing(folder)[1])
+                own = _without_weights(files) | {name: files[name]}
+                yield Candidate(path, layout, folder, own, folder, _without_weights(nested))
             else:
                 yield Candidate(path, layout, folder, {name: files[name]}, path)
 
@@ -129,11 +131,12 @@ class Search:
     def _walk(self, folder: str, depth: int) -> Iterator[Candidate]:
         name = os.path.basename(folder)
         try:
-            status = os.stat(folder)
+            status = retry_stale(lambda: os.stat(folder))
             if (status.st_dev, status.st_ino) in self._seen:
                 return
             self._seen.add((status.st_dev, status.st_ino))
-            files, subfolders = _list_with_shards(folder)
+            listing = self._listing(folder)
+            files, subfolders = _with_shards(folder, *listing)
             folder.encode()
         except FileNotFoundError:  # rotated away just now
             return
@@ -152,7 +155,8 @@ class Search:
             if files and not below and depth == 0 and not subfolders:
                 self._skipped[folder] = _UNKNOWN
         elif files or not subfolders:
-            yield Candidate(folder, layout, folder, files, _named_by(folder))
+            nested = {n: s for n, s in nested_files(folder, listing[1]).items() if n not in files}
+            yield Candidate(folder, layout, folder, files, _named_by(folder), nested)
         else:
             yield from below
 
@@ -167,7 +171,8 @@ def _named_by(folder: str) -> str:
 
 def _is_part_of_folder(name: str, files: Collection[str]) -> bool:
     by_accelerate = "random_states_0.pkl" in files  # which numbers its further models
-    return by_accelerate or bool(PRETRAINED.fullmatch(name) or _SHARD_FILE.fullmatch(name))
+    is_shard = name == META or _SHARD_FILE.fullmatch(name)
+    return by_accelerate or bool(PRETRAINED.fullmatch(name) or is_shard)
 
 
 def _is_run(name: str, files: Collection[str], below: list[Candidate]) -> bool:
@@ -180,13 +185,18 @@ def _is_run(name: str, files: Collection[str], below: list[Candidate]) -> bool:
     return any(is_step_folder(each) and not _INNER_FOLDER.fullmatch(each) for each in inner)
 
 
+def _without_weights(files: dict[str, Stamp]) -> dict[str, Stamp]:
+    return {name: each for name, each in files.items() if not name.endswith(WEIGHT_SUFFIXES)}
+
+
 def _has_weights(files: Iterable[str]) -> bool:
     return any(name.endswith(_INSIDE) for name in files)
 
 
-def _list_with_shards(folder: str) -> tuple[dict[str, Stamp], list[str]]:
-    """As `list_folder`; but in a step's folder, a subfolder of shards counts among the files."""
-    files, subfolders = list_folder(folder)
+def _with_shards(
+    folder: str, files: dict[str, Stamp], subfolders: list[str]
+) -> tuple[dict[str, Stamp], list[str]]:
+    """In a step's folder, a subfolder of shards counts among the files."""
     if subfolders and is_step_folder(os.path.basename(folder)):
         inners = list(filter(_INNER_FOLDER.fullmatch, subfolders))
         for inner in inners if len(inners) == 1 else ():  # with several, the folder is a run
@@ -194,7 +204,7 @@ def _list_with_shards(folder: str) -> tuple[dict[str, Stamp], list[str]]:
             # A run whose name is a bare number may have just one checkpoint so far.
             is_run = inner.startswith("global_step") and os.path.basename(folder).isdecimal()
             if any(map(_SHARD_FILE.fullmatch, shards)) and not is_run:
-                files |= {f"{inner}/{name}": each for name, each in shards.items()}
+                files = files | {f"{inner}/{name}": each for name, each in shards.items()}
                 subfolders = []
     return files, subfolders
 
@@ -214,21 +224,3 @@ def is_excluded(source: Source, path: str) -> bool:
     stretches = ["/".join(parts[start:end]) for end in ends for start in range(end)]
     patterns = (os.path.normpath(os.path.expanduser(pattern)) for pattern in source.exclude)
     return any(fnmatch.filter(stretches, pattern) for pattern in patterns)
-
-
-def list_folder(folder: str) -> tuple[dict[str, Stamp], list[str]]:
-    """The stamps of a folder's files, and the names of its subfolders, without hidden ones."""
-    files, subfolders = {}, []
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.name.startswith(".") and entry.name != METADATA:
-                continue
-            try:
-                status = entry.stat()
-            except FileNotFoundError:
-                continue
-            if stat.S_ISDIR(status.st_mode):
-                subfolders.append(entry.name)
-            elif stat.S_ISREG(status.st_mode) and entry.name.isprintable():
-                files[entry.name] = status.st_size, status.st_mtime_ns
-    return files, sorted(subfolders)

@@ -4,12 +4,12 @@ import json
 import os
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from pydantic import Field
 
-from ckpteval.core.files import Stamp
+from ckpteval.core.files import Stamp, read_whole
 from ckpteval.core.records import Record
 
 _FOR_RESUMING = re.compile(
@@ -30,17 +30,18 @@ class Candidate:
     """Its files, by their paths within that folder."""
     named_by: str
     """The path whose name has the step: itself, or the folder that it lies in."""
+    nested: dict[str, Stamp] = field(default_factory=dict)
+    """Further files in its subfolders, which only users' code reads."""
 
     @property
     def last_change(self) -> int:
         return max((modified for _, modified in self.files.values()), default=0)
 
     def read_json(self, name: str) -> dict[str, Any]:
-        with open(os.path.join(self.folder, name), "rb") as file:
-            try:
-                content = json.load(file)
-            except (ValueError, RecursionError):
-                content = None
+        try:
+            content = json.loads(read_whole(os.path.join(self.folder, name)))
+        except (ValueError, RecursionError):
+            content = None
         if not isinstance(content, dict):
             raise Incomplete(f"{name} is cut off or is not a JSON object")
         return content
@@ -92,5 +93,5 @@ class Layout(Protocol):
 
 
 def is_for_resuming(name: str) -> bool:
-    """Whether a file or subfolder holds optimizer or other state, unless it holds the weights."""
+    """Whether the name is one for optimizer or other state, so that it is no checkpoint."""
     return bool(_FOR_RESUMING.match(name))

@@ -34,7 +34,9 @@ def deepspeed_weights(candidate: Candidate) -> Contents:
         sorted((name for name in candidate.files if name.endswith(end)), key=lambda n: (len(n), n))
         for end in (_MODEL, _OPTIMIZER)
     )
-    if not models:
+    # A mixture of experts has further files, for each expert and each group of ranks.
+    optimizers = [name for name in optimizers if "expp_rank_" not in name]
+    if not models or "expert_" in os.path.basename(models[0]):
         raise Incomplete(f"there is no *{_MODEL} yet")
     for name in (*models, *optimizers):
         require_whole(f"{candidate.folder}/{name}")

@@ -49,12 +49,15 @@ def _describe(path: str, _: Stamp) -> Contents | str:
         return Contents(weights=[os.path.basename(path)])
 
 
-def describe(saved: Any, weights: list[str]) -> Contents:
-    """From what trainers commonly put beside the state dict. Raises `Damaged`."""
+def describe(saved: Any, weights: list[str], name: str | None = None) -> Contents:
+    """From what trainers commonly put beside the state dict. Raises `Damaged`.
+
+    `name` is the checkpoint's, where that is not the name of its weights' file.
+    """
     fields, arguments = mapping(saved), dict[str, Any]()
     is_state_dict = any("." in key for key in fields if isinstance(key, str))
     scalars = {k: v for k, v in fields.items() if isinstance(v, int | float) or not is_state_dict}
-    numbers = numbers_among(scalars) | _monitored(fields, weights[0])
+    numbers = numbers_among(scalars) | _monitored(fields, name or weights[0])
     for key in _NUMBERS:
         numbers |= numbers_among(fields.get(key))
     for key in _ARGUMENTS:

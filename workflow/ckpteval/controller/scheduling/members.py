@@ -13,9 +13,11 @@ def member_for(hold: Hold, status: CheckpointStatus) -> Member:
     run, step = status.run, status.step
     sighting = run.history.steps[step]
     owed = {task: o.work for task, o in status.outcomes.items() if o.state == State.PENDING}
-    places = [(sighting.folder, run.history.run_dir)]
+    locations = [_location(run, step, sighting.folder, run.history.run_dir)]
     if step in run.held:
-        places.insert(0, (str(hold.folder((run.name, step))), str(hold.run_dir(run.name))))
+        held = _location(run, step, str(hold.folder(status.key)), str(hold.run_dir(run.name)))
+        stamps = hold.as_held(status.key, held.stamps)
+        locations.insert(0, held.model_copy(update={"stamps": stamps}))
     recipe = run.recipes.get(step)  # a run that the config no longer names is only scored again
     return Member(
         run=run.name,
@@ -25,7 +27,7 @@ def member_for(hold: Hold, status: CheckpointStatus) -> Member:
         model_type=recipe.model_type if recipe else sighting.contents.model_type,
         model=run.model,
         base=recipe.base if recipe else None,
-        locations=[_location(run, step, folder, run_dir) for folder, run_dir in places],
+        locations=locations,
         weights_stamp=run.history.weights_stamp(step),
         inputs=run.inputs(step),
         state=failure_state(run, step),
