@@ -101,10 +101,21 @@ def run_harness(project, checkpoint, names, batch_size, **options):
         project.write(
             f"harness/{name}.yaml", yaml.safe_dump(common | theirs | {"metric_list": metrics})
         )
+    model = HFLM(
+        str(checkpoint), dtype="float32", device="cpu", max_length=WINDOW, batch_size=batch_size
+    )
+    rolling = model.loglikelihood_rolling
+
+    def after_one_start_token(requests):
+        """A deliberate difference: the harness puts a BOS before the one that a tokenizer adds."""
+        before, model.add_bos_token = model.add_bos_token, False
+        answers = rolling(requests)
+        model.add_bos_token = before
+        return answers
+
+    model.loglikelihood_rolling = after_one_start_token
     return lm_eval.simple_evaluate(
-        HFLM(
-            str(checkpoint), dtype="float32", device="cpu", max_length=WINDOW, batch_size=batch_size
-        ),
+        model,
         tasks=list(names),
         task_manager=TaskManager(
             include_path=str(project.root / "harness"), include_defaults=False

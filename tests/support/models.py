@@ -73,11 +73,13 @@ def save_model(folder, seed=0, tokenizer=True, **options):
 
 
 def reference_loss(model, tokenizer=None, texts=tuple(SENTENCES)):
-    """The mean loss per token by transformers' own `labels`, after a start token."""
+    """The mean loss per token by transformers' own `labels`, after one start token."""
     tokenizer = tokenizer or tiny_tokenizer()
     total = count = 0
     for text in texts:
-        ids = torch.tensor([[tokenizer.bos_token_id, *tokenizer.encode(text)]])
+        ids = torch.tensor(
+            [[tokenizer.bos_token_id, *tokenizer.encode(text, add_special_tokens=False)]]
+        )
         with torch.no_grad():
             total += model.eval()(input_ids=ids, labels=ids).loss.item() * (ids.shape[1] - 1)
         count += ids.shape[1] - 1

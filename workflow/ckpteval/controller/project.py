@@ -2,12 +2,15 @@
 
 import json
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from ckpteval.controller.config.file import ConfigSource
 from ckpteval.controller.config.schema import Config
+from ckpteval.controller.correction_log import CorrectionLog
 from ckpteval.core.errors import UserError
-from ckpteval.core.files import Stamp, changed_files, stamp, write_atomically
+from ckpteval.core.files import Stamp, changed_files, stamp, write_if_changed
+from ckpteval.core.notes import Notes, collected
 from ckpteval.core.records import PlannedTask
 from ckpteval.core.store import Store
 from ckpteval.tasks.base import Example
@@ -22,8 +25,12 @@ class Project:
     examples: dict[str, list[Example]]
     stamps: dict[str, Stamp | None]
     """The files that all this was read from."""
-    warnings: list[str] = field(default_factory=list)
-    """What had to be assumed in reading them."""
+    notes: dict[str, Notes] = field(default_factory=dict)
+    """What came up in reading each task's data."""
+
+    @cached_property
+    def correction_log(self) -> CorrectionLog:
+        return CorrectionLog(self.store)
 
     @classmethod
     def load(cls, source: ConfigSource, in_use: Store | None = None) -> "Project":
@@ -33,11 +40,12 @@ class Project:
         store = in_use or store_of(config)
         if store_of(config).output != store.output:
             raise UserError(f"{source.locate(['output'])}: start the watcher again to change this")
-        tasks, examples, problems = {}, {}, []
+        tasks, examples, notes, problems = {}, {}, {}, []
         for name, task in config.tasks.items():
             try:
                 stamps |= {str(file): stamp(file) for file in task.files()}
-                examples[name] = task.prepare()
+                with collected() as notes[name]:
+                    examples[name] = task.prepare()
                 stamps |= {file: stamp(file) for file in task.files_named_in(examples[name])}
             except UserError as error:
                 problems.append(f"{source.locate(('tasks', name))}: {error}")
@@ -47,10 +55,11 @@ class Project:
                 settings=task.model_dump(mode="json", exclude_defaults=True),
                 key=task.key(examples[name]),
                 outputs_key=task.outputs_key(examples[name]),
+                earlier_key=task.earlier_key(examples[name]),
             )
         if problems:
             raise UserError("\n".join(problems))
-        return cls(source, config, store, tasks, examples, stamps)
+        return cls(source, config, store, tasks, examples, stamps, notes)
 
     def changed_files(self) -> list[str]:
         """Those that have been edited, deleted or added since this was loaded."""
@@ -65,7 +74,7 @@ class Project:
         """Store the rendered examples, so that an edit to the data cannot reach a queued job."""
         for name, task in self.tasks.items():
             content = json.dumps(self.examples[name]).encode()
-            write_atomically(self.store.examples_file(task.key), content, durable=False)
+            write_if_changed(self.store.examples_file(task.key), content)
 
 
 def store_of(config: Config) -> Store:

@@ -9,6 +9,7 @@ from functools import cached_property
 from ckpteval.controller.checkpoints.runs import Run
 from ckpteval.controller.checkpoints.scan import Scan
 from ckpteval.controller.config.schema import Config
+from ckpteval.controller.corrections import corrected_reading, outdated_among
 from ckpteval.core.digest import digest
 from ckpteval.core.errors import count
 from ckpteval.core.records import Failure, PlannedTask, Result
@@ -129,6 +130,12 @@ class _Assessment:
         self._sighting = run.history.steps.get(step)
         self._results = self._store.results(run.name, step) if self._sighting else []
         self._inputs = run.inputs(step) if self._sighting else {}
+        self._corrected = outdated_among(scan, run, self._results)
+        self._sound = (
+            [each for each in self._results if each.key not in self._corrected]
+            if self._corrected
+            else self._results
+        )
 
     def status(self) -> CheckpointStatus:
         outcomes = {}
@@ -136,24 +143,28 @@ class _Assessment:
             if outcome := self._outcome(task):
                 outcomes[name] = outcome
         known = self._sighting or self._run.unfinished[self._step]
-        return CheckpointStatus(self._run, self._step, known.epoch, known.path, outcomes)
+        return CheckpointStatus(
+            self._run, self._step, known.epoch, known.path, outcomes, tuple(self._corrected)
+        )
 
     def _outcome(self, task: PlannedTask) -> Outcome | None:
         run, step = self._run, self._step
-        current = task.result_among(self._results, self._inputs)
+        current = task.result_among(self._sound, self._inputs)
         wanted = task.name in run.wanted.get(step, ())
         if step in run.superseded and not (wanted and step in run.unfinished):
             old = current or self._outdated(task)
-            reason = f"the run started over at step {run.superseded[step]}"
+            reason = run.why_superseded(step)
             return Outcome(State.STALE, reason, old) if old else None
         if current:
             return Outcome(State.DONE, self._remarks(current), current)
         old = self._outdated(task)
-        if task.outputs_among(self._results, self._inputs) and (wanted or old):
+        if old and (why := self._correction(task, old)):
+            self._scan.project.correction_log.to_replace[run.name, step][task.name] = why
+        if task.outputs_among(self._sound, self._inputs) and (wanted or old):
             return self._owed(task, "rescore", "the stored outputs will be scored again")
         if run.is_readable(step) and wanted:
             return self._owed(task, "evaluate", self._why_outdated(task, old) if old else "")
-        if old and run.awaits_hash(step):
+        if old and run.awaits_hash(step) and not self._correction(task, old):
             return self._owed(task, "hash", self._why_outdated(task, old))
         if step in run.unfinished and wanted:
             return Outcome(State.INCOMPLETE, run.unfinished[step].reason)
@@ -187,11 +198,20 @@ class _Assessment:
     def _outdated(self, task: PlannedTask) -> Result | None:
         """The newest result that this task's name ever had here."""
         keys = self._scan.task_names.keys[task.name]
-        mine = (r for r in reversed(self._results) if r.task == task.name or r.task_key in keys)
+        mine = (
+            r
+            for r in reversed(self._results)
+            if r.task == task.name or r.task_key in keys or task.has_key_of(r)
+        )
         return next(mine, None)
 
+    def _correction(self, task: PlannedTask, old: Result) -> str | None:
+        return self._corrected.get(old.key) or corrected_reading(self._scan, task, old)
+
     def _why_outdated(self, task: PlannedTask, old: Result) -> str:
-        changed = ["task"] * (old.task_key != task.key) + old.changed_inputs(self._inputs)
+        if correction := self._correction(task, old):
+            return correction
+        changed = ["task"] * (not task.has_key_of(old)) + old.changed_inputs(self._inputs)
         if set(changed) <= {"weights", "base_weights"} and self._run.awaits_hash(self._step):
             return "the weight files changed on disk; their content will be compared"
         return f"the {' and '.join(changed).replace('_', ' ')} changed"

@@ -36,6 +36,7 @@ Row = tuple[Any, ...]
 def write_tables(scan: Scan, statuses: list[CheckpointStatus]) -> None:
     """Every table, and the report."""
     store, arguments = scan.project.store, run_arguments(scan)
+    scan.project.correction_log.save()
     trained, references = trained_and_references(statuses)
     _write(store, "runs", *_runs(arguments))
     _write(store, "metrics", METRIC_COLUMNS, _metric_rows(trained, State.DONE))

@@ -95,7 +95,7 @@ class Result(Record):
     replaces: str | None = None
     """The key of a result for the same task and inputs that a correction has outdated."""
     vocabulary: str | None = None
-    """A digest of the tokenizer as it was loaded, however its files were written."""
+    """A digest of the tokenizer's tokens and their ids, however its files were written."""
 
     @property
     def key(self) -> str:
@@ -247,6 +247,24 @@ class Pack(Record):
     members: list[Member]
     arguments: dict[str, dict[str, Any] | str]
     """The trainers' arguments, or why they cannot be read, by the members' input "run_args"."""
+
+
+class TokenQuestion(Record):
+    """Asks for which of these tasks a tokenizer gave other tokens before revision 1."""
+
+    model_type: str
+    model: ModelSettings
+    parts: dict[str, str]
+    """The folders of the tokenizer and, if it can still be had, of the config."""
+    tasks: dict[str, tuple[dict[str, Any], list[dict[str, Any]]]]
+    """Each one's settings and examples."""
+
+
+class TokenFindings(Record):
+    causes: dict[str, str | None]
+    """By task: "start", "chat_start", "boundary", "date", "conversation", or None if alike."""
+    end_texts: list[str] | None
+    """The end tokens that were left in outputs. None without the config."""
 
 
 class Receipt(Record):

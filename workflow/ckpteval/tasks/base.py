@@ -31,7 +31,7 @@ class Subject(Protocol):
     member: Member
     output_dir: Path
 
-    def engine(self, *, chat: bool) -> Engine: ...
+    def engine(self, *, chat: bool, generates: bool = False) -> Engine: ...
 
     def classifier(self) -> Classifier: ...
 
@@ -69,7 +69,7 @@ class Task(Settings):
     """
 
     VERSION: ClassVar[int] = 1
-    """Raise it when a correction changes the scores: every stored result is then outdated."""
+    """Raise it to outdate every stored result. controller/corrections.py outdates only some."""
     NOT_IN_KEY: ClassVar[frozenset[str]] = frozenset({"type", "select", "higher_is_better"})
     """Settings that cannot change a score, or whose whole effect is in the examples."""
     RUNS_USER_CODE: ClassVar[bool] = False
@@ -106,6 +106,10 @@ class Task(Settings):
     def key(self, examples: list[Example]) -> str:
         content = [{k: v for k, v in each.items() if k[0] != "_"} for each in examples]
         return self._key(content, leave_out=self.NOT_IN_KEY)
+
+    def earlier_key(self, examples: list[Example]) -> str | None:
+        """The key that these rows had before revision 1, if that left out a part of them."""
+        return None
 
     def outputs_key(self, examples: list[Example]) -> str | None:
         """The key of what the model produces, for tasks that can score it again later."""

@@ -1,15 +1,13 @@
 """How likely the model finds a given answer, teacher-forced."""
 
 from collections.abc import Collection, Sequence
-from itertools import islice
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from ckpteval.core.errors import UserError
 from ckpteval.tasks import estimates
 from ckpteval.tasks.base import Example, Scores, Subject
-from ckpteval.tasks.fields import list_field
+from ckpteval.tasks.conversations import conversation_in, texts_only
 from ckpteval.tasks.prompted import PromptedTask, as_text, require_text
 from ckpteval.tasks.requests import Likelihood, Message, Reply, Request
 from ckpteval.tasks.rows import Row
@@ -25,7 +23,7 @@ class Completion(PromptedTask):
     prompt: str | None = None
     target: str | None = None
     messages: str | None = None
-    """The field that holds a list of {role, content}. A turn with `weight: 0` is not scored."""
+    """The field that holds a conversation. A turn with `weight: 0` is not scored."""
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:
@@ -41,7 +39,7 @@ class Completion(PromptedTask):
 
     def render(self, rows: list[Row]) -> list[Example]:
         if self.messages is not None:
-            return [_conversation(row, self.messages) for row in rows]
+            return [conversation_in(row, self.messages) for row in rows]
         assert self.prompt is not None and self.target is not None
         return [
             {
@@ -59,14 +57,15 @@ class Completion(PromptedTask):
             return super().preview(examples)
         return {"messages": as_text(self._turns(examples[0]))}
 
+    def earlier_key(self, examples: list[Example]) -> str | None:
+        earlier = examples if self.messages is None else list(map(texts_only, examples))
+        return None if earlier == examples else self.key(earlier)
+
     def metric_names(self) -> Collection[str]:
         return ("loss", "perplexity", "token_acc", "acc", "target_perplexity")
 
     def evaluate(self, examples: list[Example], subject: Subject) -> Scores:
-        groups = [self._requests(example) for example in examples]
-        requests = [request for group in groups for request in group]
-        answers = iter(subject.engine(chat=self.uses_chat()).score(requests, self.max_length))
-        samples = [_sample(list(islice(answers, len(group)))) for group in groups]
+        samples = list(map(_sample, self.likelihoods(examples, subject)))
         nats = [-sample["logprob"] for sample in samples]
         tokens = [sample["tokens"] for sample in samples]
         loss = estimates.ratio(nats, tokens)
@@ -83,12 +82,13 @@ class Completion(PromptedTask):
         turns = [Message(*turn) for turn in example["messages"]]
         return (*([] if turns[0].role == "system" else self.opening()), *turns)
 
-    def _requests(self, example: Example) -> Sequence[Request]:
+    def requests(self, example: Example) -> Sequence[Request]:
         if "messages" not in example:
             return self.continuations(example, [example["target"]])
         turns = self._turns(example)
+        options = example.get("options", "{}")
         added = len(turns) - len(example["messages"])
-        return [Reply(turns, added + index) for index in example["scored"]]
+        return [Reply(turns, added + index, options) for index in example["scored"]]
 
 
 def _sample(parts: list[Likelihood]) -> dict[str, Any]:
@@ -100,24 +100,3 @@ def _sample(parts: list[Likelihood]) -> dict[str, Any]:
         "acc": int(greedy == tokens),
         "truncated": any(part.truncated for part in parts),
     }
-
-
-def _conversation(row: Row, field: str) -> Example:
-    # "interactions", "text" and "only_last" are mistral-finetune's.
-    other = field == "messages" and row.fields.get(field) is None and "interactions" in row.fields
-    turns = list_field(row, "interactions" if other else field, "messages")
-    for number, turn in enumerate(turns, 1):
-        if isinstance(turn, dict) and turn.get("content") is None:
-            turn = turns[number - 1] = turn | {"content": turn.get("text")}
-        keys = ("role", "content")
-        if not (isinstance(turn, dict) and all(isinstance(turn.get(key), str) for key in keys)):
-            raise UserError(f'{row.place}: message {number} needs a "role" and a "content" text')
-    replies = [i for i, turn in enumerate(turns) if turn["role"] == "assistant"]
-    wanted = replies[-1:] if row.fields.get("only_last") is True else replies
-    scored = [i for i in wanted if turns[i].get("weight") != 0]
-    if not scored or scored[0] == 0:
-        raise UserError(
-            f"{row.place}: the conversation has no assistant turn to score, or starts with one",
-            'each needs a message with the role "assistant", after at least one other',
-        )
-    return {"messages": [[turn["role"], turn["content"]] for turn in turns], "scored": scored}

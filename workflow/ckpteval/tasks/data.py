@@ -41,12 +41,13 @@ def read_rows(
     columns: Columns = None,
     limit: int | None = None,
     names: frozenset[str] = frozenset(),
+    encoding: str | None = None,
 ) -> list[Row]:
     """`names` are the fields that will be used, as `names_in_settings` gives them."""
     source = (
         _hub(data)
         if isinstance(data, HubData)
-        else _file(Path(data).expanduser(), Expected(columns, names))
+        else _file(Path(data).expanduser(), Expected(columns, names, encoding))
     )
     rows = list(islice(source, limit))
     if not rows:
@@ -92,7 +93,7 @@ def _parse_json(text: str, path: Path, first_line: int, hint: str) -> Any:
 
 
 def _jsonl(path: Path, expected: Expected) -> Iterator[Row]:
-    text = read_text(path, by_lines=True)
+    text = read_text(path, by_lines=True, encoding=expected.encoding)
     if not expected.columns and re.match(r"\s*\[\s*\{", text):  # one list, under this name
         yield from _json(path, expected)
         return
@@ -104,7 +105,7 @@ def _jsonl(path: Path, expected: Expected) -> Iterator[Row]:
 
 
 def _json(path: Path, expected: Expected) -> Iterator[Row]:
-    text = read_text(path)
+    text = read_text(path, encoding=expected.encoding)
     if not text.lstrip().startswith("["):
         try:
             wrapper = json.loads(text)
@@ -126,7 +127,7 @@ def _is_rows(value: object) -> bool:
 
 
 def _txt(path: Path, expected: Expected) -> Iterator[Row]:
-    yield Row({"text": read_text(path, LARGEST_ROW)}, str(path))
+    yield Row({"text": read_text(path, LARGEST_ROW, encoding=expected.encoding)}, str(path))
 
 
 def _parquet(path: Path, expected: Expected) -> Iterator[Row]:

@@ -17,9 +17,7 @@ _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 
 def list_field(row: Row, name: str, setting: str) -> list[Any]:
     """A field that holds a list, or a table cell that spells one in JSON or Python."""
-    value = row.get(name, setting)
-    if isinstance(value, str):
-        value = _spelled_list(value)
+    value = spelled(row.get(name, setting))
     if not isinstance(value, list) or not value:
         raise UserError(
             f'{row.place}: {setting} names "{name}", which must hold a list that is not empty',
@@ -29,11 +27,16 @@ def list_field(row: Row, name: str, setting: str) -> list[Any]:
     return value
 
 
-def _spelled_list(text: str) -> object:
+def spelled(text: object) -> object:
+    """What a table cell spells in JSON or Python; None if it is neither. Other values stay."""
+    if not isinstance(text, str):
+        return text
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
         pass
+    # pandas prints a list within an object as array(['a', 'b'], dtype=object).
+    text = re.sub(rf"array\((\[(?:{_QUOTED}|[\s,])*\]),\s*dtype=[^)]*\)", r"\1", text)
     # NumPy prints ['a' 'b'], which Python would read as the one text "ab".
     if re.fullmatch(rf"\[\s*({_QUOTED}\s+)+{_QUOTED}\s*\]", text.strip()):
         text = f"[{', '.join(re.findall(_QUOTED, text))}]"
@@ -57,6 +60,27 @@ def _number(value: object) -> int | None:
         return int(value)
     spelled = re.fullmatch(r"(\d{1,9})(\.0*)?", str(value).strip())
     return int(spelled[1]) if spelled else None
+
+
+def label_text(value: object) -> str:
+    """What "A", "(a)" and "a." have in common, or 3 and "3.0"."""
+    number = _number(value)
+    return str(value).strip().strip("().").casefold() if number is None else str(number)
+
+
+def labelled_indices(rows: list[Row], field: str, labels: list[list[str]]) -> list[int] | None:
+    """Each row's right choice by that row's own labels. None if the answers are no labels."""
+    answers = [label_text(row.get(field, "answer")) for row in rows]
+    if not any(answer in own for answer, own in zip(answers, labels, strict=True)):
+        return None
+    for row, answer, own in zip(rows, answers, labels, strict=True):
+        if own.count(answer) != 1:
+            raise UserError(
+                f"{row.place}: the answer {row.get(field, 'answer')!r} is not the label of exactly "
+                f"one of its choices, which have the labels {', '.join(own).upper()}",
+                "correct it; or, if the answers are no labels, set `answer_format`",
+            )
+    return [own.index(answer) for answer, own in zip(answers, labels, strict=True)]
 
 
 def numbers_in_column(rows: list[Row], field: str) -> set[int]:

@@ -81,12 +81,17 @@ class Generation(PromptedTask):
         compared = " | ".join(map(self._comparable_target, examples[0]["targets"]))
         return super().preview(examples) | {"answer": compared}
 
+    def stops_chat_by_default(self) -> bool:
+        """A chat model's answer often has several paragraphs, and the default ends it at one."""
+        return self.chat and "stop" not in self.model_fields_set
+
     def metric_names(self) -> Collection[MetricName]:
         return [name for name in SCORERS if name == "exact_match" or name in self.metrics]
 
     def outputs_key(self, examples: list[Example]) -> str:
-        prompts = [self.full_prompt(example) for example in examples]
-        return self._key(prompts, leave_out=self.NOT_IN_KEY | self.SCORING_ONLY)
+        prompts = map(self.full_prompt, examples)
+        texts = [p if isinstance(p, str) else [(m.role, m.content) for m in p] for p in prompts]
+        return self._key(texts, leave_out=self.NOT_IN_KEY | self.SCORING_ONLY)
 
     def evaluate(self, examples: list[Example], subject: Subject) -> Scores:
         decoding = Decoding(
@@ -98,8 +103,12 @@ class Generation(PromptedTask):
             seed=self.seed,
         )
         prompts = [self.full_prompt(example) for example in examples]
-        generated = subject.engine(chat=self.chat).generate(prompts, decoding, self.max_length)
-        samples = [{"output": text, "truncated": truncated} for text, truncated in generated]
+        engine = subject.engine(chat=self.chat, generates=True)
+        generated = engine.generate(prompts, decoding, self.max_length)
+        samples = [
+            {"output": each.text, "truncated": each.truncated, "ended_by": each.ended_by}
+            for each in generated
+        ]
         return self.rescore(examples, samples)
 
     def rescore(self, examples: list[Example], samples: list[dict[str, Any]]) -> Scores:
@@ -112,6 +121,7 @@ class Generation(PromptedTask):
                 "prediction": outputs[i],
                 "targets": targets[i],
                 "truncated": sample["truncated"],
+                **({"ended_by": sample["ended_by"]} if sample.get("ended_by") else {}),
             }
             for i, (example, sample) in enumerate(zip(examples, samples, strict=True))
         ]

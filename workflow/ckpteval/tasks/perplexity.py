@@ -2,14 +2,14 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import ClassVar, Literal
 
 from ckpteval.core.errors import UserError
 from ckpteval.tasks import estimates
 from ckpteval.tasks.base import Example, Scores, Subject
 from ckpteval.tasks.prompted import DataTask
-from ckpteval.tasks.requests import Document
+from ckpteval.tasks.requests import Document, Request
 from ckpteval.tasks.templates import render_varying
 
 
@@ -34,9 +34,12 @@ class Perplexity(DataTask):
     def metric_names(self) -> Collection[str]:
         return ("loss", "perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte")
 
+    def requests(self, example: Example) -> Sequence[Request]:
+        return [Document(example["text"])]
+
     def evaluate(self, examples: list[Example], subject: Subject) -> Scores:
         texts = [example["text"] for example in examples]
-        scored = subject.engine(chat=False).score([Document(t) for t in texts], self.max_length)
+        scored = [only for (only,) in self.likelihoods(examples, subject)]
         nats = [-likelihood.logprob for likelihood in scored]
         tokens = [likelihood.tokens for likelihood in scored]
         # As in lm-evaluation-harness, white space at either end counts as a word.

@@ -1,31 +1,34 @@
 """What tasks over rows of data share: reading, few-shot examples and building the prompt."""
 
+import codecs
 import contextlib
 import random
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import ClassVar, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validator
 
+from ckpteval.core import notes
 from ckpteval.core.errors import UserError
 from ckpteval.core.settings import Settings
-from ckpteval.tasks.base import Example, Task
+from ckpteval.tasks.base import Example, Subject, Task
 from ckpteval.tasks.data import Data, read_rows
 from ckpteval.tasks.fields import numbers_in_column
-from ckpteval.tasks.requests import Continuation, Message, Prompt
+from ckpteval.tasks.requests import Continuation, Likelihood, Message, Prompt, Request
 from ckpteval.tasks.rows import Row, names_in_settings
 
 _NAME_FIELDS = (
     *("prompt", "target", "targets", "text", "text_pair", "messages", "choices", "answer"),
     *("image", "label", "caption"),
 )
+_OWN_EXAMPLE = "a row could be its own few-shot example"
 
 
 class DataTask(Task):
-    NOT_IN_KEY: ClassVar = Task.NOT_IN_KEY | {"data", "columns", "limit"}
+    NOT_IN_KEY: ClassVar = Task.NOT_IN_KEY | {"data", "columns", "limit", "encoding"}
 
     data: Data
     """A jsonl, json, csv, tsv, xlsx, parquet or txt file, perhaps gzipped; or a Hub data set."""
@@ -35,6 +38,19 @@ class DataTask(Task):
     """Use only the first rows."""
     max_length: PositiveInt | None = None
     """A window narrower than the model's, in tokens."""
+    encoding: str | None = None
+    """The encoding of text files that are not Unicode, such as cp1250."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            " ".encode(name or "utf-8")
+        except (LookupError, UnicodeError):
+            raise ValueError(
+                f'"{name}" is no encoding; use a name such as cp1250, latin-1 or shift_jis'
+            ) from None
+        return name and codecs.lookup(name).name
 
     def files(self) -> list[Path]:
         return _local(self.data)
@@ -47,7 +63,21 @@ class DataTask(Task):
         settings = (
             each for value in own for each in (value if isinstance(value, list) else [value])
         )
-        return read_rows(data, self.columns, limit, names_in_settings(settings))
+        return read_rows(data, self.columns, limit, names_in_settings(settings), self.encoding)
+
+    def uses_chat(self) -> bool:
+        return False
+
+    def requests(self, example: Example) -> Sequence[Request]:
+        """What a language model is to score for this example."""
+        return ()
+
+    def likelihoods(self, examples: list[Example], subject: Subject) -> list[list[Likelihood]]:
+        """The answers to each example's requests."""
+        groups = list(map(self.requests, examples))
+        engine = subject.engine(chat=self.uses_chat())
+        answers = iter(engine.score([each for group in groups for each in group], self.max_length))
+        return [list(islice(answers, len(group))) for group in groups]
 
     def highest_label(self, field: str, rows: list[Row]) -> int | None:
         """Of all the data, if no label there is 0: the first rows may not show a count from 1."""
@@ -79,11 +109,24 @@ class FewShot(Settings):
                 if len(chosen) < self.count:  # the pool holds copies of this row
                     rest = list(others)
                     chosen = generator.sample(rest, min(self.count, len(rest)))
-            if len(chosen) < self.count:
-                raise UserError(
-                    f"fewshot.count is {self.count}, but there are only {len(chosen)} rows to use"
-                )
+            self._require_enough(len(chosen))
             yield chosen[: self.count]
+
+    def without_itself(
+        self, example: Example, shots: list[Example], pool: list[Example]
+    ) -> list[Example]:
+        """The shots, with the pool's first unused ones in place of those that are the example."""
+        kept = [each for each in shots if each != example]
+        spare = (each for each in pool if each != example and each not in shots)
+        chosen = [*kept, *islice(spare, self.count - len(kept))]
+        self._require_enough(len(chosen))
+        return chosen
+
+    def _require_enough(self, found: int) -> None:
+        if found < self.count:
+            raise UserError(
+                f"fewshot.count is {self.count}, but there are only {found} rows to use"
+            )
 
 
 class PromptedTask(DataTask):
@@ -123,14 +166,35 @@ class PromptedTask(DataTask):
         rows = self.rows()
         examples = self.render(rows)
         if self.fewshot and self.fewshot.count:
-            data = self.fewshot.data or self.data
-            enough = self.fewshot.sampler == "first" and data != self.data
-            pool = self.read(data, self.fewshot.count if enough else None)
-            solved = [[shot["prompt"], self.solution(shot)] for shot in self.render(pool)]
-            draws = self.fewshot.draw(pool, rows, own_data=data == self.data)
-            for example, places in zip(examples, draws, strict=True):
-                example["shots"] = [solved[place] for place in places]
+            for example, shots in zip(
+                examples, self._shots(self.fewshot, rows, examples), strict=True
+            ):
+                example["shots"] = [[shot["prompt"], self.solution(shot)] for shot in shots]
         return examples
+
+    def _shots(
+        self, fewshot: FewShot, rows: list[Row], examples: list[Example]
+    ) -> list[list[Example]]:
+        data = fewshot.data or self.data
+        if _is_same(data, self.data):
+            if data != self.data:
+                notes.corrected(_OWN_EXAMPLE)
+            pool = self.read(data, None)
+            solved = self.render(pool)
+            return [
+                [solved[i] for i in places] for places in fewshot.draw(pool, rows, own_data=True)
+            ]
+        pool = self.read(data, fewshot.count if fewshot.sampler == "first" else None)
+        solved = self.render(pool)
+        drawn = [[solved[i] for i in places] for places in fewshot.draw(pool, rows, own_data=False)]
+        # Another file can hold the same rows: a copy, or a set of which the data is a part.
+        leaks = [i for i, example in enumerate(examples) if example in drawn[i]]
+        if leaks:
+            notes.corrected(_OWN_EXAMPLE)
+            solved = self.render(self.read(data, None))
+        for i in leaks:
+            drawn[i] = fewshot.without_itself(examples[i], drawn[i], solved)
+        return drawn
 
     def full_prompt(self, example: Example) -> Prompt:
         shots = example.get("shots", ())
@@ -157,6 +221,13 @@ class PromptedTask(DataTask):
 
 def _local(data: Data | None) -> list[Path]:
     return [Path(data).expanduser()] if isinstance(data, str) else []
+
+
+def _is_same(first: Data, second: Data) -> bool:
+    if isinstance(first, str) and isinstance(second, str):
+        with contextlib.suppress(OSError):  # reading it says what is wrong
+            return Path(first).expanduser().samefile(Path(second).expanduser())
+    return first == second
 
 
 def as_text(prompt: Prompt) -> str:

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 class Message(NamedTuple):
     role: str
     content: str
+    original: str = ""
+    """The whole message as JSON, where it has more than a role and a text, such as tool calls."""
 
 
 Prompt = str | tuple[Message, ...]
@@ -20,19 +22,25 @@ class Continuation(NamedTuple):
 
     prompt: Prompt
     text: str
+    as_harness: bool = False
+    """Tokenise as lm-evaluation-harness does, even where that loses the start of `text`."""
 
 
 class Document(NamedTuple):
     """Score every token, in as many windows as it takes."""
 
     text: str
+    as_harness: bool = False
+    """Tokenise as lm-evaluation-harness does, even where that gives two start tokens."""
 
 
 class Reply(NamedTuple):
-    """Score one message of a conversation, with the tokens that close its turn."""
+    """Score one turn, with its closing tokens, as the template writes the whole conversation."""
 
     messages: tuple[Message, ...]
     turn: int
+    options: str = "{}"
+    """The template's other arguments, such as `tools`, as JSON."""
 
 
 Request = Continuation | Document | Reply

@@ -44,7 +44,10 @@ class Row:
         self.fields = Fields(self.fields)
 
     def get(self, name: str, setting: str) -> Any:
-        """The field that a setting names."""
+        """The field that a setting names. `question.choices` is a field within another."""
+        outer, _, inner = name.partition(".")
+        if name not in self.fields and inner and isinstance(self.fields.get(outer), dict):
+            return Row(self.fields[outer], f'{self.place}, "{outer}"').get(inner, setting)
         if name not in self.fields:
             raise self.lacks(name, setting)
         if self.fields[name] is None:
@@ -67,5 +70,10 @@ def names_in_settings(settings: Iterable[Any]) -> frozenset[str]:
     names = set()
     for text in (each for each in settings if isinstance(each, str)):
         code = " ".join(re.findall(r"\{[{%](.*?)[%}]\}", text, re.DOTALL))
-        names |= {text, *re.findall(r"\w+", code), *re.findall(r"""["']([^"']+)["']""", code)}
+        names |= {
+            text,
+            text.partition(".")[0],
+            *re.findall(r"\w+", code),
+            *re.findall(r"""["']([^"']+)["']""", code),
+        }
     return frozenset(filter(None, map(loosely, names)))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from ckpteval.core import notes
 from ckpteval.core.errors import UserError, some_of
 from ckpteval.core.limits import LARGEST_FILE, LARGEST_ROW, MOST_COLUMNS, mebibytes
 from ckpteval.core.text import read_bytes, read_text
@@ -30,6 +31,7 @@ class Expected:
     """The names of the fields, if it has no header."""
     names: frozenset[str] = frozenset()
     """The fields that it uses, `loosely`. They show which line is the header."""
+    encoding: str | None = None
 
     def header_among(self, lines: Iterable[Line]) -> tuple[tuple[int, int], int]:
         """How well the likeliest of the first lines fits, and its index."""
@@ -43,7 +45,7 @@ class Expected:
 
 
 def read_delimited(path: Path, expected: Expected, usual: str) -> list[Row]:
-    text, first = read_text(path, by_lines=True), 1
+    text, first = read_text(path, by_lines=True, encoding=expected.encoding), 1
     delimiters = usual + _DELIMITERS
     if stated := re.match(r'"?sep=(.)"?[,;\t]*\n', text, re.IGNORECASE):
         text, first, delimiters = text[stated.end() :], 2, stated[1]
@@ -145,10 +147,18 @@ def _until_error(lines: Iterator[Line]) -> Iterator[Line]:
 def _rows(lines: list[Line], expected: Expected, *, pad: bool = False) -> list[Row]:
     start = 0 if expected.columns or not lines else expected.header_among(lines)[1] + 1
     header = expected.columns or (_header(*lines[start - 1]) if lines else [])
-    rows, names = [], list(map(loosely, header))
-    for place, cells in lines[start:]:
-        if len(header) > 1 and list(map(loosely, cells[: len(header)])) == names:
-            continue  # the header again, where files were joined
+    rows, names, written = [], list(map(loosely, header)), header
+    for index, (place, cells) in enumerate(lines[start:], start):
+        texts = [cell.strip() for cell in cells[: len(header)]]
+        if len(header) > 1 and list(map(loosely, texts)) == names:
+            if index == 0:  # the table has a header, although `columns` names its fields
+                written = texts
+            if texts == written:
+                notes.warn(
+                    f"{place} is the header{' again' if index else ''}, so it is not used as a row"
+                )
+                continue
+            notes.corrected("a row that resembles the header was dropped")
         if (len(cells) < len(header) and not pad) or any(map(str.strip, cells[len(header) :])):
             raise UserError(
                 f"{place} has {len(cells)} cells, for {len(header)} columns: {some_of(header)}",

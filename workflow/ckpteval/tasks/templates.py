@@ -82,6 +82,14 @@ def render_template(template: str, row: Row, setting: str) -> str:
         raise UserError(f"{setting} cannot be rendered for {row.place}: {error}") from None
 
 
+def names_in_template(template: str) -> set[str]:
+    """The fields that it prints, if it does nothing else: `{{ a }}` and `{{ row["b c"] }}`."""
+    printed = r"""\{\{-?\s*(?:(\w+)|row\[["']([^"']+)["']\])\s*-?\}\}"""
+    if _is_template(re.sub(printed, "", template)):
+        return set()
+    return {bare or quoted for bare, quoted in re.findall(printed, template)}
+
+
 def is_constant(template: str, row: Row) -> bool:
     return template not in row.fields and not _is_template(template)
 

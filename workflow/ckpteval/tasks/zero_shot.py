@@ -36,7 +36,10 @@ class ZeroShot(ImageTask):
         return [*super().files(), *(Path(each).expanduser() for each in named if "{" not in each)]
 
     def prepare(self) -> list[Example]:
-        classes, templates = _lines(self.classes), _lines(self.templates)
+        classes, templates = (
+            _lines(self.classes, self.encoding),
+            _lines(self.templates, self.encoding),
+        )
         if len(classes) < 2 or not templates:
             raise UserError("it takes at least two classes and one template")
         for template in templates:
@@ -59,7 +62,10 @@ class ZeroShot(ImageTask):
 
     def preview(self, examples: list[Example]) -> dict[str, str]:
         first = examples[0]
-        text = _filled(_lines(self.templates)[0], _lines(self.classes)[first["label"]])
+        text = _filled(
+            _lines(self.templates, self.encoding)[0],
+            _lines(self.classes, self.encoding)[first["label"]],
+        )
         return {"image": first["_path"], "its class": text}
 
     def metric_names(self) -> Collection[str]:
@@ -94,10 +100,10 @@ def normalised(vectors: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(vectors / lengths)
 
 
-def _lines(given: list[str] | str) -> list[str]:
+def _lines(given: list[str] | str, encoding: str | None) -> list[str]:
     if isinstance(given, list):
         return given
-    text = given if "{" in given else read_text(Path(given).expanduser())
+    text = given if "{" in given else read_text(Path(given).expanduser(), encoding=encoding)
     return [line.strip() for line in text.split("\n") if line.strip()]
 
 

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from ckpteval.worker.models.base import Loader
 
 _OF_A_MODEL = frozenset({"dtype", "weight_names", "adapter", "base_weights", "model_code"})
-_SAMPLE_TEXT = "The naïve CAFÉ's 12345 tokens,\n\n  spaced\tout: 你好"
 
 
 class Checkpoint:
@@ -60,11 +59,7 @@ class Checkpoint:
         tokenizer = self._tokenizer
         if "tokenizer" not in self._reads or not hasattr(tokenizer, "get_vocab"):
             return None
-        return self._runtime.keep(
-            "vocabulary",
-            tokenizer,
-            lambda: digest([tokenizer.get_vocab(), tokenizer.encode(_SAMPLE_TEXT)]),
-        )
+        return self._runtime.keep("vocabulary", tokenizer, lambda: digest(tokenizer.get_vocab()))
 
     def changed(self) -> str | None:
         for path, now in changed_files(self.location.stamps).items():
@@ -87,9 +82,11 @@ class Checkpoint:
 
     # What tasks call
 
-    def engine(self, *, chat: bool) -> Engine:
+    def engine(self, *, chat: bool, generates: bool = False) -> Engine:
         model = self._shared_model()
         self._reads |= {"tokenizer", "chat_template"} if chat else {"tokenizer"}
+        if generates:
+            self._read_end_tokens()
         from ckpteval.worker import engines
 
         if self._engine is None:  # kept, with what it has prepared, while `progress` changes
@@ -113,6 +110,7 @@ class Checkpoint:
 
     def model(self) -> Any:
         self._model_exposed = True
+        self._read_end_tokens()
         return self._shared_model()
 
     def unload(self) -> None:
@@ -181,6 +179,11 @@ class Checkpoint:
         if self.member.model.trust_remote_code:
             self._reads.add("other_files")
         return self._model
+
+    def _read_end_tokens(self) -> None:
+        """An adapter may have its own. Any other model's are a part of its config."""
+        if "adapter" in self.member.inputs:
+            self._reads.add("end_tokens")
 
     def _require_unchanged(self) -> None:
         if change := self.changed():

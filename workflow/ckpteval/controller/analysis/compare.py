@@ -17,7 +17,8 @@ from ckpteval.controller.status import CheckpointStatus
 from ckpteval.controller.terminal.console import console, new_table, say
 from ckpteval.controller.values import curves_of
 from ckpteval.core.errors import UserError, did_you_mean, some_of
-from ckpteval.core.records import indented_json
+from ckpteval.core.records import Result, indented_json
+from ckpteval.core.store import Store
 
 _LEVEL = 0.05
 _WIDTH_FOR_WORDS = 100
@@ -86,7 +87,7 @@ def compare(
         _print(console(), a, b, comparisons, with_flips=bool(flips))
     if alone := [name for name in chosen if (name in first) != (name in second)]:
         say(f"note: only one of the two has {some_of(alone)}")
-    for note in _caveats(comparisons, labels, config.primary):
+    for note in _caveats(project.store, comparisons, labels, config.primary):
         say(f"note: {note}")
 
 
@@ -110,13 +111,15 @@ def _compare(
 
 
 def _caveats(
-    comparisons: list[Comparison], labels: tuple[str, str], primary: str | None
+    store: Store, comparisons: list[Comparison], labels: tuple[str, str], primary: str | None
 ) -> list[str]:
     def differs(name: str) -> bool:
         return any(c.a.result.inputs.get(name) != c.b.result.inputs.get(name) for c in comparisons)
 
     notes = {
-        "they have different tokenizers, so figures per token do not compare": differs("tokenizer"),
+        "they have different tokenizers, so figures per token do not compare": any(
+            _tokenizers_differ(store, c.a.result, c.b.result) for c in comparisons
+        ),
         "with few flips the exact test is more cautious than the interval; go by the test": any(
             c.interval and c.interval[0] * c.interval[1] > 0 and (c.p_value or 0) >= _LEVEL
             for c in comparisons
@@ -127,6 +130,19 @@ def _caveats(
         ),
     }
     return [note for note, applies in notes.items() if applies]
+
+
+def _tokenizers_differ(store: Store, a: Result, b: Result) -> bool:
+    """Two versions of transformers save one tokenizer as different files."""
+    if a.inputs.get("tokenizer") == b.inputs.get("tokenizer"):
+        return False
+    try:
+        first, second = ([row.get("tokens") for row in store.samples(each)] for each in (a, b))
+    except (OSError, ValueError):
+        first = second = []
+    if a.vocabulary and b.vocabulary:
+        return a.vocabulary != b.vocabulary or first != second
+    return first != second  # an earlier release's results tell no more than this
 
 
 def _to_json(comparisons: list[Comparison], *, with_flips: bool) -> str:

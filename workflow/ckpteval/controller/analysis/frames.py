@@ -8,7 +8,7 @@ import pandas as pd
 
 from ckpteval.controller.tables import FORMULA_STARTS
 from ckpteval.core.errors import UserError, did_you_mean, some_of
-from ckpteval.core.files import read_if_present
+from ckpteval.core.files import read_if_present, retry_stale
 from ckpteval.core.records import Result
 from ckpteval.core.store import Store
 
@@ -20,7 +20,7 @@ _KEYS = ("run", "step", "example")
 def read_metrics(output: str | os.PathLike[str]) -> pd.DataFrame:
     """metrics.csv, with names as they really are: a run called "007" or "NA" stays text."""
     file = _store(output).table_file("metrics")
-    frame = pd.read_csv(file, dtype=str, keep_default_na=False, na_values=[""])
+    frame = retry_stale(lambda: pd.read_csv(file, dtype=str, keep_default_na=False, na_values=[""]))
     frame = frame.astype({"step": "int64", "n": "Int64"} | dict.fromkeys(_DECIMALS, "float64"))
     defused = tuple(f"'{start}" for start in FORMULA_STARTS)
     for name in _TEXTS:

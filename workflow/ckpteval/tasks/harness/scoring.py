@@ -17,7 +17,7 @@ from ckpteval.core.digest import digest
 from ckpteval.core.errors import InputsChanged, UserError
 from ckpteval.core.records import Metric
 from ckpteval.tasks import estimates
-from ckpteval.tasks.base import Example, Scores
+from ckpteval.tasks.base import Example, Scores, Subject
 from ckpteval.tasks.harness.building import Built, build
 from ckpteval.tasks.harness.task import HarnessTask
 from ckpteval.tasks.requests import Continuation, Decoding, Document, Engine
@@ -27,12 +27,13 @@ _PROMPT_KEPT = 400  # characters at its end: the few-shot examples before them r
 _built: dict[str, Built] = {}
 
 
-def evaluate(settings: HarnessTask, planned: Example, engine: Engine) -> Scores:
+def evaluate(settings: HarnessTask, planned: Example, subject: Subject) -> Scores:
     loaded = _built_once(settings, planned).loaded
     for task in loaded["tasks"].values():
         for instance in task.instances:
             instance.resps, instance.filtered_resps = [], {}
-    model = _EngineModel(engine, settings.max_length)
+    generates = any(task.OUTPUT_TYPE == "generate_until" for task in loaded["tasks"].values())
+    model = _EngineModel(subject.engine(chat=False, generates=generates), settings.max_length)
     output = evaluator.evaluate(
         model,
         loaded,
@@ -84,13 +85,14 @@ class _EngineModel(LM):  # type: ignore[misc]
         self.truncated: set[tuple[str, int]] = set()
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
-        answers = self._engine.score([Continuation(*r.args) for r in requests], self._max_length)
+        asked = [Continuation(r.args[0], r.args[1], as_harness=True) for r in requests]
+        answers = self._engine.score(asked, self._max_length)
         self._note_truncated(requests, answers)
         return [(each.logprob, each.greedy_tokens == each.tokens) for each in answers]
 
     def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
-        answers = self._engine.score([Document(r.args[0]) for r in requests], self._max_length)
-        return [each.logprob for each in answers]
+        asked = [Document(r.args[0], as_harness=True) for r in requests]
+        return [each.logprob for each in self._engine.score(asked, self._max_length)]
 
     def generate_until(self, requests: list[Any]) -> list[str]:
         alike, texts = defaultdict(list), dict[int, str]()

@@ -62,4 +62,4 @@ class HarnessTask(Task):
     def evaluate(self, examples: list[Example], subject: Subject) -> Scores:
         from ckpteval.tasks.harness.scoring import evaluate
 
-        return evaluate(self, examples[0], subject.engine(chat=False))
+        return evaluate(self, examples[0], subject)

@@ -1,16 +1,18 @@
-"""Text to tokens, by lm-evaluation-harness's rules. Done once per tokenizer, not per checkpoint."""
+"""Text to tokens. Done once per tokenizer, not per checkpoint.
 
-import os
-from collections.abc import Sequence
+The rules are lm-evaluation-harness's, but for the differences that docs/tasks.md lists.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
 
 from ckpteval.core.errors import UserError
-from ckpteval.tasks.requests import Continuation, Document, Message, Prompt, Reply, Request
+from ckpteval.tasks.requests import Continuation, Document, Prompt, Reply, Request
+from ckpteval.worker.engine.chat import ChatTemplate
 from ckpteval.worker.engine.forest import Forest
 from ckpteval.worker.engine.spans import Span, Tokens, windows
 
@@ -33,9 +35,18 @@ class Encoded:
         return max(int(span.tokens.max()) for span in self.spans)
 
 
+class Pair(NamedTuple):
+    context: str | None
+    """None for a document."""
+    whole: str
+    special: bool
+    """Whether the tokenizer is to add its special tokens. A chat template writes its own."""
+
+
 class Encoder:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
+        self._chat = ChatTemplate(tokenizer)
         self._requests: dict[tuple[tuple[Request, ...], int], Encoded] = {}
         self._prompts: dict[tuple[Prompt, ...], list[Tokens]] = {}
 
@@ -48,70 +59,106 @@ class Encoder:
     def prompts(self, prompts: Sequence[Prompt]) -> list[Tokens]:
         key = tuple(prompts)
         if key not in self._prompts:
-            texts = [self.text(prompt) for prompt in prompts]
-            known = self._encode_all(texts, special=True)
-            opened = (self._without_end(known[text], text) for text in texts)
+            pairs = [Pair(None, self.text(each), isinstance(each, str)) for each in prompts]
+            known = self._encode_pairs(pairs)
+            opened = (self._without_end(known[p.special][p.whole], p.whole) for p in pairs)
             self._prompts[key] = [t if len(t) else self._after_start(t) for t in opened]
         return self._prompts[key]
 
-    def _encode_requests(self, requests: Sequence[Request], window: int) -> Encoded:
-        pairs = [self._pair(request) for request in requests]
-        # A chat template writes its own special tokens, and an empty context gets a start token.
-        special = [
-            not isinstance(r, Reply) and c != "" for r, (c, _) in zip(requests, pairs, strict=True)
-        ]
-        known = {
-            flag: self._encode_all(
-                [t for pair, s in zip(pairs, special, strict=True) if s == flag for t in pair if t],
-                special=flag,
-            )
-            for flag in (True, False)
-        }
-        spans, bounds, truncated = list[Span](), [0], []
-        for request, (context, whole), flag in zip(requests, pairs, special, strict=True):
-            tokens, first = self._join(context, whole, known[flag])
-            is_document = isinstance(request, Document)
-            if first >= len(tokens) and not is_document:
+    def text(self, prompt: Prompt) -> str:
+        return prompt if isinstance(prompt, str) else self._chat.prompt(prompt)
+
+    def tokens(self, requests: Sequence[Request]) -> Iterator[tuple[Tokens, int]]:
+        """For each request, all its tokens and the index of the first one to score."""
+        pairs = list(map(self._pair, requests))
+        known = self._encode_pairs(pairs)
+        for request, pair in zip(requests, pairs, strict=True):
+            tokens, first = self._join(request, pair, known[pair.special])
+            if first >= len(tokens) and not isinstance(request, Document):
                 raise UserError(
-                    f"the tokenizer leaves no token to score at the end of {whole[-80:]!r}",
+                    f"the tokenizer leaves no token to score at the end of {pair.whole[-80:]!r}",
                     "the answer merges with the prompt's last token; part them with a `delimiter`",
                 )
+            yield tokens, first
+
+    def _encode_requests(self, requests: Sequence[Request], window: int) -> Encoded:
+        spans, bounds, truncated = list[Span](), [0], []
+        for request, (tokens, first) in zip(requests, self.tokens(requests), strict=True):
             spans += windows(tokens, first, window)
             bounds.append(len(spans))
-            truncated.append(not is_document and len(tokens) > window + 1)
+            truncated.append(not isinstance(request, Document) and len(tokens) > window + 1)
         if not spans:
             raise UserError("the tokenizer makes no tokens of this task's text")
         return Encoded(spans, bounds, truncated)
 
-    def _pair(self, request: Request) -> tuple[str | None, str]:
-        """The context (None for a document) and the whole text."""
+    def _pair(self, request: Request) -> Pair:
         if isinstance(request, Document):
-            return None, request.text
-        if isinstance(request, Continuation):
-            context = self.text(request.prompt)
-            # Trailing space goes with the answer, since tokens carry the space before a word.
-            return context.rstrip(), context + request.text
-        whole = self._chat(request.messages[: request.turn + 1], open_reply=False)
-        opened = self._chat(request.messages[: request.turn], open_reply=True)
-        context = os.path.commonprefix([opened, whole])  # noqa: RUF071 (these are not paths)
-        if request.messages[request.turn].content.strip()[-20:] not in whole[len(context) :]:
-            raise UserError("the chat template does not end with the assistant's message")
-        return context.rstrip(" "), whole
+            return Pair(None, request.text, special=True)
+        if isinstance(request, Reply):
+            context, whole = self._chat.reply(*request)
+            return Pair(context.rstrip(" "), whole, special=False)
+        prompt = self.text(request.prompt)
+        # Trailing space goes with the answer, since tokens carry the space before a word.
+        context = prompt.rstrip()
+        return Pair(
+            context, prompt + request.text, bool(context) and isinstance(request.prompt, str)
+        )
 
-    def _join(
-        self, context: str | None, whole: str, known: dict[str, Tokens]
-    ) -> tuple[Tokens, int]:
-        """All the tokens, and the index of the first one to score."""
+    def _join(self, request: Request, pair: Pair, known: dict[str, Tokens]) -> tuple[Tokens, int]:
+        context, whole, _ = pair
+        as_harness = not isinstance(request, Reply) and request.as_harness
         tokens = known[whole] if whole else np.zeros(0, np.int32)
-        if context is None:
+        if context is None and as_harness:
             return self._after_start(tokens), 1
+        if context is None and 0 < len(self._opening) == _shared(self._opening, tokens):
+            return tokens, len(self._opening)
         if not context:
             return (tokens if self._start in tokens[:1] else self._after_start(tokens)), 1
-        before = self._without_end(known[context], context)
-        after = self._without_end(tokens, whole)[len(before) :]
+        before, tokens = (
+            self._without_end(known[context], context),
+            self._without_end(tokens, whole),
+        )
         if not len(before):
-            return self._after_start(after), 1
-        return np.concatenate([before, after]), len(before)
+            return self._after_start(tokens), 1
+        if as_harness or _shared(before, tokens) == len(before):
+            return np.concatenate([before, tokens[len(before) :]]), len(before)
+        # One token spans the end of the prompt and the start of the answer.
+        if isinstance(request, Continuation) and (parted := self._parted(request, pair, tokens)):
+            return parted
+        first = _shared(before, tokens)
+        return (tokens, first) if first else (self._after_start(tokens), 1)
+
+    def _parted(
+        self, request: Continuation, pair: Pair, together: Tokens
+    ) -> tuple[Tokens, int] | None:
+        """The prompt's tokens and then the answer's, if they can spell the same text.
+
+        Each choice is then scored after the same tokens, and none pays for a part of the prompt.
+        """
+        prompt = pair.whole[: len(pair.whole) - len(request.text)]
+        before = self._without_end(self._encode(prompt, special=pair.special), prompt)
+        if _shared(before, together) == len(before) < len(together):
+            return together, len(before)
+        # SentencePiece puts a space before a text's first word, but not before a line's.
+        for lead in ("", "\n"):
+            after = self._encode(lead + request.text)[len(self._encode(lead)) :]
+            tokens = np.concatenate([before, after])
+            if self.tokenizer.decode(tokens.tolist()) == self.tokenizer.decode(together.tolist()):
+                return tokens, len(before)
+        return None
+
+    def _encode(self, text: str, *, special: bool = False) -> Tokens:
+        return self._encode_all([text], special=special)[text]
+
+    def _encode_pairs(self, pairs: list[Pair]) -> dict[bool, dict[str, Tokens]]:
+        """The tokens of each text, by whether special tokens were added."""
+        return {
+            special: self._encode_all(
+                [t for p in pairs if p.special == special for t in (p.context or p.whole, p.whole)],
+                special=special,
+            )
+            for special in (True, False)
+        }
 
     def _encode_all(self, texts: list[str], *, special: bool) -> dict[str, Tokens]:
         known = {}
@@ -127,23 +174,11 @@ class Encoder:
                     known[text] = np.array(ids, dtype=np.int32)
         return known
 
-    def text(self, prompt: Prompt) -> str:
-        return prompt if isinstance(prompt, str) else self._chat(prompt, open_reply=True)
-
-    def _chat(self, messages: Sequence[Message], *, open_reply: bool) -> str:
-        if not self.tokenizer.chat_template:
-            raise UserError(
-                "this task needs a chat template, and the tokenizer has none",
-                "set model.tokenizer to one that has, or use a plain prompt",
-            )
-        turns = [message._asdict() for message in messages]
-        try:
-            text = self.tokenizer.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=open_reply
-            )
-        except jinja2.TemplateError as error:
-            raise UserError(f"the chat template refuses the messages: {error}") from None
-        return str(text)
+    @cached_property
+    def _opening(self) -> Tokens:
+        """What the tokenizer puts before every text: usually BOS or nothing."""
+        with_special, without = (self._encode("0", special=each) for each in (True, False))
+        return with_special[: with_special.tolist().index(without[0])] if len(without) else without
 
     @cached_property
     def _start(self) -> int | None:
@@ -182,3 +217,10 @@ class Encoder:
     @cached_property
     def _end_text(self) -> str:
         return str(self.tokenizer.eos_token)
+
+
+def _shared(first: Tokens, second: Tokens) -> int:
+    """The length of their common start."""
+    size = min(len(first), len(second))
+    differing = np.flatnonzero(first[:size] != second[:size])
+    return int(differing[0]) if len(differing) else size

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ckpteval.core.errors import UserError
-from ckpteval.tasks.requests import Document, Message, Reply, Request
-from ckpteval.worker.engine.encoding import Encoder
+from ckpteval.tasks.requests import Document, Message, Prompt, Reply, Request
+from ckpteval.worker.engine.encoding import Encoder, Pair
 
 # Unicode's noncharacters stand for them, so that "[INST]" in a text stays text.
 _START, _END, _ASK, _ANSWER = _MARKS = "\ufdd0\ufdd1\ufdd2\ufdd3"
@@ -73,16 +73,25 @@ class _Tekken:
 
 
 class MistralEncoder(Encoder):
-    def _pair(self, request: Request) -> tuple[str | None, str]:
+    def _pair(self, request: Request) -> Pair:
         if isinstance(request, Document):
-            return "", request.text + _END
+            return Pair("", request.text + _END, special=False)
         if isinstance(request, Reply):
+            originals = (json.loads(each.original or "{}") for each in request.messages)
+            if any(each.get("tool_calls") for each in originals) or "tools" in json.loads(
+                request.options
+            ):
+                raise UserError(
+                    "tools and tool calls cannot be encoded with mistral-finetune's tokenizer",
+                    "set model.tokenizer to a Hugging Face tokenizer with a chat template",
+                )
             context = _conversation(request.messages, request.turn)
-            return context, context + request.messages[request.turn].content + _END
+            whole = context + request.messages[request.turn].content + _END
+            return Pair(context, whole, special=False)
         return super()._pair(request)
 
-    def _chat(self, messages: Sequence[Message], *, open_reply: bool) -> str:
-        return _conversation(messages, len(messages))
+    def text(self, prompt: Prompt) -> str:
+        return prompt if isinstance(prompt, str) else _conversation(prompt, len(prompt))
 
 
 def _conversation(messages: Sequence[Message], end: int) -> str:

@@ -1,0 +1,34 @@
+"""Remarks that come up deep in the reading of a task's data, for the command to show."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Notes:
+    warnings: dict[str, None] = field(default_factory=dict)
+    """What had to be assumed."""
+    corrections: dict[str, None] = field(default_factory=dict)
+    """What was read wrongly before revision 1, which explains why such a result is outdated."""
+
+
+_current: ContextVar[Notes] = ContextVar("notes")
+
+
+@contextmanager
+def collected() -> Iterator[Notes]:
+    token = _current.set(notes := Notes())
+    try:
+        yield notes
+    finally:
+        _current.reset(token)
+
+
+def warn(text: str) -> None:
+    _current.get(Notes()).warnings[text] = None
+
+
+def corrected(text: str) -> None:
+    _current.get(Notes()).corrections[text] = None

@@ -1,0 +1,138 @@
+"""A row's conversation, in the forms that data sets write it."""
+
+import json
+from typing import Any
+
+from ckpteval.core import notes
+from ckpteval.core.errors import UserError, some_of
+from ckpteval.tasks.base import Example
+from ckpteval.tasks.fields import list_field, spelled
+from ckpteval.tasks.rows import Row
+
+Turn = dict[str, Any]
+
+_SHAREGPT_ROLES = {
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "function_response"), "tool"),
+    "human": "user",
+}
+_TEXT_PARTS = ("text", "input_text", "output_text")
+# Arguments of apply_chat_template itself. A row must not choose its template, for one.
+_NOT_FOR_ROWS = frozenset(
+    {"chat_template", "tokenize", "add_generation_prompt", "continue_final_message", "messages"}
+)
+
+
+def conversation_in(row: Row, field: str) -> Example:
+    """Under "messages" the fields of each `Message`, and under "options" the template's others."""
+    # "interactions", "text" and "only_last" are mistral-finetune's.
+    other = field == "messages" and row.fields.get(field) is None and "interactions" in row.fields
+    given = list_field(row, "interactions" if other else field, "messages")
+    turns = [_turn(each, f"{row.place}: message {n}") for n, each in enumerate(given, 1)]
+    system = row.fields.get("system")
+    if (
+        system
+        and isinstance(system, str)
+        and "role" not in given[0]
+        and turns[0]["role"] != "system"
+    ):
+        turns.insert(0, {"role": "system", "content": system})  # ShareGPT keeps it apart
+    replies = [i for i, turn in enumerate(turns) if turn["role"] == "assistant"]
+    wanted = replies[-1:] if row.fields.get("only_last") is True else replies
+    scored = [i for i in wanted if turns[i].get("weight") != 0]
+    if not scored or scored[0] == 0:
+        raise UserError(
+            f"{row.place}: the conversation has no assistant turn to score, or starts with one",
+            'each needs a message with the role "assistant", after at least one other',
+        )
+    example = {"messages": list(map(_message, turns)), "scored": scored}
+    options = _options(row)
+    return example | ({"options": _as_json(options)} if options else {})
+
+
+def texts_only(example: Example) -> Example:
+    """The conversation as it was read before revision 1."""
+    return {"messages": [each[:2] for each in example["messages"]], "scored": example["scored"]}
+
+
+def _turn(given: object, place: str) -> Turn:
+    # A table has the same fields for every message, so those that one lacks are null.
+    turn = {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else {}
+    if "role" not in turn and isinstance(turn.get("from"), str):
+        turn = _from_sharegpt(turn, place)
+    if "content" not in turn and "text" in turn:
+        turn["content"] = turn.pop("text")
+    if calls := turn.pop("tool_calls", None):
+        turn["tool_calls"] = _objects(calls, f'{place}: "tool_calls"')
+    if isinstance(content := turn.get("content"), list):
+        turn["content"] = [_text_part(part, place) for part in content]
+    says_other = any(turn.get(key) for key in ("tool_calls", "reasoning_content", "thinking"))
+    is_result = turn.get("role") in ("tool", "ipython") and isinstance(content, dict | int | float)
+    if is_result:
+        turn["content"] = _as_json(content)
+    elif not isinstance(turn.get("role"), str) or not (
+        isinstance(content, str | list) or (content is None and says_other)
+    ):
+        raise UserError(
+            f'{place} needs a "role" and a "content" text', f"it has: {some_of(turn) or 'neither'}"
+        )
+    return turn
+
+
+def _from_sharegpt(turn: Turn, place: str) -> Turn:
+    speaker, value = turn.pop("from").lower(), turn.pop("value", None)
+    turn["role"] = _SHAREGPT_ROLES.get(speaker, speaker)
+    if speaker != "function_call":
+        return turn | ({} if value is None else {"content": value})
+    calls = _objects(value, f"{place}: the function call")
+    return turn | {"tool_calls": [{"type": "function", "function": each} for each in calls]}
+
+
+def _text_part(part: object, place: str) -> Turn:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    kind = part.get("type", "text") if isinstance(part, dict) else type(part).__name__
+    if not (isinstance(part, dict) and kind in _TEXT_PARTS and isinstance(part.get("text"), str)):
+        raise UserError(
+            f'{place} has a part of the type "{kind}" with no "text"',
+            "only text can be scored; remove the part or the row",
+        )
+    return {"type": "text", "text": part["text"]}
+
+
+def _message(turn: Turn) -> list[str]:
+    said = {key: value for key, value in turn.items() if key != "weight"}
+    content = said.get("content", "")
+    text = content if isinstance(content, str) else "".join(part["text"] for part in content)
+    is_plain = said == {"role": said["role"], "content": text}
+    return [said["role"], text] if is_plain else [said["role"], text, _as_json(said)]
+
+
+def _options(row: Row) -> dict[str, Any]:
+    given = row.fields.get("chat_template_kwargs")
+    settings = _objects(given, f'{row.place}: "chat_template_kwargs"')[0] if given else {}
+    if refused := sorted(_NOT_FOR_ROWS & settings.keys()):
+        raise UserError(f'{row.place}: "chat_template_kwargs" cannot set {some_of(refused)}')
+    options = {name: value for name, value in settings.items() if value is not None}
+    for name in ("tools", "documents"):
+        try:
+            if (value := row.fields.get(name)) and (objects := _objects(value, f'"{name}"')):
+                options[name] = objects
+        except UserError:  # a field of that name may mean something else
+            notes.warn(f'the field "{name}" is no list of objects, so the template does not get it')
+    return options
+
+
+def _objects(value: object, what: str) -> list[dict[str, Any]]:
+    """One object or a list of them. Tables spell these in JSON, as their fields vary."""
+    value = spelled(value)
+    items = list(map(spelled, value)) if isinstance(value, list) else [value]
+    objects = [each for each in items if isinstance(each, dict)]
+    if len(objects) < len(items):
+        raise UserError(f"{what} must hold JSON objects, not {value!r:.100}")
+    return objects
+
+
+def _as_json(value: object) -> str:
+    """The keys keep their order, since templates print them."""
+    return json.dumps(value, ensure_ascii=False, default=str)

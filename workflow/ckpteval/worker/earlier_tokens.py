@@ -1,0 +1,134 @@
+"""Finds where a tokenizer makes the corrections of revision 1 matter. No weights are read.
+
+The controller runs this in a process of its own, since it imports transformers. It reads a
+`TokenQuestion` from standard input, and prints a `TokenFindings` as its last line.
+"""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ckpteval.core.errors import UserError
+from ckpteval.core.records import Location, Member, TokenFindings, TokenQuestion
+from ckpteval.core.settings import Resources
+from ckpteval.tasks import TASK_TYPES
+from ckpteval.tasks.base import Example
+from ckpteval.tasks.generation import Generation
+from ckpteval.tasks.prompted import DataTask
+from ckpteval.tasks.requests import Continuation, Document, Message, Prompt, Reply, Request
+from ckpteval.worker.engine.encoding import Encoder, Pair
+from ckpteval.worker.models import MODEL_TYPES
+from ckpteval.worker.models.mistral_tokens import MistralEncoder, MistralTokenizer
+from ckpteval.worker.runtime import Runtime
+
+_EXAMPLES_AT_ONCE = 64
+
+
+class _EarlierEncoder(Encoder):
+    """The rules before revision 1. It is given every request as a harness's."""
+
+    def text(self, prompt: Prompt) -> str:
+        return prompt if isinstance(prompt, str) else self._applied(prompt, open_reply=True)
+
+    def _pair(self, request: Request) -> Pair:
+        if not isinstance(request, Reply):
+            pair = super()._pair(request)
+            return pair._replace(special=pair.context != "")
+        whole = self._applied(request.messages[: request.turn + 1], open_reply=False)
+        opened = self._applied(request.messages[: request.turn], open_reply=True)
+        context = os.path.commonprefix([opened, whole])  # noqa: RUF071 (these are not paths)
+        return Pair(context.rstrip(" "), whole, special=False)
+
+    def _join(self, request: Request, pair: Pair, known: dict[str, Any]) -> tuple[Any, int]:
+        return super()._join(Document("", as_harness=True), pair, known)
+
+    def _applied(self, messages: Sequence[Message], *, open_reply: bool) -> str:
+        turns = [{"role": each.role, "content": each.content} for each in messages]
+        apply = self.tokenizer.apply_chat_template
+        return str(apply(turns, tokenize=False, add_generation_prompt=open_reply))
+
+
+class _Comparison:
+    def __init__(self, tokenizer: Any, *, is_seq2seq: bool) -> None:
+        self._is_seq2seq = is_seq2seq
+        self._asks_date = "strftime_now" in str(getattr(tokenizer, "chat_template", ""))
+        is_mistral = isinstance(tokenizer, MistralTokenizer)
+        self._now = MistralEncoder(tokenizer) if is_mistral else Encoder(tokenizer)
+        self._before = self._now if is_mistral else _EarlierEncoder(tokenizer)
+
+    def cause(self, task: DataTask, examples: list[Example]) -> str | None:
+        """Why the task's tokens differ from what they were, as `TokenFindings` names it."""
+        for start in range(0, len(examples), _EXAMPLES_AT_ONCE):
+            batch = examples[start : start + _EXAMPLES_AT_ONCE]
+            try:
+                if isinstance(task, Generation):
+                    cause = next(self._in_prompts(list(map(task.full_prompt, batch))), None)
+                else:
+                    cause = next(self._in([r for e in batch for r in task.requests(e)]), None)
+            except UserError:  # what was once dropped is now refused
+                cause = "conversation" if task.uses_chat() else "boundary"
+            if cause:
+                return cause
+        return None
+
+    def _in_prompts(self, prompts: Sequence[Prompt]) -> Iterator[str]:
+        chats = [each for each in prompts if not isinstance(each, str)]
+        texts = list(map(self._before.text, chats))
+        if texts != list(map(self._now.text, chats)):
+            yield "date" if self._asks_date else "conversation"
+        pairs = zip(self._now.prompts(chats), self._now.prompts(texts), strict=True)
+        if not (self._is_seq2seq or all(np.array_equal(*pair) for pair in pairs)):
+            yield "chat_start"
+
+    def _in(self, requests: list[Request]) -> Iterator[str]:
+        yield from self._in_prompts([r.prompt for r in requests if isinstance(r, Continuation)])
+        if self._is_seq2seq:  # its prompts and answers were always tokenised apart
+            return
+        earlier = [r if isinstance(r, Reply) else r._replace(as_harness=True) for r in requests]
+        both = zip(requests, self._now.tokens(requests), self._before.tokens(earlier), strict=True)
+        for request, now, before in both:
+            if now[1] == before[1] and np.array_equal(now[0], before[0]):
+                continue
+            if isinstance(request, Reply):
+                yield "date" if self._asks_date else "conversation"
+            yield "start" if isinstance(request, Document) else "boundary"
+
+
+def _settings(folder: str | None, name: str) -> dict[str, Any]:
+    path = Path(folder or "", name)
+    return dict(json.loads(path.read_bytes())) if folder and path.is_file() else {}
+
+
+def _end_texts(tokenizer: Any, folder: str) -> list[str]:
+    """The texts of the end tokens that decoding does not leave out."""
+    settings = _settings(folder, "generation_config.json") or _settings(folder, "config.json")
+    ends = settings.get("eos_token_id")
+    others = set([ends] if isinstance(ends, int) else ends or ()) - {tokenizer.eos_token_id}
+    return [text for end in others if (text := tokenizer.decode([end], skip_special_tokens=True))]
+
+
+def answer(question: TokenQuestion) -> TokenFindings:
+    # Loading a tokenizer needs no more of a checkpoint than this.
+    member = Member.model_construct(model=question.model, inputs={})  # type: ignore[call-arg]
+    files = Location(path="", run_dir="", weights=[], parts=question.parts, stamps={})
+    runtime = Runtime(Resources(), contextlib.nullcontext)
+    tokenizer = MODEL_TYPES[question.model_type](member, files, runtime, dict).load_tokenizer()
+    folder = question.parts.get("config")
+    is_seq2seq = bool(_settings(folder, "config.json").get("is_encoder_decoder"))
+    comparison, causes = _Comparison(tokenizer, is_seq2seq=is_seq2seq), {}
+    for name, (settings, examples) in question.tasks.items():
+        task = TASK_TYPES[settings["type"]].model_validate(settings)
+        assert isinstance(task, DataTask)
+        causes[name] = comparison.cause(task, examples)
+    return TokenFindings(causes=causes, end_texts=_end_texts(tokenizer, folder) if folder else None)
+
+
+if __name__ == "__main__":
+    findings = answer(TokenQuestion.model_validate(json.loads(sys.stdin.buffer.read())))
+    print(f"\n{json.dumps(findings.model_dump())}")

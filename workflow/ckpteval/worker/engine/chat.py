@@ -1,0 +1,145 @@
+"""Applying a tokenizer's chat template, so that it gives the same text on any day."""
+
+import json
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+from ckpteval.core.errors import UserError
+from ckpteval.tasks.requests import Message
+from ckpteval.worker.engine.turns import MARK, Turn, forced_opening, replies_in, text_of, with_text
+
+DATE = datetime(2024, 7, 26)
+"""What a template is told when it asks for the date. Llama 3's templates default to it too."""
+
+_DATE_CODES = [f"%{flag}{code}" for flag in ("-", "") for code in "aAbBcCdDeFhHIjmMpSTuUwWxXyYzZ"]
+# transformers passes no function to a template, so a macro takes the place of its own.
+_FIXED_DATE = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f" | replace('{code}', '{DATE.strftime(code)}')" for code in _DATE_CODES)
+    + " }}{% endmacro %}{{ '' }}"
+)
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._written = lru_cache(maxsize=1)(self._write)  # a row's turns are asked for together
+
+    def prompt(self, messages: Sequence[Message]) -> str:
+        """The messages, and the opening of the reply to them."""
+        return self._fitting(messages, {}, open_reply=True)[1]
+
+    def reply(self, messages: tuple[Message, ...], turn: int, options: str) -> tuple[str, str]:
+        """The whole conversation's text up to the start of this turn, and up to its end."""
+        text, spans = self._written(messages, options)
+        start, end = spans[turn]
+        if start >= end:
+            raise UserError(
+                f"the chat template leaves out the reply {messages[turn].content!r:.80}",
+                "give that message `weight: 0`, or set model.tokenizer to one that writes it",
+            )
+        return text[:start], text[:end]
+
+    def _write(
+        self, messages: tuple[Message, ...], options: str
+    ) -> tuple[str, dict[int, tuple[int, int]]]:
+        arguments = json.loads(options)
+        turns, text = self._fitting(messages, arguments, open_reply=False)
+        return text, replies_in(text, turns, partial(self._render, arguments))
+
+    def _fitting(
+        self, messages: Sequence[Message], arguments: Turn, *, open_reply: bool
+    ) -> tuple[list[Turn], str]:
+        """The messages in the first form that the template can write, and its text of them.
+
+        Some templates take a text only as a string, and others only as a list of parts. Given the
+        other, they fail, print it as Python does, or leave it out.
+        """
+        given = [
+            json.loads(m.original) if m.original else {"role": m.role, "content": m.content}
+            for m in messages
+        ]
+        render = partial(self._render, arguments)
+        written: list[tuple[int, list[Turn], str]] = []
+        refusals = []
+        for form in _FORMS:
+            turns = list(map(form, given))
+            if any(turns == earlier for _, earlier, _ in written):
+                continue
+            try:
+                marked = render(
+                    [with_text(t, MARK) if text_of(t) else t for t in turns], open_reply
+                )
+                text = render(turns, open_reply)
+            except UserError as error:
+                refusals.append(error)
+                continue
+            is_printed = any(f"{q}text{q}: {q}{MARK}" in marked for q in "'\"")
+            written.append((-1 if is_printed else marked.count(MARK), turns, text))
+            if written[-1][0] >= sum(bool(message.content) for message in messages):
+                break
+        if not written or (refusals and max(each[0] for each in written) <= 0):
+            raise refusals[:2][-1]  # plain strings give the most telling one
+        return max(written, key=lambda each: each[0])[1:]
+
+    def _render(self, arguments: Turn, turns: Sequence[Turn], open_reply: bool) -> str:
+        text = self._apply(arguments, turns, open_reply)
+        return text if open_reply else text.removesuffix(self._forced_opening)
+
+    @cached_property
+    def _forced_opening(self) -> str:
+        return forced_opening(partial(self._apply, {}))
+
+    def _apply(self, arguments: Turn, turns: Sequence[Turn], open_reply: bool) -> str:
+        if not self._tokenizer.chat_template:
+            raise UserError(
+                "this task needs a chat template, and the tokenizer has none",
+                "set model.tokenizer to one that has, or use a plain prompt",
+            )
+        try:
+            template = self._tokenizer.get_chat_template(tools=arguments.get("tools"))
+            text = self._tokenizer.apply_chat_template(
+                list(turns),
+                chat_template=_FIXED_DATE * ("strftime_now" in template) + template,
+                tokenize=False,
+                add_generation_prompt=open_reply,
+                **arguments,
+            )
+        except Exception as error:  # a template can raise whatever its expressions do
+            raise UserError(f"the chat template refuses the messages: {error}") from None
+        return str(text)
+
+
+def _with_string(turn: Turn) -> Turn:
+    return turn | {"content": text_of(turn)}
+
+
+def _with_parts(turn: Turn) -> Turn:
+    return turn | {"content": [{"type": "text", "text": text_of(turn)}]}
+
+
+def _with_other_arguments(turn: Turn) -> Turn:
+    """Some templates need a call's arguments spelled in JSON, and others need the mapping."""
+
+    def turned(call: Turn) -> Turn:
+        if isinstance(call.get("function"), dict):
+            return call | {"function": turned(call["function"])}
+        if not isinstance(given := call.get("arguments", {}), str):
+            return call | {"arguments": json.dumps(given, ensure_ascii=False)}
+        try:
+            return call | {"arguments": json.loads(given)}
+        except ValueError:
+            return call
+
+    calls = {"tool_calls": list(map(turned, turn["tool_calls"]))} if turn.get("tool_calls") else {}
+    return _with_string(turn) | calls
+
+
+_FORMS: tuple[Callable[[Turn], Turn], ...] = (
+    dict,
+    _with_string,
+    _with_other_arguments,
+    _with_parts,
+)

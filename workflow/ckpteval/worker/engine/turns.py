@@ -1,0 +1,127 @@
+"""Finding the assistant's turns in the text that a chat template makes of a conversation.
+
+The text of the first turns need not be the start of the whole. A template may drop the reasoning
+of earlier turns, move the system prompt, or close the last turn with another token.
+"""
+
+import os
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ckpteval.core.errors import UserError
+
+Turn = dict[str, Any]
+Render = Callable[[Sequence[Turn], bool], str]
+"""From messages, and whether to open a reply after them, to the template's text."""
+
+MARK = "ckptevalmark"
+"""Put into a message, it shows where the template writes that message."""
+
+_TAG = re.compile(r"<[^<>\s]{1,40}>")
+"""How templates spell their control tokens, such as <|im_end|>."""
+_LAST_TAG = re.compile(rf"{_TAG.pattern}\s*\Z")
+_CLOSING = re.compile(rf"{_TAG.pattern}\n?")
+
+
+def text_of(turn: Turn) -> str:
+    content = turn.get("content") or ""
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
+def with_text(turn: Turn, text: str) -> Turn:
+    is_list = isinstance(turn.get("content"), list)
+    return turn | {"content": [{"type": "text", "text": text}] if is_list else text}
+
+
+def forced_opening(render: Render) -> str:
+    """The generation prompt of a template that writes it even unasked, as Llama 3's first did."""
+    question, reply = ({"role": role, "content": MARK} for role in ("user", "assistant"))
+    try:
+        texts = (
+            render([question], True),
+            render([question], False),
+            render([question, reply], False),
+        )
+    except UserError:
+        return ""
+    end, *others = (text.rpartition(MARK)[2] for text in texts)
+    closing = _CLOSING.match(end)
+    return end[closing.end() :] if closing and others == [end, end] else ""
+
+
+def replies_in(text: str, turns: list[Turn], render: Render) -> dict[int, tuple[int, int]]:
+    """Where each of the assistant's turns starts and ends in the whole conversation's text."""
+    spans, end = {}, 0
+    for index in (i for i, turn in enumerate(turns) if i and turn["role"] == "assistant"):
+        start = max(end, _start_of(index, text, turns, render))
+        closed = text if index == len(turns) - 1 else render(turns[: index + 1], False)
+        if text.startswith(closed):
+            end = len(closed)
+        else:
+            reply = {"role": "assistant", "content": with_text(turns[index], MARK)["content"]}
+            plain = render([*turns[:index], reply], False)
+            limit = _next_message(index, text, turns, render, start)
+            end = _end_of(closed, plain.rpartition(MARK)[2], text[:limit], start)
+        spans[index] = start, end
+    return spans
+
+
+def _start_of(index: int, text: str, turns: list[Turn], render: Render) -> int:
+    """A turn starts after as much of the generation prompt as the text has."""
+    opened = render(turns[:index], True)
+    if text.startswith(opened):
+        return len(opened)
+    # The two are compared from the end of an earlier message, which the mark shows in each.
+    for before in reversed(range(index)):
+        marked = turns.copy()
+        marked[before] = with_text(turns[before], text_of(turns[before]) + MARK)
+        _, found, rest = render(marked, False).rpartition(MARK)
+        _, opens, opening = render(marked[:index], True).rpartition(MARK)
+        if found and opens and text.endswith(rest):
+            return len(text) - len(rest) + _shared(rest, opening)
+    return _shared(text, opened)
+
+
+def _next_message(index: int, text: str, turns: list[Turn], render: Render, start: int) -> int:
+    """Where the text of the first message after this turn begins."""
+    for after in range(index + 1, len(turns)):
+        marked = turns.copy()
+        marked[after] = with_text(turns[after], MARK + text_of(turns[after]))
+        if start <= (place := _shared(text, render(marked, False))) < len(text):
+            return place
+    return len(text)
+
+
+def _end_of(closed: str, ending: str, text: str, start: int) -> int:
+    """Where a turn ends in `text`, which goes no further than the next message's header.
+
+    `closed` is the conversation as it is written if this turn is its last, and `ending` is what
+    the template writes after the text of a last turn.
+    """
+    unclosed = _LAST_TAG.sub("", closed)
+    size, end = _longest_tail(closed, text, start)
+    if size >= len(closed) - len(unclosed) or unclosed == closed:
+        return end
+    # The last turn's final token is not there: it was added, or stands in for another.
+    end = _longest_tail(unclosed, text, start)[1]
+    closing = None if _LAST_TAG.sub("", ending).strip() else _CLOSING.match(text, end)
+    return closing.end() if closing else end
+
+
+def _longest_tail(part: str, text: str, start: int) -> tuple[int, int]:
+    """The length of the longest end of `part` that ends in `text` from `start` on, and where."""
+
+    def place(size: int) -> int:
+        return text.find(part[len(part) - size :], max(0, start - size))
+
+    size = bisect_left(range(1, len(part) + 1), True, key=lambda each: place(each) < 0)
+    return size, place(size) + size
+
+
+def _shared(text: str, other: str) -> int:
+    """The length of their common start, which does not end within a control token."""
+    size = len(os.path.commonprefix([text, other]))  # noqa: RUF071 (these are not paths)
+    tag = _TAG.match(text, max(0, text.rfind("<", 0, size)))
+    return tag.start() if tag and tag.end() > size else size
