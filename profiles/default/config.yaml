@@ -1,5 +1,5 @@
 # Snakemake loads this by itself, and it overrides --profile: keep site settings out of it.
-# Parallel jobs on one machine each take their own devices from CUDA_VISIBLE_DEVICES.
+# Parallel jobs on one machine each take their own GPUs.
 
 keep-going: true
 # Only for jobs that are killed. Each attempt asks for more memory and time, and redoes nothing.

@@ -2,17 +2,11 @@
 
 import contextlib
 import ctypes
-import logging
 import os
-import tempfile
-import time
-from pathlib import Path
 
-from ckpteval.core.locks import Lock
-from ckpteval.core.names import safe_name
+from ckpteval.core import gpus
 from ckpteval.core.records import Pack
-
-log = logging.getLogger(__name__)
+from ckpteval.worker.gpu_locks import take_gpus
 
 _DEFAULTS = {
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # without it, cuBLAS is not deterministic
@@ -39,33 +33,11 @@ def prepare(pack: Pack, stack: contextlib.ExitStack) -> None:
     if isinstance(pack.resources.env, dict):
         os.environ.update(pack.resources.env)
     if pack.shared_gpus and pack.needs_weights:
-        wanted = min(pack.resources.gpu, len(pack.shared_gpus))
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(_take_gpus(pack.shared_gpus, wanted, stack))
+        taken = take_gpus(pack.shared_gpus, pack.resources.gpu, stack)
+        os.environ.update(gpus.variables_for(taken))
+    elif pack.on_cluster:
+        os.environ.update(gpus.corrected_variables())
     _keep_freed_memory()
-
-
-def _take_gpus(devices: list[str], wanted: int, stack: contextlib.ExitStack) -> list[str]:
-    """Wait until that many are free of this user's other jobs. All or none, so none deadlocks."""
-    folder = Path(tempfile.gettempdir(), f"ckpteval-{os.getuid()}")
-    locks = {device: Lock(folder / f"gpu-{safe_name(device)}") for device in devices}
-    waited = False
-    while True:
-        taken: list[str] = []
-        with Lock(folder / "choosing"):
-            for device in devices:
-                if len(taken) < wanted and locks[device].acquire():
-                    taken.append(device)
-            for device in taken:
-                if len(taken) == wanted:
-                    stack.callback(locks[device].release)
-                else:
-                    locks[device].release()
-        if len(taken) == wanted:
-            return taken
-        if not waited:
-            log.info("waiting for a free GPU")
-        waited = True
-        time.sleep(0.5)
 
 
 def _keep_freed_memory() -> None:
