@@ -49,7 +49,7 @@ unpack() {
     for file in *.deb; do dpkg-deb --extract "$file" . && rm "$file"; done
     # The daemons go by their own names, without Debian's suffix.
     for file in usr/sbin/*-wlm; do mv "$file" "${file%-wlm}"; done
-    # Wrappers, since Snakemake removes SLURM_CONF from a job's environment before it calls srun.
+    # These wrappers set SLURM_CONF, without which a command would ask DNS for a cluster.
     for file in "$PWD"/usr/bin/s*; do
         printf '#!/bin/sh\nSLURM_CONF=%s exec %s "$@"\n' "$dir/slurm.conf" "$file" >"$dir/bin/${file##*/}"
     done

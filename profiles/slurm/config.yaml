@@ -4,7 +4,7 @@
 executor: slurm
 # The most jobs in the queue at once. Override it with --jobs N.
 jobs: 8
-# With sacct, Snakemake waits for ever for a job that was cancelled.
+# Not every site has sacct.
 slurm-status-command: squeue
 slurm-init-seconds-before-status-checks: 5
 # A network file system may show a job's files late.

@@ -8,6 +8,7 @@ import signal
 import struct
 import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
 
@@ -37,6 +38,13 @@ def wait_for(name):
     deadline = time.monotonic() + 300
     while not Path(name).exists() and time.monotonic() < deadline:
         time.sleep(0.05)
+"""
+
+# A CUDA build of torch on a node whose driver is too old for it.
+OLD_DRIVER = """
+import torch, warnings
+torch.version.cuda = "13.0"
+torch.cuda.is_available = lambda: bool(warnings.warn("The NVIDIA driver on your system is too old"))
 """
 
 
@@ -93,6 +101,13 @@ class Project:
         """Make `snakemake` work here as it does in the repository's root."""
         for name in ("Snakefile", "workflow", "profiles", "slurm"):
             (self.root / name).symlink_to(ROOT / name)
+
+    def in_workers(self, code):
+        """Run this code in each job's worker, before anything else."""
+        guard = 'import sys\nif any("launch.py" in word for word in sys.orig_argv):\n'
+        self.write("workers/sitecustomize.py", guard + textwrap.indent(code, "    "))
+        paths = (str(self.root / "workers"), self.environment.get("PYTHONPATH"))
+        self.environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
     def command(self, *words, status=0, cwd=None):
         done = subprocess.run(

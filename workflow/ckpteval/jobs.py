@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpteval import SNAKEFILE
+from ckpteval.core.files import read_whole
 from ckpteval.core.records import Pack
 from ckpteval.core.settings import Resources
 from ckpteval.core.store import Store
@@ -31,6 +32,13 @@ _SITE_KEYS = (
     "constraint",
     "slurm_extra",
 )
+_ONE_PROCESS = {
+    # Slurm could otherwise give a job its GPUs on several nodes.
+    "nodes": 1,
+    # With this key, whatever its value, the job runs without srun. The Slurm plugin calls srun
+    # without SLURM_CONF, which some sites need, and repeats the request in words that may clash.
+    "mpi": 0,
+}
 
 
 def workflow_root() -> Path:
@@ -55,7 +63,7 @@ class Jobs:
         self._workflow, self.store = workflow, store
         self._site_keys = [key for key in _SITE_KEYS if key in resource_keys]
         self._read_plan = cache(
-            lambda job: Pack.model_validate_json(store.plan_file(job).read_bytes())
+            lambda job: Pack.model_validate_json(read_whole(store.plan_file(job)))
         )
         os.environ[OUTPUT_VARIABLE] = str(store.output)
 
@@ -89,10 +97,10 @@ class Jobs:
         workflow = self._workflow
         # `run:` rules then share this process, in place of a new Snakemake for each.
         workflow.execution_settings.use_threads = True
-        # Slurm's executor would delete the empty log folders of other Snakemakes' queued jobs,
-        # which then fail to start.
-        if hasattr(workflow.executor_settings, "delete_logfiles_older_than"):
-            workflow.executor_settings.delete_logfiles_older_than = 0
+        if workflow.executor_plugin and workflow.executor_plugin.name == "slurm":
+            from ckpteval.controller.scheduling import executor
+
+            executor.install(workflow)
         # Snakemake's exit waits a second for the timer of its default limit on submissions,
         # and then for a collection that frees nothing of use.
         limit = workflow.scheduling_settings.max_jobs_per_timespan
@@ -109,6 +117,8 @@ class Jobs:
 
     def describe(self, wildcards: Any) -> str:
         members = self.pack(wildcards.job).members
+        if not members:
+            return "the site"
         first = f"{members[0].run}@{members[0].step}"
         return first + (f" and {len(members) - 1:,} more" if len(members) > 1 else "")
 
@@ -118,10 +128,10 @@ class Jobs:
     def threads(self, wildcards: Any) -> int:
         return self.pack(wildcards.job).resources.threads
 
-    def resources(self) -> dict[str, Callable[..., int | str | None]]:
+    def resources(self) -> dict[str, int | Callable[..., int | str | None]]:
         """Site keys that the config leaves out are left to the profile's default-resources."""
         keys = ("gpu", "mem_mb", "runtime", *self._site_keys)
-        return {key: self._resource(key) for key in keys}
+        return {**_ONE_PROCESS, **{key: self._resource(key) for key in keys}}
 
     def _resource(self, key: str) -> Callable[..., int | str | None]:
         def value(wildcards: Any, attempt: int) -> int | str | None:
@@ -142,6 +152,7 @@ class Jobs:
             *(_CONDA_PYTHON if "CONDA" in methods else [sys.executable]),
             "-P",
             str(_PACKAGE / "worker/launch.py"),
+            *([] if self.pack(wildcards.job).members else ["--doctor"]),
             str(self.store.plan_file(wildcards.job)),
         ]
 

@@ -1,6 +1,7 @@
 """The commands that look at a project without running it."""
 
 import json
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ from rich.text import Text
 from ckpteval.controller.checkpoints.hold import Hold
 from ckpteval.controller.checkpoints.scan import Scan, scan
 from ckpteval.controller.project import Project
-from ckpteval.controller.scheduling.packing import Timings
+from ckpteval.controller.scheduling.machine import Machine, visible_gpus
+from ckpteval.controller.scheduling.memory import weights_of, why_it_cannot_fit
+from ckpteval.controller.scheduling.packing import Timings, source_of
 from ckpteval.controller.scheduling.requests import Holder, Request
 from ckpteval.controller.status import CheckpointStatus, State, assess_all, outcomes_in, tally
 from ckpteval.controller.tables import STATUS_COLUMNS, status_rows
@@ -26,7 +29,8 @@ _START_UP = 20  # seconds of a job, which no result counts
 
 
 def check(project: Project) -> None:
-    out, found = console(), scan(project, Hold(project.store))
+    hold = Hold(project.store)
+    out, found = console(), scan(project, hold)
     for name, task in project.config.tasks.items():
         examples = project.examples[name]
         size = "" if task.RUNS_USER_CODE else f", {count(len(examples), 'example')}"
@@ -47,6 +51,7 @@ def check(project: Project) -> None:
         )
     print_grouped(out, statuses, State.PENDING)
     print_problems(out, found, statuses)
+    _print_misfits(out, project, hold, statuses)
     _print_owed(out, project, statuses)
     pending = sum(bool(status.tasks_in(State.PENDING)) for status in statuses)
     work = f"{count(tally(statuses)[State.PENDING], 'result')} for {count(pending, 'checkpoint')}"
@@ -100,6 +105,23 @@ def publish(project: Project, *, again: bool) -> bool:
             "add `wandb: {project: NAME}`, or `mlflow: {tracking_uri: URI, experiment_name: NAME}`",
         )
     return Publisher().publish(project, assess_all(scan(project, Hold(project.store))), again=again)
+
+
+def _print_misfits(
+    out: Console, project: Project, hold: Hold, statuses: list[CheckpointStatus]
+) -> None:
+    """Warn of the checkpoints that are still to be evaluated, and are too large for their jobs."""
+    config, machine = project.config, Machine(1, gpus=visible_gpus())
+    labels = defaultdict(list)
+    for status in statuses:
+        owed = (name for name, each in status.outcomes.items() if each.work == "evaluate")
+        if any(config.tasks[name].type != "logged" for name in owed):
+            resources = config.resources_for(source_of(config, status))
+            weights = weights_of(hold, status.run, status.step)
+            for reason in why_it_cannot_fit(weights, resources, machine.gpus, machine.memory):
+                labels[reason].append(status.label)
+    for reason, each in labels.items():
+        out.print(f"warning: {some_of(each, 3)}: {reason}", style="yellow")
 
 
 def _print_owed(out: Console, project: Project, statuses: list[CheckpointStatus]) -> None:

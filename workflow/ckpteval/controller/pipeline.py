@@ -13,7 +13,7 @@ from ckpteval.controller.project import Project, store_of
 from ckpteval.controller.scheduling.machine import Machine, visible_gpus
 from ckpteval.controller.session import Session
 from ckpteval.controller.status import CheckpointStatus, State, outcomes_in, tally
-from ckpteval.controller.terminal.console import explain_unfinished, say
+from ckpteval.controller.terminal.console import errors_in, explain_unfinished, say
 from ckpteval.controller.terminal.progress import Progress
 from ckpteval.controller.terminal.states import totals
 from ckpteval.controller.terminal.summary import print_summary
@@ -25,6 +25,7 @@ from ckpteval.jobs import CONFIG_VARIABLE, Jobs
 
 # Snakemake's scheduling is quadratic in its jobs. Past this many, the packs alone are targets.
 _MOST_TARGETS = 200
+_MOST_CAUSES = 3
 
 
 class Pipeline(Jobs):
@@ -137,9 +138,11 @@ class Pipeline(Jobs):
             self._progress.stop()
         with user_errors():
             unfinished = [pack for pack in self._packs if not self.store.receipt(pack)]
-            logs = [log for pack in unfinished if (log := self.store.log_file(pack.id)).exists()]
-            if jobs_failed and logs:
-                explain_unfinished(logs[0])
+            logs = [self.store.log_file(pack.id) for pack in unfinished]
+            if jobs_failed:
+                by_cause = {cause: log for log in logs if (cause := tuple(errors_in(log)))}
+                for log in list(by_cause.values())[:_MOST_CAUSES]:
+                    explain_unfinished(log)
             if self._packs:
                 for pack in self._packs:
                     session.jobs.await_landing(pack)
@@ -148,7 +151,7 @@ class Pipeline(Jobs):
             if not jobs_failed and self._has_chosen_the_best():
                 session.close()
                 self._run_again()
-            print_summary(session.scan, session.statuses, session.hold)
+            print_summary(session.scan, session.statuses, session.hold, session.cpu_warnings())
             session.close()
         if not session.read_only:
             Publisher().finish(session.project, session.statuses)

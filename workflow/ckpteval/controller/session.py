@@ -4,6 +4,7 @@ import os
 import socket
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 
 from ckpteval.controller.checkpoints.hold import Hold
@@ -18,7 +19,7 @@ from ckpteval.controller.status import CheckpointStatus, State, assess, assess_a
 from ckpteval.controller.tables import write_tables
 from ckpteval.controller.terminal.console import warn
 from ckpteval.controller.views import update_view
-from ckpteval.core.errors import UserError
+from ckpteval.core.errors import UserError, some_of
 from ckpteval.core.files import write_atomically
 from ckpteval.core.records import Pack
 
@@ -40,6 +41,7 @@ class Session:
         self._pack_of: dict[tuple[str, int], Pack] = {}
         self._asked: dict[tuple[str, int], set[str]] = {}
         self._warnings: set[str] = set()
+        self._gpu_jobs: set[str] = set()
         # A new output folder is not made until a scan has shown that it lies in no checkpoint.
         used_before = self.store.work.exists()
         if used_before and not read_only:
@@ -119,8 +121,26 @@ class Session:
             if not self.read_only:
                 write_atomically(self.store.plan_file(pack.id), pack.to_json())
             self.jobs.packs[pack.id] = pack
+            expects_gpu = pack.resources.names_gpu or self.machine.gives_gpu(pack.resources)
+            if expects_gpu and pack.needs_weights:
+                self._gpu_jobs.add(pack.id)
             self._pack_of |= {(member.run, member.step): pack for member in pack.members}
         return packs
+
+    def cpu_warnings(self) -> list[str]:
+        """About the models that this session's jobs ran on a CPU although they asked for a GPU."""
+        runs: dict[str, dict[str, None]] = defaultdict(dict)
+        for status in self.statuses if self._gpu_jobs else ():
+            for result in status.results().values():
+                made = result.provenance
+                if made.job in self._gpu_jobs and made.device == "cpu" and "dtype" in result.inputs:
+                    runs[made.versions.get("torch", "")][result.run] = None
+        return [
+            f"{some_of(names)}: a GPU was asked for, but the results were computed on the CPU, "
+            f"with torch {version}\n  install a CUDA or ROCm build of torch on a machine with a "
+            "GPU (`ckpteval doctor` checks both), or set resources.gpu: 0"
+            for version, names in runs.items()
+        ]
 
     def pack_of(self, status: CheckpointStatus) -> Pack | None:
         return self._pack_of.get(status.key)

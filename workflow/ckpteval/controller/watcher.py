@@ -84,7 +84,8 @@ class Watcher:
 
     def _warn_once(self) -> None:
         session = self._session
-        for text in (*session.scan.warnings, *notices(session.scan, session.statuses)):
+        about_results = (*notices(session.scan, session.statuses), *session.cpu_warnings())
+        for text in (*session.scan.warnings, *about_results):
             if text not in self._warned:
                 self._warned.add(text)
                 warn(text)
@@ -149,7 +150,7 @@ class Watcher:
 
     def _finish(self) -> int:
         session = self._session
-        print_summary(session.scan, session.statuses, session.hold)
+        print_summary(session.scan, session.statuses, session.hold, session.cpu_warnings())
         self._store.stop_file().unlink(missing_ok=True)
         session.close()
         if self._signal is not None:

@@ -119,16 +119,17 @@ class Resources(Settings):
 
     gpu: NonNegativeInt = 1
     """GPUs per job. A model that does not fit on one is spread over them."""
-    gpu_model: Annotated[str, Field(pattern=r"^\w+$")] | None = None
-    """Slurm's name for the kind of GPU. For a name with other characters, use `gres`."""
+    gpu_model: Annotated[str, Field(pattern=r"^[\w.+-]+$")] | None = None
+    """Slurm's name for the kind of GPU, such as a100-80gb."""
     gres: str | None = None
     """Slurm's --gres, such as "gpu:a100-80gb:1", in place of `gpu` and `gpu_model`."""
     threads: PositiveInt = 4
     mem_mb: PositiveInt = 16_000
+    """Unless it is stated, a job asks for more than the default where its weights need that."""
     runtime: Minutes = 60
     """The time limit on Slurm: minutes, or a duration such as "2h"."""
     max_mem_mb: PositiveInt | None = None
-    """The most memory that a retry may ask for."""
+    """The most memory that a retry, or a job with large weights, may ask for."""
     max_runtime: Minutes | None = None
     """The most time that a retry may ask for."""
     slurm_partition: str | None = None
@@ -143,6 +144,15 @@ class Resources(Settings):
     """Tokens per forward pass. The default suits the device, and is halved if memory runs out."""
     env: dict[str, str] | str | None = None
     """Environment variables for the job; or its conda environment, under `--sdm conda`."""
+
+    @property
+    def wants_gpu(self) -> bool:
+        return bool(re.search("gpu|shard|mps", self.gres)) if self.gres else self.gpu > 0
+
+    @property
+    def names_gpu(self) -> bool:
+        """Whether the config itself asks for a GPU, and not just the default."""
+        return self.wants_gpu and bool(self.model_fields_set & {"gpu", "gpu_model", "gres"})
 
 
 class ModelSettings(Settings):

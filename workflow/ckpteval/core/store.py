@@ -304,6 +304,11 @@ class _OfRun(_Versioned):
     run: str
 
 
+def is_receipt(path: str) -> bool:
+    """Whether this is the receipt of a job that reads weights."""
+    return Path(path).match("receipts/*.evaluated")
+
+
 def _is_step(name: str) -> bool:
     return name.startswith(RESULTS_PREFIX) and name.removeprefix(RESULTS_PREFIX).isdecimal()
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ckpteval.controller.checkpoints.hold import Key
-from ckpteval.controller.scheduling.packing import largest_weights
+from ckpteval.controller.scheduling.memory import most_needed
 from ckpteval.controller.scheduling.waves import MOST_WAVES, Wave
 from ckpteval.controller.session import Session
 from ckpteval.controller.status import CheckpointStatus, State, failure_state
@@ -71,7 +71,7 @@ class Dispatcher:
     def start(self) -> None:
         session = self._session
         ready = [status for status in session.statuses if self._is_ready(status)]
-        config, size = session.project.config, largest_weights(ready)
+        config, size = session.project.config, most_needed(session.hold, ready, on_gpu=False)
         asked = (config.resources_for(source) for source in config.checkpoints)
         free = min(session.machine.slots(resources, size) for resources in asked) - len(self.active)
         if free <= 0:

@@ -2,15 +2,15 @@
 
 import contextlib
 import os
-import subprocess
 import time
 from collections.abc import Collection
 
+from ckpteval.controller.scheduling import slurm
 from ckpteval.core.records import Pack
 from ckpteval.core.store import Store, read_record
 
 _ASK_SLURM_EVERY = 5.0
-_SLURM_LOGS = ".snakemake/slurm_logs/rule_evaluate"
+SLURM_LOGS = ".snakemake/slurm_logs/rule_evaluate"
 _LONGEST_LAG = 120.0  # of a network file system, between a receipt and the files that it lists
 
 
@@ -25,7 +25,7 @@ class InFlight:
         """Those in the hands of a Snakemake that is known to be alive, whatever the locks say."""
         self._receipt_seen: dict[str, float] = {}
         self._landed: set[str] = set()
-        self._queue: str | None = None
+        self._queue: list[slurm.QueuedJob] | None = None
         self._asked = -_ASK_SLURM_EVERY
 
     def active(self) -> list[Pack]:
@@ -53,7 +53,7 @@ class InFlight:
             if not self._is_submitted(pack) and not (unwatched and self._is_queued(pack)):
                 self._store.clear_job(pack)
                 with contextlib.suppress(OSError):  # it holds the logs of attempts that failed
-                    os.rmdir(f"{_SLURM_LOGS}/{pack.id}")
+                    os.rmdir(f"{SLURM_LOGS}/{pack.id}")
                 del self.packs[pack.id]
                 self._landed.discard(pack.id)
                 self._receipt_seen.pop(pack.id, None)
@@ -74,18 +74,5 @@ class InFlight:
 
     def _is_queued(self, pack: Pack) -> bool:
         if time.monotonic() - self._asked >= _ASK_SLURM_EVERY:
-            self._asked, self._queue = time.monotonic(), _job_comments()
-        return self._queue is None or pack.id in self._queue
-
-
-def _job_comments() -> str | None:
-    """Snakemake puts the pack's id in its job's comment. None if Slurm does not answer."""
-    try:
-        command = ["squeue", "--me", "--noheader", "--format=%k"]
-        return subprocess.run(
-            command, capture_output=True, text=True, timeout=60, check=True
-        ).stdout
-    except FileNotFoundError:  # the results have been moved off the cluster
-        return ""
-    except (OSError, subprocess.SubprocessError):
-        return None
+            self._asked, self._queue = time.monotonic(), slurm.queue()
+        return self._queue is None or any(pack.id in job.comment for job in self._queue)

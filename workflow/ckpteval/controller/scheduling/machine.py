@@ -1,14 +1,12 @@
 """How many jobs can run at once, here or on a cluster."""
 
 import os
-import subprocess
 from dataclasses import dataclass, field
 
+from ckpteval.core.gpus import visible_gpus as visible_gpus
 from ckpteval.core.settings import Resources
 
-# Half-precision weights are copied and then widened on a CPU, and other programs need room too.
-_MEMORY_PER_WEIGHT_BYTE = 6
-_MEMORY_PER_JOB = 2 << 30
+_USABLE_SHARE = 0.75  # of the memory: activations and other programs need room too
 
 
 @dataclass(frozen=True)
@@ -24,7 +22,7 @@ class Machine:
         default_factory=lambda: os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     )
 
-    def slots(self, resources: Resources, weights_size: int = 0) -> int:
+    def slots(self, resources: Resources, memory_per_job: int = 0) -> int:
         if self.cluster_jobs is not None:
             return self.cluster_jobs
         stated = "threads" in resources.model_fields_set
@@ -34,7 +32,7 @@ class Machine:
         if stated:
             return by_cores
         # Two processes get more out of few cores than two threads, which wait for each other.
-        by_memory = self.memory // (_MEMORY_PER_WEIGHT_BYTE * weights_size + _MEMORY_PER_JOB)
+        by_memory = int(self.memory * _USABLE_SHARE / max(1, memory_per_job))
         return max(1, min(max(by_cores, 2), self.cores, by_memory))
 
     def threads(self, resources: Resources, slots: int, jobs: int) -> int:
@@ -44,19 +42,8 @@ class Machine:
         more_may_come = self._uses_gpus(resources) or self.open_ended
         return max(1, self.cores // (slots if more_may_come else min(jobs, slots)))
 
+    def gives_gpu(self, resources: Resources) -> bool:
+        return self._uses_gpus(resources) if self.cluster_jobs is None else resources.wants_gpu
+
     def _uses_gpus(self, resources: Resources) -> bool:
         return bool(self.gpus and resources.gpu)
-
-
-def visible_gpus() -> list[str]:
-    """The ids that CUDA_VISIBLE_DEVICES would accept, found without torch."""
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed is None:
-        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-        try:
-            listed = subprocess.run(
-                query, capture_output=True, text=True, timeout=30, check=True
-            ).stdout
-        except (OSError, subprocess.SubprocessError):
-            return []
-    return [device for device in listed.replace(",", " ").split() if device != "-1"]

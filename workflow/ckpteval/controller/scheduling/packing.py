@@ -5,14 +5,17 @@ import time
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from functools import partial
 from statistics import fmean
 
 from ckpteval.controller.checkpoints.hold import Hold
 from ckpteval.controller.checkpoints.parts import RunArgs
 from ckpteval.controller.checkpoints.scan import Scan
 from ckpteval.controller.config.schema import Config
+from ckpteval.controller.config.sources import Source
 from ckpteval.controller.scheduling.machine import Machine
 from ckpteval.controller.scheduling.members import member_for
+from ckpteval.controller.scheduling.memory import mem_mb_for, most_needed
 from ckpteval.controller.status import CheckpointStatus
 from ckpteval.core.records import Pack
 from ckpteval.core.settings import Resources
@@ -54,7 +57,8 @@ def make_packs(
     """At most that many packs, the most urgent first."""
     project, packs = scan.project, list[Pack]()
     for resources, needs_weights, statuses in _alike(project.config, newest_first(pending)):
-        slots = machine.slots(resources, largest_weights(statuses)) if needs_weights else 1
+        needed = partial(most_needed, hold, on_gpu=machine.gives_gpu(resources))
+        slots = machine.slots(resources, needed(statuses)) if needs_weights else 1
         free = slots if most is None else min(slots, most)
         if resources.checkpoints_per_job == "auto":
             size = _most_per_job(statuses, resources, machine, timings)
@@ -63,11 +67,12 @@ def make_packs(
             jobs = math.ceil(len(statuses) / resources.checkpoints_per_job)
         threads = machine.threads(resources, slots, jobs)
         for share in _deal(statuses, jobs, free)[: most and most - len(packs)]:
+            mem_mb = mem_mb_for(resources, needed(share) if needs_weights else 0)
             pack = Pack(
-                id=f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}",
+                id=new_job_id(),
                 output=str(project.store.output.absolute()),
                 rank=len(packs),
-                resources=resources.model_copy(update={"threads": threads}),
+                resources=resources.model_copy(update={"threads": threads, "mem_mb": mem_mb}),
                 needs_weights=needs_weights,
                 on_cluster=needs_weights and machine.cluster_jobs is not None,
                 shared_gpus=machine.gpus,
@@ -77,6 +82,10 @@ def make_packs(
             )
             packs.append(pack)
     return packs
+
+
+def new_job_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}"
 
 
 def _arguments(statuses: list[CheckpointStatus]) -> dict[str, RunArgs]:
@@ -90,25 +99,22 @@ def _alike(
 ) -> Iterable[tuple[Resources, bool, list[CheckpointStatus]]]:
     """The checkpoints that can share a job: what it asks for, and whether it reads weights."""
     asked = {id(source): config.resources_for(source) for source in config.sources()}
-    keys = {source: resources.model_dump_json() for source, resources in asked.items()}
+    keys = {
+        source: f"{resources.model_dump_json()} {'mem_mb' in resources.model_fields_set}"
+        for source, resources in asked.items()
+    }
     groups: dict[tuple[str, bool], tuple[Resources, bool, list[CheckpointStatus]]] = {}
     for status in statuses:
         needs_weights = any(o.work in ("evaluate", "hash") for o in status.outcomes.values())
-        source = id(
-            (status.run.present.get(status.step) or status.run.sources or config.checkpoints)[0]
-        )
+        source = id(source_of(config, status))
         group = groups.setdefault((keys[source], needs_weights), (asked[source], needs_weights, []))
         group[2].append(status)
     return groups.values()
 
 
-def largest_weights(statuses: Iterable[CheckpointStatus]) -> int:
-    def size(status: CheckpointStatus) -> int:
-        base = status.run.base(status.step)
-        files = status.run.history.steps[status.step].weights | (base.weights if base else {})
-        return sum(size for size, _ in files.values())
-
-    return max(map(size, statuses), default=0)
+def source_of(config: Config, status: CheckpointStatus) -> Source:
+    """The one whose resources the checkpoint's job asks for."""
+    return (status.run.present.get(status.step) or status.run.sources or config.checkpoints)[0]
 
 
 def newest_first(statuses: list[CheckpointStatus]) -> list[CheckpointStatus]:

@@ -37,9 +37,9 @@ $primary
 
 # For each job. On Slurm, this is also the place for your site's settings.
 resources:
-  gpu: 1
-  mem_mb: 16000
   runtime: 60 # minutes
+  # gpu: 2          # the default is one, where there is any
+  # mem_mb: 64000   # the default is enough for the weights, and 16000 at least
   # gpu_model: a100
   # slurm_partition: gpu
   # slurm_account: my-lab

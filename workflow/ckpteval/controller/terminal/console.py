@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ckpteval.core.files import read_if_present
+from ckpteval.core.files import read_if_present, refresh
 
 
 @cache
@@ -38,15 +38,20 @@ def warn(text: str) -> None:
 
 
 def explain_unfinished(*logs: Path) -> None:
-    """Show the end of the first of these logs that has anything in it."""
+    """Show the errors in the first of these logs that has anything in it."""
     for log in logs:
-        lines = (read_if_present(log) or b"").decode(errors="replace").strip().splitlines()
-        if (
-            ending := [line for line in lines if re.search("(?i)error|left for", line)][-4:]
-            or lines[-4:]
-        ):
-            say("\n  ".join([f"error: a job did not finish its work. From {log}:", *ending]), "red")
+        if errors := errors_in(log):
+            say("\n  ".join([f"error: a job did not finish its work. From {log}:", *errors]), "red")
             return
+
+
+def errors_in(log: Path) -> list[str]:
+    """The last few errors with their indented hints, each once; or else the log's last lines."""
+    refresh(log.parent)
+    text = (read_if_present(log) or b"").decode(errors="replace").strip()
+    text = re.sub(r"(?m)^\d\d:\d\d:\d\d ", "", text)
+    errors = re.findall(r"(?im)^error: .*(?:\n  .*)*|^.*(?:error|left for).*", text)
+    return "\n".join(list(dict.fromkeys(errors))[-4:]).splitlines() or text.splitlines()[-4:]
 
 
 def new_table(*headers: str) -> Table:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import defaultdict
+from collections.abc import Iterable
 
 from rich.console import Console
 from rich.table import Table
@@ -25,7 +26,9 @@ _COLUMNS = 4
 _MOST_ROWS = 40
 
 
-def print_summary(scan: Scan, statuses: list[CheckpointStatus], hold: Hold) -> None:
+def print_summary(
+    scan: Scan, statuses: list[CheckpointStatus], hold: Hold, warnings: Iterable[str] = ()
+) -> None:
     out = console(stderr=True)
     store, config = scan.project.store, scan.project.config
     trained, _ = trained_and_references(statuses)
@@ -40,6 +43,8 @@ def print_summary(scan: Scan, statuses: list[CheckpointStatus], hold: Hold) -> N
         out.print(f"Kept as best: {some_of(map(hold.folder, kept))}")
     out.print()
     print_problems(out, scan, statuses)
+    for text in warnings:
+        out.print(f"warning: {text}", style="yellow")
     out.print(f"Results: {totals(statuses)}.")
     tables = map(store.table_file, _TABLES)
     out.print(f"Tables: {', '.join(str(table) for table in tables if table.exists())}")
