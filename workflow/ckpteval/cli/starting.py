@@ -1,11 +1,11 @@
-"""The subcommands for a first start: a new project, and a training to try it on."""
+"""The subcommands for a first start: a new project, a check of the site, and a training."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ckpteval.cli.app import app
+from ckpteval.cli.app import PASS_ON, app
 
 demo = typer.Typer(help="Train a small model, to try the pipeline on.", no_args_is_help=True)
 app.add_typer(demo, name="demo")
@@ -36,3 +36,24 @@ def init(
     from ckpteval.controller import starter
 
     starter.init(runs_dir)
+
+
+@app.command(context_settings=PASS_ON)
+def doctor(
+    context: typer.Context,
+    config: Annotated[
+        str | None, typer.Argument(metavar="[CONFIG]", help="Default: configs/config.yaml.")
+    ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print a list of {check, ok, detail}.")
+    ] = False,
+) -> None:
+    """Send one small job, and say whether this site works. Other options go to Snakemake."""
+    from ckpteval.controller.config.file import DEFAULT_CONFIG, ConfigSource
+    from ckpteval.controller.doctor import command
+
+    options = context.args
+    if config and config.startswith("-"):  # with no config, click puts the first option here
+        options, config = [config, *options], None
+    source = ConfigSource([Path(config or DEFAULT_CONFIG)])
+    raise typer.Exit(command.doctor(source, options, as_json=as_json))

@@ -1,4 +1,4 @@
-"""Usage: python launch.py PLAN_FILE [TIME_LIMIT_IN_MINUTES]
+"""Usage: python launch.py [--doctor] PLAN_FILE [TIME_LIMIT_IN_MINUTES]
 
 Runs this very copy of ckpteval, also in a conda environment that does not have it installed.
 """
@@ -15,6 +15,11 @@ def main() -> int:
     assert spec and spec.loader
     sys.modules["ckpteval"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["ckpteval"])
+
+    if sys.argv[1] == "--doctor":
+        from ckpteval.worker.doctor.job import examine_node
+
+        return examine_node(Path(sys.argv[2]))
 
     from ckpteval.worker.supervisor import supervise
 

@@ -1,0 +1,1 @@
+"""`ckpteval doctor`: sends one job that checks the site, and prints what it finds."""

@@ -1,0 +1,1 @@
+"""The job of `ckpteval doctor`: what it checks on the node."""
