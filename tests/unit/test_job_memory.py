@@ -1,6 +1,7 @@
 """What a job asks for, and what `check` says of a model that is too large."""
 
 import json
+import shutil
 import struct
 
 import pytest
@@ -66,6 +67,18 @@ def test_the_config_has_the_last_word(project):
     sources = [{"path": "runs", "resources": {"mem_mb": 16000}}, "other"]
     asked = asked_for(project, checkpoints=sources)
     assert asked["a"] == 16000 < asked["b"]
+
+
+def test_checkpoints_that_the_trainer_has_deleted(project):
+    for run, mode in {"held": "auto", "gone": "none"}.items():
+        tiny_model().save_pretrained(project.root / f"{run}/checkpoint-1")
+        project.configure(output=f"of-{run}", checkpoints=[run], hold={"mode": mode})
+        open_session().close()
+        shutil.rmtree(project.root / f"{run}/checkpoint-1")
+        session = open_session(read_only=True)
+        values = memory.weights_of(session.hold, session.scan.runs[run], 1).values
+        exact = tiny_model().num_parameters()
+        assert values == exact if run == "held" else values >= exact
 
 
 def test_an_adapter_needs_room_for_its_base(project):

@@ -50,7 +50,8 @@ class Weights(NamedTuple):
 
 def weights_of(hold: Hold, run: Run, step: int) -> Weights:
     sighting, base = run.history.steps[step], run.base(step)
-    folder = sighting.folder if step in run.present else str(hold.folder((run.name, step)))
+    only_held = step in run.held and step not in run.present
+    folder = str(hold.folder((run.name, step))) if only_held else sighting.folder
     own = {os.path.join(folder, name): stamp for name, stamp in sighting.weights.items()}
     by_width = _measure(run.name, own, run.model.weights_key)
     if base:
