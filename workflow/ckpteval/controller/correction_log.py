@@ -22,6 +22,8 @@ class CorrectionLog:
         self._store = store
         self._guesses: dict[str, str] = {}
         self.token_findings: dict[tuple[str | None, ...], TokenFindings | None] = {}
+        self.doubts: dict[tuple[str, str], bool] = {}
+        """By cause and task key: whether its examples suggest that fault."""
         self.to_replace: dict[tuple[str, int], dict[str, str]] = defaultdict(dict)
         """By run and step, the tasks that this command has found outdated, with the reasons."""
 

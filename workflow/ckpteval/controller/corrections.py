@@ -70,13 +70,16 @@ class Correction:
 def _of_tokens(
     cause: str, guess: Callable[[Case], bool] = lambda _: False
 ) -> Callable[[Case], bool]:
-    """The tokenizer decides. Where it is gone, `guess` says whether the result is in doubt."""
+    """The tokenizer decides. Where it is gone, `guess` says whether the task is in doubt."""
 
     def changes(case: Case) -> bool:
         if not isinstance(case.task, TOKENISING_TASKS):
             return False
         if case.tokens is None:
-            return guess(case)
+            doubts, key = case.scan.project.correction_log.doubts, (cause, case.planned.key)
+            if key not in doubts:
+                doubts[key] = guess(case)
+            return doubts[key]
         return case.tokens.causes.get(case.planned.name) == cause
 
     return changes

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ckpteval.controller.checkpoints.hold import Hold
 from ckpteval.controller.checkpoints.model_files import FILES_OF
@@ -21,37 +22,45 @@ TOKENISING_TASKS = (Perplexity, PromptedTask)
 _DIGESTS_OF = {"tokenizer": ("tokenizer", "chat_template"), "config": ("config",)}
 
 
+class _Copy(NamedTuple):
+    """Where a tokenizer or a config can still be read, and a checkpoint that uses it."""
+
+    run: Run
+    step: int
+    path: str
+
+
 def token_findings(scan: Scan, result: Result) -> TokenFindings | None:
     """None if no tokenizer like the result's is left, or it cannot be loaded."""
     known = scan.project.correction_log.token_findings
-    key = tuple(result.inputs.get(name) for name in ("tokenizer", "chat_template", "config"))
-    if key not in known:
-        question = _question(scan, result)
-        known[key] = _ask(question) if question else None
+    tokenizer, template, config = map(result.inputs.get, ("tokenizer", "chat_template", "config"))
+    if (key := (tokenizer, template, config)) not in known:
+        hold, known[key] = Hold(scan.project.store), None
+        if copy := next(_copies(scan, hold, result, "tokenizer"), None):
+            of_config = next(_copies(scan, hold, result, "config"), None)
+            known[key] = _ask(_question(scan, copy, of_config))
+            # The answer serves the tasks that use this copy's template, and those that use none.
+            for other in (None, copy.run.recipes[copy.step].inputs.get("chat_template")):
+                known[tokenizer, other, config] = known[key]
     return known[key]
 
 
-def _question(scan: Scan, result: Result) -> TokenQuestion | None:
+def _question(scan: Scan, tokenizer: _Copy, config: _Copy | None) -> TokenQuestion:
     """For all the tasks at once, since the answer takes some seconds to start."""
-    project, hold = scan.project, Hold(scan.project.store)
-    tokenizer, config = (next(_copies(scan, hold, result, part), None) for part in _DIGESTS_OF)
-    if tokenizer is None:
-        return None
-    run, step, folder = tokenizer
-    is_chat = "chat_template" in result.inputs
+    project = scan.project
     return TokenQuestion(
-        model_type=run.recipes[step].model_type,
-        model=run.model,
-        parts={"tokenizer": folder} | ({"config": config[2]} if config else {}),
+        model_type=tokenizer.run.recipes[tokenizer.step].model_type,
+        model=tokenizer.run.model,
+        parts={"tokenizer": tokenizer.path} | ({"config": config.path} if config else {}),
         tasks={
             name: (project.tasks[name].settings, project.examples[name])
             for name, task in project.config.tasks.items()
-            if isinstance(task, TOKENISING_TASKS) and task.uses_chat() == is_chat
+            if isinstance(task, TOKENISING_TASKS)
         },
     )
 
 
-def _copies(scan: Scan, hold: Hold, result: Result, part: str) -> Iterator[tuple[Run, int, str]]:
+def _copies(scan: Scan, hold: Hold, result: Result, part: str) -> Iterator[_Copy]:
     """Any checkpoint, held copy or base with the same files can speak for one that is gone."""
     wanted = {name: result.inputs[name] for name in _DIGESTS_OF[part] if name in result.inputs}
     for run in scan.runs.values():
@@ -64,7 +73,7 @@ def _copies(scan: Scan, hold: Hold, result: Result, part: str) -> Iterator[tuple
                 folders += [str(hold.folder((run.name, step))), str(hold.run_dir(run.name))]
             for there in (supplier.at(os.path.abspath(folder)) for folder in folders):
                 if not changed_files(there.stamps(FILES_OF[part])):
-                    yield run, step, there.path
+                    yield _Copy(run, step, there.path)
 
 
 def _ask(question: TokenQuestion) -> TokenFindings | None:

@@ -1,5 +1,6 @@
 """Text files as people save them."""
 
+import codecs
 import gzip
 import io
 import re
@@ -12,8 +13,9 @@ from ckpteval.core.files import names_in, retry_stale
 from ckpteval.core.limits import LARGEST_FILE, LARGEST_ROW, mebibytes
 
 _BLOCK = 1 << 22
+_ONLY_A_MARK = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16, codecs.BOM_UTF32)
 _ASSUMED = "windows-1252"
-_NAME_IT = "name its encoding with the task's `encoding` key, such as cp1250, or save it as UTF-8"
+_NAME_IT = "save it as UTF-8, or name its encoding in the task, as in `encoding: cp1250`"
 # Any bytes decode as Windows-1252, but these are another script's words or UTF-8's letters.
 _NOT_WESTERN = re.compile(rb"[\x80-\xff]{5}|[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
 _LATIN_IN_UTF16 = re.compile(rb"(?:[^\0]\0){2}")
@@ -60,34 +62,28 @@ def read_text(
 
 
 def _decode(content: bytes, stated: str | None, path: Path) -> str:
+    if content in _ONLY_A_MARK:  # the library takes an empty text for a failure
+        return ""
     from bs4 import UnicodeDammit  # slow to import, and a job reads no text
 
-    # UTF-16 without a mark can be valid UTF-8 too, so it has to be tried first.
+    # It tries a byte-order mark and then these. UTF-16 without a mark can be valid UTF-8 too.
     wide = _LATIN_IN_UTF16.search(content, 0, 200)
     tried = ["utf-16be" if wide.start() % 2 else "utf-16le"] if wide else []
     tried += ["utf-8", stated or _ASSUMED]
-    # The line end is there because the library takes an empty text for a failure.
-    decoded = UnicodeDammit(content or b"\n", user_encodings=tried)
-    used = decoded.original_encoding
+    decoded = UnicodeDammit(content, user_encodings=tried)
+    used, marked = decoded.original_encoding, decoded.detector.sniffed_encoding
     is_assumed = used == _ASSUMED and not stated
-    is_known = used == decoded.detector.sniffed_encoding or used in tried
-    if (
-        not is_known
-        or decoded.contains_replacement_characters
-        or (is_assumed and _NOT_WESTERN.search(content))
-    ):
-        before = content.decode(stated or "utf-8", "replace").partition("\ufffd")[0]
-        raise UserError(
-            f"{path}, line {before.count(chr(10)) + 1}: the text is not all "
-            + (stated or "UTF-8, UTF-16 or Windows-1252"),
-            _NAME_IT,
-        )
+    is_wrong = (
+        used not in ([marked] if marked else tried) or decoded.contains_replacement_characters
+    )
+    if is_wrong or (is_assumed and _NOT_WESTERN.search(content)):
+        before = content.decode(marked or stated or "utf-8", "replace").partition("\ufffd")[0]
+        line, known = before.count("\n") + 1, marked or stated or "UTF-8, UTF-16 or Windows-1252"
+        raise UserError(f"{path}, line {line}: the text is not all {known}", _NAME_IT)
     if is_assumed:
-        notes.warn(
-            f"{path} is not UTF-8, so it was read as Windows-1252 (cp1252); "
-            f"if that is wrong, {_NAME_IT}"
-        )
-    return str(decoded.unicode_markup) if content else ""
+        assumed = f"{path} is not UTF-8, so it was read as Windows-1252 (cp1252)"
+        notes.warn(f"{assumed}; if that is wrong, {_NAME_IT}")
+    return str(decoded.unicode_markup)
 
 
 def what_is_near(path: Path) -> str:

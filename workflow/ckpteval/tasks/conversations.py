@@ -7,15 +7,21 @@ from ckpteval.core import notes
 from ckpteval.core.errors import UserError, some_of
 from ckpteval.tasks.base import Example
 from ckpteval.tasks.fields import list_field, spelled
+from ckpteval.tasks.requests import Turn, text_of
 from ckpteval.tasks.rows import Row
-
-Turn = dict[str, Any]
 
 _SHAREGPT_ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function_response"), "tool"),
     "human": "user",
 }
+_SAID_WITHOUT_CONTENT = (
+    "tool_calls",
+    "function_call",
+    "reasoning_content",
+    "reasoning",
+    "thinking",
+)
 _TEXT_PARTS = ("text", "input_text", "output_text")
 # Arguments of apply_chat_template itself. A row must not choose its template, for one.
 _NOT_FOR_ROWS = frozenset(
@@ -64,15 +70,14 @@ def _turn(given: object, place: str) -> Turn:
         turn["content"] = turn.pop("text")
     if calls := turn.pop("tool_calls", None):
         turn["tool_calls"] = _objects(calls, f'{place}: "tool_calls"')
-    if isinstance(content := turn.get("content"), list):
+    content, is_result = turn.get("content"), turn.get("role") in ("tool", "ipython")
+    if isinstance(content, list) and not is_result:
         turn["content"] = [_text_part(part, place) for part in content]
-    says_other = any(turn.get(key) for key in ("tool_calls", "reasoning_content", "thinking"))
-    is_result = turn.get("role") in ("tool", "ipython") and isinstance(content, dict | int | float)
-    if is_result:
-        turn["content"] = _as_json(content)
-    elif not isinstance(turn.get("role"), str) or not (
-        isinstance(content, str | list) or (content is None and says_other)
-    ):
+    if content is None:
+        is_usable = any(map(turn.get, _SAID_WITHOUT_CONTENT))
+    else:
+        is_usable = is_result or isinstance(content, str | list)  # a tool's result may be any data
+    if not (is_usable and isinstance(turn.get("role"), str)):
         raise UserError(
             f'{place} needs a "role" and a "content" text', f"it has: {some_of(turn) or 'neither'}"
         )
@@ -102,8 +107,7 @@ def _text_part(part: object, place: str) -> Turn:
 
 def _message(turn: Turn) -> list[str]:
     said = {key: value for key, value in turn.items() if key != "weight"}
-    content = said.get("content", "")
-    text = content if isinstance(content, str) else "".join(part["text"] for part in content)
+    text = text_of(said)
     is_plain = said == {"role": said["role"], "content": text}
     return [said["role"], text] if is_plain else [said["role"], text, _as_json(said)]
 

@@ -1,9 +1,31 @@
 """What a task may ask of an engine. Tasks deal in text; only engines tokenise and batch."""
 
+import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
+
+
+Turn = dict[str, Any]
+"""A message as a chat template takes it."""
+
+
+def text_of(turn: Turn) -> str:
+    """The content may be a text, a list of text parts, or a tool's result as data."""
+    content = turn.get("content")
+    if content is None or isinstance(content, str):
+        return content or ""
+    if has_parts(turn):
+        return "".join(part["text"] for part in content)
+    return json.dumps(content, ensure_ascii=False, default=str)
+
+
+def has_parts(turn: Turn) -> bool:
+    parts = turn.get("content")
+    return isinstance(parts, list) and all(
+        isinstance(part, dict) and part.get("type") == "text" and "text" in part for part in parts
+    )
 
 
 class Message(NamedTuple):

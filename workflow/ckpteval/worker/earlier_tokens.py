@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from ckpteval.core.errors import UserError
 from ckpteval.core.records import Location, Member, TokenFindings, TokenQuestion
 from ckpteval.core.settings import Resources
 from ckpteval.tasks import TASK_TYPES
@@ -31,7 +30,7 @@ _EXAMPLES_AT_ONCE = 64
 
 
 class _EarlierEncoder(Encoder):
-    """The rules before revision 1. It is given every request as a harness's."""
+    """The rules before revision 1, which were the harness's for every task."""
 
     def text(self, prompt: Prompt) -> str:
         return prompt if isinstance(prompt, str) else self._applied(prompt, open_reply=True)
@@ -71,7 +70,7 @@ class _Comparison:
                     cause = next(self._in_prompts(list(map(task.full_prompt, batch))), None)
                 else:
                     cause = next(self._in([r for e in batch for r in task.requests(e)]), None)
-            except UserError:  # what was once dropped is now refused
+            except Exception:  # what was once dropped is now refused, or the task never ran
                 cause = "conversation" if task.uses_chat() else "boundary"
             if cause:
                 return cause

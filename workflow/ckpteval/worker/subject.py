@@ -175,6 +175,7 @@ class Checkpoint:
                 raise
             self._require_unchanged()
             self._model, self._dtype = model, dtype
+            self._runtime.after_loading()
         self._reads |= _OF_A_MODEL | self._loader.READS
         if self.member.model.trust_remote_code:
             self._reads.add("other_files")

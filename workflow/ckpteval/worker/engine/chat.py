@@ -7,8 +7,8 @@ from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from ckpteval.core.errors import UserError
-from ckpteval.tasks.requests import Message
-from ckpteval.worker.engine.turns import MARK, Turn, forced_opening, replies_in, text_of, with_text
+from ckpteval.tasks.requests import Message, Turn, text_of
+from ckpteval.worker.engine.turns import MARK, forced_opening, replies_in, with_text
 
 DATE = datetime(2024, 7, 26)
 """What a template is told when it asks for the date. Llama 3's templates default to it too."""
@@ -25,9 +25,11 @@ _FIXED_DATE = (
 class ChatTemplate:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._written = lru_cache(maxsize=1)(self._write)  # a row's turns are asked for together
+        # A row's turns are asked for one after another, and its prompt once for each choice.
+        self._written = lru_cache(maxsize=1)(self._write)
+        self.prompt = lru_cache(maxsize=1)(self._prompt)
 
-    def prompt(self, messages: Sequence[Message]) -> str:
+    def _prompt(self, messages: tuple[Message, ...]) -> str:
         """The messages, and the opening of the reply to them."""
         return self._fitting(messages, {}, open_reply=True)[1]
 

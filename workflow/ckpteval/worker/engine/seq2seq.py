@@ -14,7 +14,7 @@ from ckpteval.worker.engine import plain
 from ckpteval.worker.engine.batches import in_batches, mask_for, padded
 from ckpteval.worker.engine.budget import Budget
 from ckpteval.worker.engine.encoding import Encoder
-from ckpteval.worker.engine.model import LanguageModel, widened, window_of
+from ckpteval.worker.engine.model import LanguageModel, inference, widened, window_of
 from ckpteval.worker.engine.writing import Writer, require_finite
 
 
@@ -25,7 +25,7 @@ class Seq2SeqEngine:
     budget: Budget
     progress: plain.Progress
 
-    @torch.inference_mode()
+    @inference()
     def score(self, requests: Sequence[Request], max_length: int | None) -> list[Likelihood]:
         window = window_of(self.model.config, self.encoder.tokenizer, max_length)
         contexts, texts = zip(*map(self._pair, requests), strict=True)
@@ -59,7 +59,7 @@ class Seq2SeqEngine:
         by_index = {index: each for group in scored for index, each in group.items()}
         return [by_index[index] for index in range(len(requests))]
 
-    @torch.inference_mode()
+    @inference()
     def generate(
         self, prompts: Sequence[Prompt], decoding: Decoding, max_length: int | None
     ) -> list[Generated]:

@@ -8,11 +8,10 @@ import os
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from ckpteval.core.errors import UserError
+from ckpteval.tasks.requests import Turn, has_parts, text_of
 
-Turn = dict[str, Any]
 Render = Callable[[Sequence[Turn], bool], str]
 """From messages, and whether to open a reply after them, to the template's text."""
 
@@ -25,14 +24,11 @@ _LAST_TAG = re.compile(rf"{_TAG.pattern}\s*\Z")
 _CLOSING = re.compile(rf"{_TAG.pattern}\n?")
 
 
-def text_of(turn: Turn) -> str:
-    content = turn.get("content") or ""
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
-
-
 def with_text(turn: Turn, text: str) -> Turn:
-    is_list = isinstance(turn.get("content"), list)
-    return turn | {"content": [{"type": "text", "text": text}] if is_list else text}
+    """The content keeps its form, which decides how a template writes it."""
+    if has_parts(turn):
+        return turn | {"content": [{"type": "text", "text": text}]}
+    return turn | {"content": text if isinstance(turn.get("content", ""), str) else {"value": text}}
 
 
 def forced_opening(render: Render) -> str:

@@ -85,7 +85,8 @@ class Writer:
         if decoding.top_p < 1:
             shares = shares * (shares.cumsum(1) - shares < decoding.top_p)
         reached = shares.cumsum(1)
-        draws = logits.new_tensor([self._generators[row].random() for row in rows])
+        drawn = torch.tensor([self._generators[row].random() for row in rows], dtype=logits.dtype)
+        draws = drawn.to(logits.device, non_blocking=True)  # made there, it would wait for the GPU
         places = (reached < draws[:, None] * reached[:, -1:]).sum(1, keepdim=True)
         return tokens.gather(1, places)[:, 0]
 
