@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-
 Turn = dict[str, Any]
 """A message as a chat template takes it."""
 
