@@ -1,5 +1,6 @@
 """The output layer, apart from the body: it runs only where a token is scored, a tile at a time."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,7 @@ _CPU_TILE = 1 << 19  # logits that stay in a core's cache between the passes ove
 _CPU_WIDTH = 512  # the same in every pass, so that each slice of the weights is packed once
 _CPU_WHOLE_ROWS = 1 << 24
 _GPU_TILE = 1 << 27
+_LOG2_E = math.log2(math.e)
 
 Finish = Callable[[torch.Tensor], torch.Tensor]
 
@@ -139,9 +141,10 @@ def _score_tiles(tiles: Iterator[torch.Tensor], rows: Nodes, targets: Nodes) -> 
             best_here.append(logits[row[here]].argmax(1) == column[here])
         peak = logits.amax(1, keepdim=True)
         # Clamped, since a model may rule out a whole tile with -inf.
-        sums.append(
-            logits.sub_(peak.clamp(min=torch.finfo(peak.dtype).min)).exp_().sum(1, keepdim=True)
-        )
+        logits.sub_(peak.clamp(min=torch.finfo(peak.dtype).min))
+        # On some processors, `exp2` is three times as fast as `exp`.
+        shares = logits.mul_(_LOG2_E).exp2_() if logits.is_cpu else logits.exp_()
+        sums.append(shares.sum(1, keepdim=True))
         peaks.append(peak)
     all_peaks = torch.cat(peaks, 1)
     top = all_peaks.amax(1, keepdim=True)

@@ -1,7 +1,8 @@
 """Deciding whether a fast path has given the numbers of a plain forward pass.
 
 In float32 the two usually agree closely. In half precision, rounding alone can move a token's
-log-probability by more than a wrong mask would. So where they differ, two things must hold:
+log-probability by more than a wrong mask would. There, and wherever else they differ, two
+things must hold:
 
 - The difference is no larger than the model's own rounding error, which is measured against a
   plain pass in higher precision.
@@ -71,8 +72,11 @@ class SelfCheck:
 
     def _judge(self, evidence: Evidence) -> float:
         differences = self._differences(evidence)
-        worst = max(float(each.mean()) for each in differences)
-        if worst <= _CLOSE:
+        worst = float(np.max([each.mean() for each in differences]))
+        if not np.isfinite(worst):
+            raise Unsupported("its scores are not finite, and a plain forward pass's are")
+        # In half precision, a few rounded scores can agree by chance.
+        if worst <= _CLOSE and self.model.dtype.itemsize > 2:
             return worst
         spans = [span for span, _ in evidence]
         if (rounding := self._rounding_errors(spans)) is None:
@@ -85,8 +89,8 @@ class SelfCheck:
                 raise _differs(each.mean())
         with HigherPrecision(self.model.dtype):
             again = self._differences(self.rerun(_samples(spans, _LONGEST_IN_HIGHER_PRECISION)))
-        if not (beyond_rounding := max(float(each.mean()) for each in again)) <= _CLOSE:
-            raise _differs(beyond_rounding)
+        if not all(each.mean() <= _CLOSE for each in again):
+            raise _differs(np.max([each.mean() for each in again]))
         return worst
 
     def _differences(self, evidence: Evidence) -> list[NDArray[np.float64]]:
