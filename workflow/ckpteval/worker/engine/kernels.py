@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+from transformers.pytorch_utils import Conv1D
 
 from ckpteval.worker.engine.model import LanguageModel
 
@@ -36,6 +37,8 @@ def tuned(model: LanguageModel) -> Iterator[None]:
 def _stand_in(model: LanguageModel, part: Any) -> Forward | None:
     if type(part) is torch.nn.Linear:
         return lambda layer, inputs: model.matmul(inputs, layer.weight, layer.bias)
+    if type(part) is Conv1D:  # GPT-2's linear layer, whose weight is transposed
+        return lambda layer, inputs: model.matmul(inputs, layer.weight.T, layer.bias)
     if _has_code_of(LlamaRMSNorm, part) and part.weight.dtype == torch.float32:
         return _normalised
     if _has_code_of(LlamaMLP, part) and type(part.act_fn) is _SILU:

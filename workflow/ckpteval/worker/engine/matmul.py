@@ -19,6 +19,7 @@ Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tenso
 """Computes `rows @ weight.T + bias` from those three."""
 
 _FEW_ROWS = 48  # as in decoding, where reading the weights takes longer than the arithmetic
+_FEWEST_ROWS = 6  # below this, the other kernels spend their time arranging the weights
 _SMALLEST_TUNED = 1 << 16  # values in a weight; below this, the call itself costs most
 _LARGEST_PACKED = 1 << 24  # bytes in a weight; a larger one takes too long to pack
 _LARGEST_PACKED_MODEL = 3 << 28  # bytes; packed weights are a second copy
@@ -50,7 +51,7 @@ def _turned_back(product: torch.Tensor, bias: torch.Tensor | None) -> torch.Tens
 
 def _pack(weight: torch.Tensor) -> torch.Tensor:
     """A copy in the layout that oneDNN would otherwise make at every call."""
-    packed: torch.Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, 1024)
+    packed: torch.Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 1024)
     return packed
 
 
@@ -88,9 +89,10 @@ class Matmul:
             if (key := (weight.data_ptr(), weight.shape)) not in self._packed:
                 self._packed[key] = _pack(weight)
             product = _onednn(rows, self._packed[key], bias)
+        elif len(rows) >= _FEWEST_ROWS and weight.is_contiguous():
+            product = choice.kernel(rows, weight, bias)
         else:
-            # With very few rows, every other kernel spends longer arranging the weights.
-            product = (choice.kernel if len(rows) >= 8 else F.linear)(rows, weight, bias)
+            product = F.linear(rows, weight, bias)
         return product.view(*inputs.shape[:-1], -1)
 
 
@@ -102,7 +104,6 @@ def _can_be_tuned(inputs: torch.Tensor, weight: torch.Tensor) -> bool:
         and inputs.dtype == weight.dtype
         and weight.dtype in (torch.float32, torch.bfloat16)
         and type(weight.data) is torch.Tensor  # not a quantised subclass
-        and weight.is_contiguous()
     )
 
 
