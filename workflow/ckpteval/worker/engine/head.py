@@ -138,7 +138,10 @@ def _score_tiles(tiles: Iterator[torch.Tensor], rows: Nodes, targets: Nodes) -> 
         here = slice(*np.searchsorted(homes, [number, number + 1]))
         if here.stop > here.start:
             chosen.append(logits[row[here], column[here]])
-            best_here.append(logits[row[here]].argmax(1) == column[here])
+            # Many choices may follow one prompt, so picking their rows could outgrow the tile.
+            has_few = here.stop - here.start < len(logits)
+            best = logits[row[here]].argmax(1) if has_few else logits.argmax(1)[row[here]]
+            best_here.append(best == column[here])
         peak = logits.amax(1, keepdim=True)
         # Clamped, since a model may rule out a whole tile with -inf.
         logits.sub_(peak.clamp(min=torch.finfo(peak.dtype).min))
