@@ -15,6 +15,7 @@ from support.engine import (
     generate_alone,
     model_of,
 )
+from support.models import tiny_model
 
 ALL = [*matmul._KERNELS, matmul._PACKED]
 
@@ -26,8 +27,8 @@ def measured_anew():
     matmul.fastest.cache_clear()
 
 
-def make_fastest(patch, name):
-    if name not in matmul.time_kernels(torch.float32, 16):
+def make_fastest(patch, name, dtype=torch.float32):
+    if name not in matmul.time_kernels(dtype, 16):
         pytest.skip(f"this torch has no {name}")
     patch.setattr(matmul, "time_kernels", lambda *_: dict.fromkeys(ALL, 2.0) | {name: 1.0})
     patch.setattr(matmul, "_SMALLEST_TUNED", 1)
@@ -44,6 +45,14 @@ def test_the_engine_is_right_with_each_kernel(name, kind, monkeypatch):
     assert not engine.trust.refused
     assert bool(engine.model.matmul._packed) == (name == matmul._PACKED)
     assert matmul.fastest(torch.float32, False).kernel is matmul._KERNELS.get(name, F.linear)
+
+
+def test_packed_weights_are_not_used_while_rounding_is_measured(monkeypatch):
+    make_fastest(monkeypatch, matmul._PACKED, torch.bfloat16)
+    engine = engine_for(tiny_model(vocab_size=2048).bfloat16())
+    engine.score(BATCH, WINDOW)
+    assert not engine.trust.refused
+    assert {each.dtype for each in engine.model.matmul._packed.values()} == {torch.bfloat16}
 
 
 def test_a_large_model_is_not_packed(monkeypatch):

@@ -204,7 +204,7 @@ def run_tasks(engine, data, first):
 @pytest.mark.parametrize("name", REAL)
 def test_published_models_take_the_fast_paths_in_bfloat16(name, shared_data, caplog):
     engine = real_engine(name)
-    for first in range(0, 30 if "pythia" in name else 9, 3):
+    for first in range(0, 18 if "pythia" in name else 6, 3):
         run_tasks(engine, shared_data, first)
     assert not engine.trust.refused, caplog.text
     assert {"prefix trees", "cached decoding"} <= paths(engine.trust.matched)

@@ -30,7 +30,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _TOKENS_DECODED_AGAIN = 6
-_BATCH_TOKENS_AGAIN = 256  # so that the check too goes on from one batch to the next
+_BATCH_TOKENS_AGAIN = 128  # so that the check too goes on from one batch to the next
 _WORTH_A_TREE = 1.02  # tokens in padded rows, for each in a tree
 
 

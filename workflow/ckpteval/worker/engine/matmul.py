@@ -98,7 +98,8 @@ class Matmul:
 
 def _can_be_tuned(inputs: torch.Tensor, weight: torch.Tensor) -> bool:
     return (
-        weight.numel() >= _SMALLEST_TUNED
+        not torch.overrides.has_torch_function((weight,))  # as under `HigherPrecision`
+        and weight.numel() >= _SMALLEST_TUNED
         and inputs.numel() > 0
         and weight.is_cpu
         and inputs.dtype == weight.dtype

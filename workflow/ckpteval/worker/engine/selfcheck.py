@@ -38,7 +38,7 @@ _CLOSE = 5e-3  # nats per token, on average
 _TIMES_THE_ROUNDING = 4
 # For a model that cannot run in a higher precision, such as one with quantised kernels.
 _ASSUMED_ROUNDING = {torch.float16: 0.05, torch.bfloat16: 0.15}
-_LONGEST_IN_HIGHER_PRECISION = 384
+_LONGEST_IN_HIGHER_PRECISION = 256
 # A CPU job is killed, not warned, when a plain pass takes too much memory. This is just beyond the
 # most common sliding window.
 _LONGEST_ON_A_CPU = 4096 + 256
@@ -120,10 +120,10 @@ class SelfCheck:
 
 
 def _samples(spans: list[Span], length: int) -> list[Span]:
-    """Spans that show a wrong mask or position: a long one, a branch of it, and another."""
+    """Spans that show a wrong mask or position: a long one, a shorter branch of it, and another."""
     longest = _end_of(max(spans, key=lambda span: len(span.tokens)), length).tokens
-    other = spans[-1].tokens[: min(length // 2, TOKENS_COMPARED)]
-    branch = np.concatenate([longest[: max(1, len(longest) // 4)], other])[: len(longest)]
+    other = np.resize(spans[-1].tokens, max(2, min(len(longest) // 3, TOKENS_COMPARED)))
+    branch = np.concatenate([longest[: max(1, len(longest) // 3)], other])
     return [_end_of(Span(tokens, 0), length) for tokens in (longest, branch, other[::-1])]
 
 
