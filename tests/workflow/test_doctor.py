@@ -80,7 +80,7 @@ def test_a_torch_that_cannot_use_its_gpu_beside_a_watcher(project, options):
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
-                ({"gres": "nvme:1"}, "Invalid generic resource", "gres"),
+                ({"gres": "nvme:1"}, "Invalid generic resource", "gpu, gpu_model or gres"),
                 ({"gpu": 3}, "node configuration is not available", "gpu"),
                 ({"mem_mb": 10**6}, "Memory specification", "mem_mb"),
                 ({"constraint": "hopper"}, "Invalid feature", "constraint"),

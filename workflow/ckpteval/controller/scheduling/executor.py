@@ -16,6 +16,7 @@ from typing import Any
 import snakemake_executor_plugin_slurm as plugin
 
 from ckpteval.controller.scheduling import slurm
+from ckpteval.controller.terminal.console import errors_in
 from ckpteval.core.files import read_if_present, refresh
 from ckpteval.core.store import is_receipt
 
@@ -94,6 +95,10 @@ class Executor(plugin.Executor):  # type: ignore[misc]
         self._job_submission_executor.shutdown(cancel_futures=True)
         slurm.cancel("--me", f"--name={self.run_uuid}", *self._clusters())
 
+    def report_job_submission(self, job_info: Any, register_job: bool = True) -> None:
+        """A receipt is never incomplete, and a cancelled job would leave that mark for good."""
+        super().report_job_submission(job_info, register_job and not _receipt_of(job_info.job))
+
     def report_job_error(self, job_info: Any, msg: str | None = None, **options: Any) -> None:
         """Also write the cause to the pack's log, from which the user is told."""
         if _receipt_of(job_info.job) and msg:
@@ -117,7 +122,9 @@ class Executor(plugin.Executor):  # type: ignore[misc]
             self.report_job_error(job_info, f"{problem}\n  {slurm.remedy_for(listed.reason)}")
         # Slurm says OUT_OF_MEMORY if any process was killed, even if the job then finished.
         elif state in _FAILED and not _has_finished(job_info.job):
-            self.report_job_error(job_info, f"Slurm job {job} ended as {state}", aux_logs=[log])
+            self.report_job_error(
+                job_info, f"Slurm job {job} ended as {state}", aux_logs=[str(log)]
+            )
         elif state in _ENDED:
             if not self.workflow.executor_settings.keep_successful_logs:
                 with contextlib.suppress(OSError):
@@ -157,12 +164,10 @@ def _log_unless_explained(log: Path, problem: str, job_info: Any) -> None:
     if problem.endswith("FAILED") and written and b"error: the " in written:
         return
     if job_info.external_jobid and not written and "\n" not in problem:
-        output = read_if_present(job_info.aux["slurm_logfile"]) or b""
-        lines = output.decode(errors="replace").strip().splitlines()
         problem = "\n  ".join(
             [
                 f"{problem} before its worker started",
-                *filter(None, map(str.strip, lines[-8:])),
+                *map(str.strip, errors_in(job_info.aux["slurm_logfile"])),
                 "the nodes must see the working directory, `output` and the Python environment",
             ]
         )
