@@ -3,7 +3,9 @@
 The earlier results are made by the earlier code itself, taken from the repository's history.
 """
 
+import contextlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,9 +13,10 @@ import sys
 import pytest
 
 from ckpteval.controller import commands
+from ckpteval.controller.notices import notices
 from ckpteval.controller.project import Project
 from support.chats import CALLS, TOOLS, assistant, chat_tokenizer, user
-from support.inprocess import CONFIG, evaluate
+from support.inprocess import CONFIG, evaluate, open_session, run_packs
 from support.models import CHAT_TEMPLATE, text_task, tiny_model
 from support.project import ROOT
 
@@ -100,7 +103,12 @@ def test_only_the_results_that_were_wrong_are_outdated(project, capsys):
         shutil.rmtree(f"runs/{run}/checkpoint-1")
     os.utime("runs/plain/checkpoint-2/model.safetensors")  # a job must look at every result here
 
-    evaluate()
+    with contextlib.closing(open_session()) as session:
+        run_packs(session, session.plan(session.statuses))
+        session.look()
+        session.publish()
+        said = "\n".join(notices(session.scan, session.statuses))
+    assert re.search("text: .* of dated@2, tools@2 was computed again.*two start tokens", said)
     after, now = values(project), states(project)
     for run, faults in FAULTS.items():
         for task in tasks:
@@ -133,3 +141,28 @@ def test_only_the_results_that_were_wrong_are_outdated(project, capsys):
     assert evaluate() == [] and values(project) == after
     commands.status(Project.load(CONFIG), as_json=False)
     assert "a correction in this release outdates it" in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.slow
+def test_a_copy_of_its_tokenizer_brings_back_a_deleted_checkpoints_result(project):
+    save_runs()
+    project.configure(checkpoints=["runs/plain"], tasks={"text": text_task(project)})
+    evaluate_with_the_earlier_code(project)
+    before = values(project)
+    for step in (1, 2):
+        shutil.rmtree(f"runs/plain/checkpoint-{step}")
+    evaluate()
+    assert values(project) == {}
+    assert "set model.tokenizer to a copy" in project.states("text", "reason")[1]
+
+    copy = chat_tokenizer(CHAT_TEMPLATE, added="$A")
+    copy.save_pretrained("copy")
+    source = {"path": "runs/plain", "model": {"tokenizer": "copy"}}
+    project.configure(checkpoints=[source], tasks={"text": text_task(project)})
+    assert evaluate() == [] and values(project) == before
+
+    # The Trainer saves one in the run's folder when it ends.
+    (project.output / ".corrections.json").unlink()
+    copy.save_pretrained("runs/plain")
+    project.configure(checkpoints=["runs/plain"], tasks={"text": text_task(project)})
+    assert evaluate() == [] and values(project) == before

@@ -64,6 +64,15 @@ def test_only_the_very_header_is_left_out_and_that_is_said(project, columns):
     assert "d.csv, line 4 is the header again" in list(notes.warnings)[-1]
 
 
+def test_a_missing_field_does_not_make_its_name_the_prompt(project):
+    project.write_rows("d.jsonl", [*ROWS, {"a": "A"}])
+    with pytest.raises(UserError, match=r'prompt uses "q", which d\.jsonl, line 6 does not have'):
+        task_of(PAIRS, "d.jsonl").prepare()
+    with collected() as notes:
+        task_of(PAIRS, "d.jsonl", prompt="question").prepare()
+    assert 'prompt is "question", which is no field' in next(iter(notes.warnings))
+
+
 RAGGED = [
     {"q": "1", "A": "a", "B": "b", "C": None, "D": None, "key": "B"},
     {"q": "2", "A": "a", "B": "b", "C": "c", "D": None, "key": "C"},

@@ -85,6 +85,17 @@ def _of_tokens(
     return changes
 
 
+def _had_two_start_tokens(case: Case) -> bool:
+    sighting = case.run.history.steps[case.result.step]
+    is_mistrals = sighting.contents.model_type == "mistral" and any(
+        name.endswith(("tekken.json", ".model.v2", ".model.v3")) for name in sighting.files
+    )
+    # mistral-finetune's own tokenizer never had the fault.
+    if case.task.type != "perplexity" or (is_mistrals and case.tokens is None):
+        return False
+    return case.tokens is None or case.tokens.causes.get(case.planned.name) == "start"
+
+
 def _has_target_within_a_word(case: Case) -> bool:
     task = case.task
     if not isinstance(task, DataTask) or task.uses_chat():
@@ -122,7 +133,7 @@ def _ignored_ends(case: Case) -> bool:
 CORRECTIONS = (
     Correction(
         "each document was scored after two start tokens (BOS)",
-        _of_tokens("start", guess=lambda case: case.task.type == "perplexity"),
+        _had_two_start_tokens,
     ),
     Correction("a start token was added to the chat template's text", _of_tokens("chat_start")),
     Correction(

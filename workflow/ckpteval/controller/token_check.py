@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 from ckpteval.controller.checkpoints.hold import Hold
 from ckpteval.controller.checkpoints.model_files import FILES_OF
+from ckpteval.controller.checkpoints.parts import Parts, parts_in
 from ckpteval.controller.checkpoints.runs import Run
 from ckpteval.controller.checkpoints.scan import Scan
 from ckpteval.controller.terminal.console import warn
 from ckpteval.core.files import changed_files
-from ckpteval.core.records import Result, TokenFindings, TokenQuestion
+from ckpteval.core.records import ABSENT, Result, TokenFindings, TokenQuestion
+from ckpteval.core.settings import ModelSettings
 from ckpteval.tasks.perplexity import Perplexity
 from ckpteval.tasks.prompted import PromptedTask
 
@@ -23,11 +25,11 @@ _DIGESTS_OF = {"tokenizer": ("tokenizer", "chat_template"), "config": ("config",
 
 
 class _Copy(NamedTuple):
-    """Where a tokenizer or a config can still be read, and a checkpoint that uses it."""
+    """Where a tokenizer or a config can still be read, and how a job would load it."""
 
-    run: Run
-    step: int
-    path: str
+    parts: Parts
+    model_type: str
+    model: ModelSettings
 
 
 def token_findings(scan: Scan, result: Result) -> TokenFindings | None:
@@ -40,7 +42,7 @@ def token_findings(scan: Scan, result: Result) -> TokenFindings | None:
             of_config = next(_copies(scan, hold, result, "config"), None)
             known[key] = _ask(_question(scan, copy, of_config))
             # The answer serves the tasks that use this copy's template, and those that use none.
-            for other in (None, copy.run.recipes[copy.step].inputs.get("chat_template")):
+            for other in (None, copy.parts.digests.get("chat_template")):
                 known[tokenizer, other, config] = known[key]
     return known[key]
 
@@ -49,9 +51,10 @@ def _question(scan: Scan, tokenizer: _Copy, config: _Copy | None) -> TokenQuesti
     """For all the tasks at once, since the answer takes some seconds to start."""
     project = scan.project
     return TokenQuestion(
-        model_type=tokenizer.run.recipes[tokenizer.step].model_type,
-        model=tokenizer.run.model,
-        parts={"tokenizer": tokenizer.path} | ({"config": config.path} if config else {}),
+        model_type=tokenizer.model_type,
+        model=tokenizer.model,
+        parts={"tokenizer": tokenizer.parts.path}
+        | ({"config": config.parts.path} if config else {}),
         tasks={
             name: (project.tasks[name].settings, project.examples[name])
             for name, task in project.config.tasks.items()
@@ -61,19 +64,27 @@ def _question(scan: Scan, tokenizer: _Copy, config: _Copy | None) -> TokenQuesti
 
 
 def _copies(scan: Scan, hold: Hold, result: Result, part: str) -> Iterator[_Copy]:
-    """Any checkpoint, held copy or base with the same files can speak for one that is gone."""
+    """Any folder with the same files can speak for a checkpoint that is gone."""
     wanted = {name: result.inputs[name] for name in _DIGESTS_OF[part] if name in result.inputs}
     for run in scan.runs.values():
-        for step, recipe in reversed(run.recipes.items()):
-            if part not in recipe.suppliers or not wanted.items() <= recipe.inputs.items():
-                continue
-            supplier = recipe.suppliers[part]
-            folders = [supplier.folder]
-            if step in run.held:
-                folders += [str(hold.folder((run.name, step))), str(hold.run_dir(run.name))]
-            for there in (supplier.at(os.path.abspath(folder)) for folder in folders):
+        for parts, model_type in _folders(run, hold):
+            is_same = all(parts.digests.get(name, ABSENT) == each for name, each in wanted.items())
+            if part in parts.digests and is_same:
+                there = parts.at(os.path.abspath(parts.folder))
                 if not changed_files(there.stamps(FILES_OF[part])):
-                    yield _Copy(run, step, there.path)
+                    yield _Copy(there, model_type, run.model)
+
+
+def _folders(run: Run, hold: Hold) -> Iterator[tuple[Parts, str]]:
+    """Those that have parts of the run's models, each with the type of model."""
+    of_run = list(filter(None, map(parts_in, (run.history.run_dir, str(hold.run_dir(run.name))))))
+    for step, sighting in reversed(run.history.steps.items()):
+        recipe = run.recipes.get(step)  # a run that the config no longer names has none
+        folders = [sighting.own, *(recipe.suppliers.values() if recipe else ()), *of_run]
+        if step in run.held:
+            folders.append(sighting.own.at(str(hold.folder((run.name, step)))))
+        model_type = recipe.model_type if recipe else sighting.contents.model_type
+        yield from ((each, model_type or "hf") for each in folders)
 
 
 def _ask(question: TokenQuestion) -> TokenFindings | None:

@@ -19,6 +19,7 @@ from ckpteval.tasks.data import Data, read_rows
 from ckpteval.tasks.fields import numbers_in_column
 from ckpteval.tasks.requests import Continuation, Likelihood, Message, Prompt, Request
 from ckpteval.tasks.rows import Row, names_in_settings
+from ckpteval.tasks.templates import check_bare_name
 
 _NAME_FIELDS = (
     *("prompt", "target", "targets", "text", "text_pair", "messages", "choices", "answer"),
@@ -165,6 +166,7 @@ class PromptedTask(DataTask):
     def prepare(self) -> list[Example]:
         rows = self.rows()
         examples = self.render(rows)
+        check_bare_name(getattr(self, "prompt", None) or "", rows, "prompt")
         if self.fewshot and self.fewshot.count:
             for example, shots in zip(
                 examples, self._shots(self.fewshot, rows, examples), strict=True

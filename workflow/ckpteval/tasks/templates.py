@@ -8,6 +8,7 @@ import jinja2
 import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from ckpteval.core import notes
 from ckpteval.core.errors import UserError, some_of
 from ckpteval.core.limits import LARGEST_ROW
 from ckpteval.tasks.rows import Row
@@ -88,6 +89,18 @@ def names_in_template(template: str) -> set[str]:
     if _is_template(re.sub(printed, "", template)):
         return set()
     return {bare or quoted for bare, quoted in re.findall(printed, template)}
+
+
+def check_bare_name(template: str, rows: list[Row], setting: str) -> None:
+    """Where a row lacks the field that a bare name stands for, the name would be its text."""
+    lacking = [row for row in rows if template not in row.fields]
+    if 0 < len(lacking) < len(rows):
+        raise lacking[0].lacks(template, setting)
+    if lacking and template.isidentifier():
+        notes.warn(
+            f'{setting} is "{template}", which is no field of {rows[0].place}, so that word is '
+            f"every row's {setting}; the fields are {some_of(rows[0].fields, 20)}"
+        )
 
 
 def is_constant(template: str, row: Row) -> bool:

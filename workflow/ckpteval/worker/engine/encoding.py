@@ -110,8 +110,8 @@ class Encoder:
         tokens = known[whole] if whole else np.zeros(0, np.int32)
         if context is None and as_harness:
             return self._after_start(tokens), 1
-        if context is None and 0 < len(self._opening) == _shared(self._opening, tokens):
-            return tokens, len(self._opening)
+        if context is None and (opening := _shared(self._added, tokens)):
+            return tokens, opening
         if not context:
             return (tokens if self._start in tokens[:1] else self._after_start(tokens)), 1
         before, tokens = (
@@ -175,10 +175,9 @@ class Encoder:
         return known
 
     @cached_property
-    def _opening(self) -> Tokens:
-        """What the tokenizer puts before every text: usually BOS or nothing."""
-        with_special, without = (self._encode("0", special=each) for each in (True, False))
-        return with_special[: with_special.tolist().index(without[0])] if len(without) else without
+    def _added(self) -> Tokens:
+        """What the tokenizer adds to every text: usually BOS or nothing."""
+        return self._encode("", special=True)
 
     @cached_property
     def _start(self) -> int | None:
