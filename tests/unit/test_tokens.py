@@ -39,6 +39,12 @@ def test_a_document_starts_once(added, text, opening):
     assert tokens(tokenizer, Document(text)) == (opening, own)
 
 
+def test_an_end_token_that_the_tokenizer_adds_to_a_document_is_scored():
+    own = tiny_tokenizer().encode("The cat", add_special_tokens=False)
+    for added in ("<s> $A </s>", "$A </s>"):
+        assert tokens(tiny_tokenizer(added), Document("The cat")) == ([0], [*own, 1])
+
+
 def test_a_harness_task_keeps_the_harnesss_tokens():
     tokenizer = tiny_tokenizer(texts=TEXTS)
     assert tokens(tokenizer, Document("is", as_harness=True)) == ([0], tokenizer.encode("is"))
