@@ -80,6 +80,10 @@ class Verdicts:
     def at_most(self, what, value, target, detail=""):
         self._print(what, value, f"<= {target}", value <= target, detail)
 
+    def show(self, what, value, detail=""):
+        """A figure that has no target."""
+        self._print(what, value, "", True, detail)
+
     def _print(self, what, value, target, met, detail):
         print(
             f"{what:<46} {value:7.2f}  {target:<8} {'ok' if met else 'MISSED':<7} {detail}",

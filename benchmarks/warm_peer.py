@@ -1,6 +1,6 @@
 """Times each task of the sweep in one warm lm_eval process, at its best batch size.
 
-Usage: python warm_peer.py CHECKPOINT TASK_FOLDER DEVICE OUT.json
+Usage: python warm_peer.py CHECKPOINT TASK_FOLDER DEVICE DTYPE OUT.json
 """
 
 import json
@@ -15,8 +15,8 @@ from lm_eval.tasks import TaskManager
 from workload import COMPARED, WINDOW
 
 
-def main(checkpoint, folder, device, out):
-    model = HFLM(pretrained=checkpoint, dtype="float32", max_length=WINDOW, device=device)
+def main(checkpoint, folder, device, dtype, out):
+    model = HFLM(pretrained=checkpoint, dtype=dtype, max_length=WINDOW, device=device)
     manager = TaskManager(include_path=folder, include_defaults=False)
 
     def seconds(task, batch_size, limit=None):

@@ -1,5 +1,6 @@
 """The sweep: its checkpoints, and its five tasks written for ckpteval and for lm_eval."""
 
+import gc
 import json
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import yaml
 WINDOW = 1024
 ARC_PROMPT = "{{query}}\nAnswer:"
 GSM_PROMPT = "Question: {{question}}\nAnswer:"
+GSM_NEW_TOKENS = 48
 GSM_STOP = ["\n\n", "Question:"]
 LAMBADA_PROMPT = "{{text.rsplit(' ', 1)[0]}}"
 LAMBADA_TARGET = "{{text.rsplit(' ', 1)[1]}}"
@@ -22,22 +24,31 @@ COMPARED = {
 }
 
 
-def save_checkpoints(name, run, count):
-    """The published weights in float32, then slightly perturbed copies."""
+def save_checkpoints(name, run, count, dtype, data, device):
+    """The published or random weights, then slightly perturbed copies."""
     import torch
     import transformers
 
+    import shapes
+
     transformers.logging.disable_progress_bar()
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    if name.startswith(shapes.PREFIX):
+        model = shapes.random_model(name.removeprefix(shapes.PREFIX), getattr(torch, dtype), device)
+        tokenizer = shapes.trained_tokenizer(data, model.config.vocab_size)
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     torch.manual_seed(0)
+    noise = max(1e-4, torch.finfo(model.dtype).eps)  # any less would be rounded away
     for step in range(1, count + 1):
         for part in (model, tokenizer):
             part.save_pretrained(run / f"checkpoint-{step}")
         with torch.no_grad():
             for weight in model.parameters():
-                weight.mul_(1 + 1e-4 * torch.randn_like(weight))
-    return model
+                weight.mul_(1 + noise * torch.randn_like(weight))
+    del model, part, weight
+    gc.collect()
+    torch.cuda.empty_cache()  # the commands that are timed get the whole GPU
 
 
 class Workload:
@@ -83,7 +94,7 @@ class Workload:
                 "prompt": GSM_PROMPT,
                 "target": "{{answer}}",
                 "fewshot": {"count": 3, "data": self.file("gsm8k_shots")},
-                "max_new_tokens": 48,
+                "max_new_tokens": GSM_NEW_TOKENS,
                 "stop": GSM_STOP,
             },
         }
@@ -113,7 +124,11 @@ class Workload:
                 "output_type": "generate_until",
                 "doc_to_text": GSM_PROMPT,
                 "doc_to_target": "{{answer}}",
-                "generation_kwargs": {"until": GSM_STOP, "max_gen_toks": 48, "do_sample": False},
+                "generation_kwargs": {
+                    "until": GSM_STOP,
+                    "max_gen_toks": GSM_NEW_TOKENS,
+                    "do_sample": False,
+                },
                 "num_fewshot": 3,
                 "shots": "gsm8k_shots",
             },

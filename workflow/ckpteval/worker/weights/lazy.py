@@ -5,6 +5,7 @@ as the job's memory, and a mapped file that a trainer or a file server cuts shor
 """
 
 import math
+import mmap
 import os
 import threading
 import zlib
@@ -22,6 +23,8 @@ from ckpteval.worker.engine.budget import is_out_of_memory
 
 _BLOCK = 1 << 23
 _LARGEST_BROADCAST = 1 << 26
+
+_per_thread = threading.local()
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,9 +156,13 @@ def _copy_blocks(descriptor: int, stored: StoredTensor, target: torch.Tensor) ->
 
 
 def _read_bytes(descriptor: int, start: int, size: int) -> torch.Tensor:
-    block, done = torch.empty(size, dtype=torch.uint8, device="cpu"), 0
+    """They last until this thread reads again."""
+    # One buffer for all reads: new ones would leave holes in the heap between the weights.
+    if len(getattr(_per_thread, "buffer", ())) < size:
+        _per_thread.buffer = mmap.mmap(-1, _BLOCK, mmap.MAP_PRIVATE)
+    block, done = memoryview(_per_thread.buffer)[:size], 0
     while done < size:  # network file systems may return less than was asked for
-        if not (count := os.preadv(descriptor, [block[done:].numpy().data], start + done)):
+        if not (count := os.preadv(descriptor, [block[done:]], start + done)):
             raise Damaged("it ends within a tensor")
         done += count
-    return block
+    return torch.frombuffer(block, dtype=torch.uint8)
