@@ -46,7 +46,7 @@ def choose_device(resources: Resources) -> str:
             raise gpu_error(error) from None
         log.info("using %d x %s", torch.cuda.device_count(), torch.cuda.get_device_name(0))
         return "cuda:0"
-    is_gpu_build = torch.version.cuda or torch.version.hip or torch.backends.cuda.is_built()
+    is_gpu_build = _is_gpu_build(torch)
     if is_gpu_build and _was_given_gpu(resources):
         raise gpu_error(complaints[0].message if complaints else _why_unavailable(torch))
     why = "no CUDA device found" if is_gpu_build else f"torch {torch.__version__} has no CUDA"
@@ -79,6 +79,10 @@ def _set_up_cuda(torch: Any) -> None:
     for index in range(torch.cuda.device_count()):
         ones = torch.ones(8, 8, device=f"cuda:{index}")
         (ones @ ones).sum().item()
+
+
+def _is_gpu_build(torch: Any) -> bool:
+    return bool(torch.version.cuda or torch.version.hip or torch.backends.cuda.is_built())
 
 
 def _was_given_gpu(resources: Resources) -> bool:

@@ -38,8 +38,8 @@ _WORTH_A_TREE = 1.02  # tokens in padded rows, for each in a tree
 class Trust:
     """What a job has found out about the fast paths of one architecture."""
 
-    matched: set[Hashable] = field(default_factory=set)
-    refused: set[Hashable] = field(default_factory=set)
+    matched: set[tuple[str, Hashable]] = field(default_factory=set)
+    refused: set[tuple[str, Hashable]] = field(default_factory=set)
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ def _score_batch(
     all_logits = model.module(input_ids=model.tensor(ids), **accepted).logits
     places = indices_on(all_logits.device, np.stack([rows, columns, targets]))
     scored = []
-    for row, column, wanted in places.split(_ROWS_AT_ONCE, 1):
+    for row, column, wanted in torch.split(places, _ROWS_AT_ONCE, 1):
         logits = widened(all_logits[row, column])
         logprobs = logits.log_softmax(1).gather(1, wanted[:, None])[:, 0]
         scored.append(torch.stack([logprobs, (logits.argmax(1) == wanted).to(logprobs.dtype)]))

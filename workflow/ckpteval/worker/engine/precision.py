@@ -37,7 +37,7 @@ class HigherPrecision(TorchFunctionMode):
         self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
         """A slice of the weight at a time: a whole output layer may take gigabytes."""
-        slices = weight.split(max(1, _VALUES_AT_ONCE // weight.shape[1]))
+        slices = torch.split(weight, max(1, _VALUES_AT_ONCE // weight.shape[1]))
         output = torch.cat([F.linear(*self._widened((input, each))) for each in slices], -1)
         return output if bias is None else output.add_(bias)
 
