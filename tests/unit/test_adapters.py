@@ -145,12 +145,104 @@ def test_results_follow_the_bases_content(project):
 
 
 def test_a_prompt_adapter_is_not_scored_as_its_base(project):
-    save_model("base")
+    base = save_model("base")
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
-    model = peft.get_peft_model(tiny_model(), config)
+    model = peft.get_peft_model(tiny_model(), config).eval()
     config.base_model_name_or_path = "base"
     model.save_pretrained("runs/a/checkpoint-1", save_embedding_layers=False)
-    assert "acts on the input" in run(project)
+    expected = written(model, "The cat")
+    assert expected != written(base, "The cat")
+    assert outputs(project, "The cat") == [tiny_tokenizer().decode(expected)]
+
+
+def written(model, prompt):
+    ids = torch.tensor([tiny_tokenizer().encode(prompt)])
+    whole = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=6)
+    return whole[0, ids.shape[1] :].tolist()
+
+
+def outputs(project, prompt, **model):
+    project.write_rows("ask.jsonl", [{"q": prompt, "a": "x"}])
+    task = {"type": "generation", "data": "ask.jsonl", "prompt": "q", "target": "a"}
+    run(project, {"t": task | {"max_new_tokens": 6, "stop": []}}, **model)
+    return [project.samples("a", step, "t")[0]["output"] for step in project.states("t")]
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_an_adapters_own_end_tokens_end_its_output_alone(project, fast):
+    base = save_base()
+    for step in (1, 2, 3):
+        save_adapter(1)
+        shutil.move("runs/a/checkpoint-1", f"kept/checkpoint-{step}")
+    os.rename("kept", "runs/a")
+    tokens = written(peft.PeftModel.from_pretrained(base, "runs/a/checkpoint-1"), "The cat")
+    decoded = [tiny_tokenizer().decode(tokens[:length]) for length in range(7)]
+    first, second, *_ = (at for at in range(1, 6) if tokens[at] not in tokens[:at])
+    for end in (second, first):
+        ends = f'{{"eos_token_id": [1, {tokens[end]}]}}'
+        project.write("runs/a/checkpoint-2/generation_config.json", ends)
+        assert outputs(project, "The cat", fast=fast) == [decoded[6], decoded[end], decoded[6]]
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "40KB"])
+def test_an_adapter_beside_its_base_is_applied(project, shard_size):
+    import transformers
+
+    save_base()
+    save_adapter(1)
+    shutil.rmtree("base")
+    own = tiny_model(seed=5, attention_bias=True)
+    own.save_pretrained("runs/a/checkpoint-1", max_shard_size=shard_size)
+    tiny_tokenizer().save_pretrained("runs/a/checkpoint-1")
+    adapted = transformers.AutoModelForCausalLM.from_pretrained("runs/a/checkpoint-1")
+    assert reference_loss(adapted) != pytest.approx(reference_loss(own))
+    assert run(project, type="hf") == {1: pytest.approx(reference_loss(own))}
+    project.configure(checkpoints=["runs"], tasks={"t": text_task(project)})
+    evaluate(before_jobs=lambda: shutil.rmtree("runs"))
+    assert project.values("t", "loss") == {1: pytest.approx(reference_loss(adapted))}
+
+
+def test_an_adapter_beside_the_trainers_own_state_dict_goes_on_its_named_base(project):
+    save_base()
+    expected = save_adapter(1)
+    torch.save({}, "runs/a/checkpoint-1/pytorch_model.bin")
+    assert run(project) == {1: expected}
+
+
+@pytest.mark.parametrize(
+    ("folders", "path"),
+    [
+        (["sft"], "runs"),
+        (["adapter_model"], "runs/*/checkpoint-*"),
+        (["sft", "ref"], "runs"),
+        (["b", "a"], "runs/*/checkpoint-*/b"),
+        (["lora_r16"], "runs/*/*/*/adapter_model.safetensors"),
+    ],
+)
+def test_an_adapter_in_a_subfolder_goes_with_the_trainers_files(project, folders, path):
+    save_base()
+    losses = []
+    for step, folder in enumerate(folders, 2):
+        losses.append(save_adapter(step, "new tokens"))
+        shutil.move(f"runs/a/checkpoint-{step}", f"runs/a/checkpoint-1/{folder}")
+        for file in project.root.glob(f"runs/a/checkpoint-1/{folder}/tokenizer*"):
+            file.replace(file.parent.parent / file.name)
+    torch.save({"lr": 1}, "runs/a/checkpoint-1/training_args.bin")
+    project.configure(checkpoints=[path], tasks={"t": text_task(project)})
+    evaluate()
+    assert "has not written trainer_state.json" in project.states("t", "reason")[1]
+    project.write("runs/a/checkpoint-1/trainer_state.json", '{"global_step": 1}')
+    evaluate(before_jobs=lambda: shutil.rmtree("runs"))
+    assert project.values("t", "loss") == {1: losses[0]}
+
+
+@pytest.mark.parametrize("model", [{}, {"base": "base"}])
+def test_a_lone_lora_file_is_refused_with_its_format_named(project, model):
+    save_base()
+    os.makedirs("runs/a/checkpoint-1")
+    tensors = {"layers.0.attention.wq.lora_A.weight": torch.ones(2, 32)}
+    save_file(tensors, "runs/a/checkpoint-1/lora.safetensors")
+    assert "mistral-finetune" in run(project, **model)
 
 
 def test_an_adapter_that_brings_a_classifiers_head(project):

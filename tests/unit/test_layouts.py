@@ -8,7 +8,7 @@ import torch
 
 from ckpteval.controller.checkpoints.hold import Hold
 from ckpteval.controller.checkpoints.scan import scan
-from ckpteval.controller.layouts.naming import last_number, numbers_in
+from ckpteval.controller.layouts.steps import last_number, numbers_in
 from ckpteval.controller.project import Project
 from ckpteval.formats.arguments import cleaned
 from support import savers
@@ -80,7 +80,7 @@ def test_a_sharded_lightning_checkpoint_gives_its_hyperparameters_and_counters(p
     assert whole_steps() == []
 
 
-def test_deepspeeds_experts_do_not_leave_a_save_unfinished(project):
+def test_deepspeeds_experts_are_named_as_the_cause(project):
     """The names are those of DeepSpeed 0.20, for four ranks in two expert groups."""
     files = {
         "mp_rank_00_model_states.pt": {"module": {"w": torch.ones(1)}, "dp_world_size": 4},
@@ -92,7 +92,8 @@ def test_deepspeeds_experts_do_not_leave_a_save_unfinished(project):
         torch.save(content, project.write(f"runs/a/global_step1/{name}", ""))
     project.write("runs/a/latest", "global_step1")
     configure(project)
-    assert whole_steps() == [1]
+    evaluate()
+    assert "DeepSpeed mixture-of-experts" in project.states("t", "reason")[1]
 
 
 def test_lightnings_aliases_and_twins(project):

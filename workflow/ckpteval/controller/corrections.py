@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from ckpteval.controller.checkpoints import wrong_models
 from ckpteval.controller.checkpoints.runs import Run
 from ckpteval.controller.checkpoints.scan import Scan
 from ckpteval.controller.token_check import TOKENISING_TASKS, token_findings
@@ -130,7 +131,33 @@ def _ignored_ends(case: Case) -> bool:
     return used_the_model or any("output" in sample for sample in case.samples)
 
 
+def _of_model(is_wrong: Callable[[Run, Result], bool]) -> Callable[[Case], bool]:
+    return lambda case: is_wrong(case.run, case.result)
+
+
 CORRECTIONS = (
+    Correction(
+        "the adapter beside the model's weights was not applied",
+        _of_model(wrong_models.ignored_the_adapter),
+    ),
+    Correction(
+        "the averaged weights were taken for the raw ones", _of_model(wrong_models.took_the_average)
+    ),
+    Correction(
+        "the hyperparameters in meta.pt were not read",
+        _of_model(wrong_models.lacked_hyperparameters),
+    ),
+    Correction(
+        "some of the model's own files were taken for optimizer state",
+        _of_model(wrong_models.lacked_own_files),
+    ),
+    Correction(
+        "an OLoRA adapter before it had changed the base model",
+        lambda case: wrong_models.followed_olora(case.scan, case.run, case.result),
+    ),
+    Correction(
+        "a Lily adapter mixed the rows of a batch", _of_model(wrong_models.was_batched_lily)
+    ),
     Correction(
         "each document was scored after two start tokens (BOS)",
         _had_two_start_tokens,

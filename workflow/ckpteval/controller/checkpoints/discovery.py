@@ -9,10 +9,7 @@ from ckpteval.controller.checkpoints.hub import local_folder
 from ckpteval.controller.checkpoints.search import Search, is_excluded, paths_matching
 from ckpteval.controller.config.sources import Reference, Source
 from ckpteval.controller.layouts.base import Candidate
-from ckpteval.controller.layouts.naming import (
-    last_number,
-    numbers_in,
-)
+from ckpteval.controller.layouts.steps import Reading, read_alone
 from ckpteval.core.errors import UserError, some_of
 from ckpteval.core.files import names_in
 from ckpteval.core.text import what_is_near
@@ -23,11 +20,7 @@ class Found:
     candidate: Candidate
     run: str
     run_dir: str
-    step: int | None
-    """From the name; None where only the contents can tell."""
-    epoch: float | None
-    guess: int | None
-    """A number that may be the step, for a run that has nothing better."""
+    reading: Reading
 
 
 @dataclass
@@ -35,6 +28,8 @@ class Discovery:
     found: list[Found] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     """Paths that the pattern names but that cannot be evaluated, each with the reason."""
+    missed: dict[str, str] = field(default_factory=dict)
+    """Those of them that look like checkpoints."""
 
 
 def discover(source: Source) -> Discovery:
@@ -43,16 +38,18 @@ def discover(source: Source) -> Discovery:
     discovery = Discovery()
     base, pattern = _split(source.path)
     runs: dict[str, tuple[str, str]] = {}
-    for candidate in Search(source, discovery.skipped).candidates(base, pattern):
+    search = Search(source, discovery.skipped)
+    for candidate in search.candidates(base, pattern):
         parent = os.path.dirname(candidate.named_by)
         if parent not in runs:
             runs[parent] = _run_of(Path(parent), base)
         run, run_dir = runs[parent]
         if not is_excluded(source, run):
             name = f"{source.name}/{run}" if source.name else run
-            numbers = numbers_in(candidate.named_by, source.step)
-            guess = None if source.step else last_number(candidate.named_by)
-            discovery.found.append(Found(candidate, name, run_dir, *numbers, guess))
+            reading = read_alone(candidate.named_by, source.step)
+            discovery.found.append(Found(candidate, name, run_dir, reading))
+    discovery.missed = search.missed
+    discovery.skipped |= search.missed
     return discovery
 
 
@@ -64,7 +61,7 @@ def _reference(source: Reference) -> Discovery:
     found = next(search.itself(os.path.normpath(path)), None)
     if found is None or source.name is None:
         raise UserError(f"{source.path} is not a model of a known layout", what_is_near(Path(path)))
-    return Discovery([Found(found, source.name, found.folder, 0, None, None)])
+    return Discovery([Found(found, source.name, found.folder, Reading(step=0))])
 
 
 def why_nothing(source: Source) -> str:

@@ -1,21 +1,26 @@
 """All that was ever seen of a run's checkpoints: it outlives them, and shows a fresh start."""
 
+import contextlib
 import math
 import os
 import time
 from collections.abc import Collection
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import BaseModel, PrivateAttr
 
-from ckpteval.controller.checkpoints.listing import list_folder
 from ckpteval.controller.checkpoints.other_files import digest_of_other_files, training_state
 from ckpteval.controller.checkpoints.parts import PART_FILES, Parts, RunArgs, parts_among
-from ckpteval.controller.layouts.base import Candidate, Contents, is_for_resuming
-from ckpteval.controller.layouts.tensor_files import sketch
+from ckpteval.controller.layouts.base import Candidate, Contents, Incomplete, is_for_resuming
+from ckpteval.controller.layouts.distributed import META
+from ckpteval.controller.layouts.single_file import describe
+from ckpteval.controller.layouts.tensor_files import read_saved, sketch
+from ckpteval.controller.layouts.weight_sets import files_within, inner_folder
 from ckpteval.core.digest import digest
 from ckpteval.core.files import Stamp
 from ckpteval.core.records import ABSENT, FORMAT, Result
+from ckpteval.formats.inert import Damaged
 from ckpteval.formats.manifest import MANIFEST
 
 
@@ -50,6 +55,8 @@ class Sighting(BaseModel):
     """The files that only serve to resume training. Histories from before this field lack it."""
     contents: Contents
     own: Parts
+    inner: Parts | None = None
+    """Those of the subfolder that has the weights, if they lie in one. They come first."""
     inputs: dict[str, str] = {}
     """The digests of the parts that it was last given, its own or not."""
     other_files: str = ABSENT
@@ -88,6 +95,8 @@ class Sighting(BaseModel):
         files = self.files | self.nested
         left_out = filter(is_for_resuming, files) if self.left_out is None else self.left_out
         unneeded = {*left_out, *self.own.private_files}
+        if self.inner:
+            unneeded |= {f"{os.path.basename(self.path)}/{n}" for n in self.inner.private_files}
         return {name: files[name] for name in files if name not in unneeded} | self.weights
 
     def is_of(self, candidate: Candidate) -> bool:
@@ -95,6 +104,12 @@ class Sighting(BaseModel):
         seen = self.path, self.files, self.nested
         is_same = seen == (candidate.path, candidate.files, candidate.nested)
         return is_same and self.left_out is not None
+
+    def take(self, contents: Contents) -> None:
+        """For one that is gone from its run, whose files now make another model."""
+        if contents.weights != self.contents.weights:
+            self.contents, self.hashed, self.inputs = contents, False, {}
+            self.make_current(self.version.model_copy(update={"digest": None, "sketch": ""}))
 
     def hash_other_files(self, before: "Sighting | None") -> None:
         skipped = {*PART_FILES, *self.contents.weights, MANIFEST}
@@ -204,6 +219,8 @@ class History(BaseModel):
             own=parts_among(candidate.folder, candidate.files),
             versions=before.versions if before else [],
         )
+        if inner := inner_folder(candidate.path, candidate.folder, candidate.files):
+            sighting.inner = parts_among(candidate.path, files_within(inner, candidate.files))
         sighting.hash_other_files(before)
         if "run_args" in sighting.own.digests:
             self.arguments[sighting.own.digests["run_args"]] = sighting.own.run_args
@@ -220,19 +237,33 @@ class History(BaseModel):
             self.scans = sighting.changed_in = scan
             same = (version for version in reversed(sighting.versions) if version.sketch == sampled)
             sighting.make_current(next(same, None) or sighting.new_version(sampled))
+            if before and bool(before.contents.full_weights) != bool(contents.full_weights):
+                # The folder is read in another way, which is no sign of a new training.
+                sighting.version.saved_at = before.version.saved_at
+                sighting.version.seen_in = before.version.seen_in
         self.steps[step] = sighting
+
+    def read_meta(self, step: int, held_in: Path) -> None:
+        """For a checkpoint that was held before Lightning's meta.pt was read, and is now gone."""
+        sighting = self.steps[step]
+        if META in sighting.files and sighting.embedded_args is None:
+            with contextlib.suppress(OSError, Damaged, Incomplete):
+                if found := describe(read_saved(f"{held_in}/{META}")[0], [META]).run_args:
+                    sighting.embedded_args = digest(found)
+                    self.arguments[sighting.embedded_args] = found
 
     def weights_stamp(self, step: int) -> str:
         return digest([self.run, step, self.steps[step].weights])
 
-    def superseded(self, present: Collection[int]) -> dict[int, int]:
+    def superseded(self, present: Collection[int], misread: Collection[int] = ()) -> dict[int, int]:
         """The steps of an earlier training, each with the step at which the run started over.
 
         The sign is new weights at a step, saved later than a higher step that is now gone.
+        The `misread` steps are none of the run's, so they are no sign.
         """
         older: dict[int, int] = {}
         newest: tuple[int, Version] | None = None
-        for step in sorted(self.steps):
+        for step in sorted(self.steps.keys() - set(misread)):
             version = self.steps[step].version
             if newest is not None and newest[1].follows(version):
                 older[step] = newest[0]
@@ -254,8 +285,9 @@ def _still_stands(before: Sighting, now: Sighting, others: Collection[str]) -> b
     """
     if any(is_for_resuming(part) for name in others for part in name.split("/")):
         return False
-    folder = before.folder if before.layout and before.path == now.path else now.folder
-    files = now.files if folder == now.folder else list_folder(folder)[0]
+    folder, files = now.folder, now.files
+    if now.inner:  # the subfolder was taken for the whole checkpoint
+        folder, files = now.path, files_within(os.path.basename(now.path), files)
     skipped = {*PART_FILES, *now.contents.weights, *before.contents.weights, MANIFEST}
     hashed = {n: each for n, each in files.items() if n not in skipped and not is_for_resuming(n)}
     return digest_of_other_files(folder, hashed, now.contents.rest) == before.other_files

@@ -19,7 +19,7 @@ from pydantic import Field
 from ckpteval.controller.checkpoints.history import History
 from ckpteval.controller.checkpoints.mirror import mirror, mirrored_stamps, run_files, set_time
 from ckpteval.controller.layouts.naming import is_step_folder
-from ckpteval.core.files import Stamp, changed_files, partial_path
+from ckpteval.core.files import Stamp, changed_files, partial_path, write_atomically
 from ckpteval.core.names import run_folder, safe_name
 from ckpteval.core.records import Record
 from ckpteval.core.store import Store, read_record
@@ -75,12 +75,14 @@ class Hold:
         self._copiers = {"backlog": ThreadPoolExecutor(1), "new": ThreadPoolExecutor(4)}
         self._failed: dict[Key, tuple[float, dict[str, Stamp]]] = {}
         self._elsewhere: str | None = None
-        self._leftovers = []
+        self._renumbered: set[Key] = set()
+        self._leftovers: list[Path] = []
         for folder, subfolders, names in os.walk(self.root, onerror=_raise_unless_gone):
             self._leftovers += [Path(folder, n) for n in subfolders if n.startswith(".partial-")]
             subfolders[:] = [] if _MARKER in names else [n for n in subfolders if n[0] != "."]
             if _MARKER in names and (entry := read_record(f"{folder}/{_MARKER}", Entry)):
                 self._held[entry.run, entry.step] = _Held(entry, Path(folder))
+        self._owners = {held.folder: key for key, held in self._held.items()}
 
     def keys(self) -> set[Key]:
         return set(self._held)
@@ -122,10 +124,30 @@ class Hold:
             known[os.path.abspath(held.folder / name), held.entry.files[name]] = copy
         return {path: known.get((path, each), each) for path, each in stamps.items()}
 
+    def renumber(self, run: str, moves: dict[int, int]) -> None:
+        """Give held checkpoints their new steps. `prepare` writes that down."""
+        movable = [old for old in moves if (run, old) in self._held]
+        taken = {
+            moves[old]: self._held.pop((run, old))
+            for old in movable
+            if not self.is_copying((run, old))
+        }
+        for step, held in taken.items():
+            if displaced := self._held.get((run, step)):
+                self._leftovers.append(displaced.folder)
+            self._held[run, step] = _Held(
+                held.actual.model_copy(update={"step": step}), held.folder
+            )
+            self._owners[held.folder] = run, step
+            self._renumbered.add((run, step))
+
     def prepare(self, elsewhere: str | None) -> None:
         """Clear away interrupted copies. `elsewhere` takes effect once the hold is empty."""
         while self._leftovers:
             shutil.rmtree(self._leftovers.pop(), ignore_errors=True)
+        for held in map(self._held.__getitem__, self._renumbered & self.keys()):
+            write_atomically(held.folder / _MARKER, held.entry.to_json())
+        self._renumbered.clear()
         self._elsewhere = elsewhere
         if not self._held:
             if self.root.is_symlink():
@@ -215,6 +237,10 @@ class Hold:
                     folder.rmdir()
                     folder = folder.parent
 
+    def _is_anothers(self, folder: Path, key: Key) -> bool:
+        owner = self._owners.get(folder, key)
+        return owner != key and owner in self._held and self._held[owner].folder == folder
+
     def _describe(self, history: History, step: int) -> tuple[Entry, str, Path]:
         sighting = history.steps[step]
         if self._elsewhere is not None and not self.root.exists():
@@ -233,9 +259,10 @@ class Hold:
         # A path that is written again and again needs a name for each step.
         has_step = step in map(int, re.findall(r"\d+", str(place)))
         name = place.name if has_step else f"{place.stem}-{step}"
-        taken = {held.folder for key, held in self._held.items() if key != (history.run, step)}
-        while (folder := self.run_dir(history.run) / place.parent / safe_name(name)) in taken:
+        parent = self.run_dir(history.run) / place.parent
+        while self._is_anothers(folder := parent / safe_name(name), (history.run, step)):
             name = f"{name}-{step}"
+        self._owners[folder] = history.run, step
         files = sighting.needed_files
         beside = list(run_files(history.run_dir)) if sighting.folder == history.run_dir else []
         return (

@@ -1,17 +1,23 @@
 """Sorting what discovery found in one run: whole, unfinished, a second for its step, or neither."""
 
+import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from ckpteval.controller.checkpoints.discovery import Found
 from ckpteval.controller.checkpoints.history import History
+from ckpteval.controller.checkpoints.renumbering import Entries, Misread, epoch_of, step_of
+from ckpteval.controller.checkpoints.rivals import outranked, precedence, series_of
 from ckpteval.controller.config.sources import Source
 from ckpteval.controller.layouts import LAYOUTS
 from ckpteval.controller.layouts.base import Candidate, Contents, Incomplete, NotACheckpoint
-from ckpteval.controller.layouts.naming import is_alias, seed_in, series, version
+from ckpteval.controller.layouts.mistral import ADAPTER, LONE_ADAPTER
+from ckpteval.controller.layouts.naming import is_alias, is_averaged
+from ckpteval.controller.layouts.weight_sets import with_adapter
+from ckpteval.core.errors import some_of
 from ckpteval.core.files import stamp
 
 
@@ -31,12 +37,11 @@ class _Whole(NamedTuple):
 
     @property
     def step(self) -> int | None:
-        guess = self.item.guess if self.epoch is None else None
-        return next((n for n in (self.item.step, self.contents.step, guess) if n is not None), None)
+        return step_of(self.item.reading, self.contents)
 
     @property
     def epoch(self) -> float | None:
-        return self.contents.epoch if self.item.epoch is None else self.item.epoch
+        return epoch_of(self.item.reading, self.contents)
 
 
 @dataclass
@@ -47,28 +52,32 @@ class Intake:
     twins: dict[int, list[str]] = field(default_factory=dict)
     """For a step that several checkpoints claim, those that are not used."""
     skipped: dict[str, str] = field(default_factory=dict)
+    missed: dict[str, str] = field(default_factory=dict)
+    """What looks like a checkpoint and gets no row, each with the reason."""
+    misread: dict[int, Misread] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     has_news: bool = False
     """Whether this scan found weights that an earlier one had not."""
     paths_found: set[str] = field(default_factory=set)
 
-    def take_in(
-        self, history: History, found: list[tuple[Found, list[Source]]], *, following: bool
-    ) -> None:
+    def take_in(self, history: History, found: Entries, *, following: bool) -> None:
         """`following`: this is not the first look."""
         scan = history.scans + 1
-        known = {sighting.path: step for step, sighting in history.steps.items()}
+        found = sorted(_without_idle_guesses(found), key=lambda entry: precedence(entry[0]))
+        self._pass_over(history, [item for item, _ in found])
+        standing = {s: each for s, each in history.steps.items() if s not in self.misread}
+        known = {sighting.path: step for step, sighting in standing.items()}
         wholes, others = list[_Whole](), list[tuple[Found, str]]()
         earlier = None
-        if any(item.step is not None or item.epoch is not None for item, _ in found):
-            found = [(replace(i, guess=None) if i.guess != i.step else i, s) for i, s in found]
-        found = sorted(found, key=lambda entry: _precedence(entry[0]))
-        history.passed_over = sorted({*history.passed_over, *_outranked(i for i, _ in found)})
         for item, sources in found:
             candidate = item.candidate
-            step = known.get(candidate.path) if item.step is None else item.step
-            before = history.steps.get(step) if step is not None else None
-            if before and before.is_of(candidate):
+            step = known.get(candidate.path)
+            before = standing.get(step) if step is not None else None
+            if (
+                before
+                and before.is_of(candidate)
+                and as_stated(before.contents, before.files, sources[0]) == before.contents
+            ):
                 wholes.append(_Whole(item, sources, before.contents, step))
             else:
                 try:
@@ -92,44 +101,92 @@ class Intake:
                 others.append((whole.item, f"cannot be read: {error}"))
         for item, reason in others:
             self._note_unfinished(history, item, reason)
+        self._say_what_is_unclear(history, wholes)
         self.has_news = following and history.scans == scan
         self.paths_found = {item.candidate.path for item, _ in found}
 
+    def _pass_over(self, history: History, ordered: list[Found]) -> None:
+        """Note the series that are not to be used. An average leaves a curve that it has got on."""
+        averaged = {
+            step
+            for step, each in history.steps.items()
+            if is_averaged(os.path.relpath(each.path, history.run_dir))
+        }
+        if self.misread or averaged:  # a series may have lost to one that should not have won
+            history.passed_over = list(filter(is_averaged, history.passed_over))
+        history.passed_over = sorted({*history.passed_over, *outranked(ordered)})
+        if any(map(is_averaged, history.passed_over)):
+            reason = "the checkpoint has averaged weights, and its run goes by the raw ones"
+            self.misread |= dict.fromkeys(averaged, Misread(reason))
+
     def _place(self, history: History, whole: _Whole, scan: int) -> None:
-        candidate, step = whole.item.candidate, whole.step
-        if history.counts == "epoch":
-            step = None if whole.epoch is None or whole.epoch < 0 else round(whole.epoch)
+        candidate = whole.item.candidate
+        path, step = candidate.path, step_of(whole.item.reading, whole.contents, history.counts)
+        is_passed_over = whole.known_as is None and series_of(candidate) in history.passed_over
         if step is None and _is_placed(whole):
-            self.skipped[candidate.path] = f"it has no {history.counts}, and its run goes by those"
-            self.warnings.append(f"skipped {candidate.path}: {self.skipped[candidate.path]}")
+            self.missed[path] = f"it has no {history.counts}, and its run goes by those"
         elif step is None:
-            self.skipped[candidate.path] = "no step in its name or its files; see the `step` key"
+            self.missed[path] = "no step in its name or its files; see the `step` key"
+            if os.path.basename(path) == ADAPTER:
+                self.missed[path] += f". Also, {LONE_ADAPTER}"
         elif step in self.present:
-            self.twins.setdefault(step, []).append(candidate.path)
-        elif whole.known_as is None and _series_of(candidate) in history.passed_over:
-            self.skipped[candidate.path] = "its run goes by files of another name"
+            self.twins.setdefault(step, []).append(path)
+            if not is_alias(path):
+                self.missed[path] = "another checkpoint has its step; see `path` and the `step` key"
+        elif is_passed_over:
+            self.missed[path] = "its run goes by files of another name; see `path`"
         else:
             if whole.known_as != step:
                 history.observe(step, whole.epoch, candidate, whole.contents, scan)
             self.present[step] = whole.sources
+            self.misread.pop(step, None)
+
+    def _say_what_is_unclear(self, history: History, wholes: list[_Whole]) -> None:
+        used = {history.steps[step].path: step for step in self.present}
+        doubts: dict[str, list[str]] = {}
+        for whole in wholes:
+            reading, step = whole.item.reading, used.get(whole.item.candidate.path)
+            is_by_name = step in (reading.step, reading.guess) and step != whole.contents.step
+            if reading.doubt and step is not None and is_by_name:
+                name = os.path.basename(whole.item.candidate.named_by)
+                doubts.setdefault(reading.doubt, []).append(f"{name} as step {step}")
+        for doubt, taken in doubts.items():
+            self.warnings.append(
+                f"{history.run}: took {some_of(taken, 3)}, but that is unclear, as {doubt}; "
+                "the `step` key says which number to take"
+            )
 
     def _note_unfinished(self, history: History, item: Found, reason: str) -> None:
-        step, path = (
-            item.guess if item.step is None and item.epoch is None else item.step,
-            item.candidate.path,
-        )
-        if history.counts != "step" and item.epoch is not None and (history.counts or step is None):
-            step = round(item.epoch)
+        reading, path = item.reading, item.candidate.path
+        step = reading.guess if reading.step is None else reading.step
+        epoch = reading.epoch
+        if step not in history.steps and any(s.path == path for s in history.steps.values()):
+            step = None  # it is being rewritten, and its name's number is not its step
+        if history.counts != "step" and epoch is not None and (history.counts or step is None):
+            step = round(epoch)
         if step is None:
             self.skipped[path] = reason
             self.warnings.append(f"{path} is incomplete, and its step is not known: {reason}")
         elif step not in self.present:
-            self.unfinished[step] = unfinished = Unfinished(path, item.epoch, reason)
-            later = (s for s in history.steps if s > step)
+            self.unfinished[step] = unfinished = Unfinished(path, epoch, reason)
+            later = (s for s in history.steps if s > step and s not in self.misread)
             written = item.candidate.last_change
             if passed := [s for s in later if history.steps[s].version.saved_at >= written]:
                 reason = f"abandoned, since step {min(passed)} was saved after it: {reason}"
                 self.unfinished[step] = replace(unfinished, reason=reason)
+
+
+def as_stated(contents: Contents, file_names: Collection[str], source: Source) -> Contents:
+    """An adapter beside a full model is applied, unless the config names another type of model."""
+    stated = source.model.type or ("python" if source.model.factory else "peft")
+    return with_adapter(contents, file_names, applied=stated == "peft")
+
+
+def _without_idle_guesses(found: Entries) -> Entries:
+    """A guess counts only in a run that has nothing better."""
+    if all(item.reading.step is None and item.reading.epoch is None for item, _ in found):
+        return found
+    return [(replace(i, reading=replace(i.reading, guess=None)), each) for i, each in found]
 
 
 def _is_placed(whole: _Whole) -> bool:
@@ -143,7 +200,7 @@ def _inspect(
     contents = LAYOUTS[candidate.layout].inspect(candidate, earlier)
     if not contents.proved and (quiet < source.settle or _is_recent(candidate.last_change, source)):
         raise Incomplete(f"the trainer may still be writing it; waiting {source.settle:g} s")
-    return contents
+    return as_stated(contents, candidate.files, source)
 
 
 def _refuse_if_being_deleted(
@@ -151,8 +208,9 @@ def _refuse_if_being_deleted(
 ) -> None:
     """Rotation removes one file at a time, and what is left can pass for another model."""
     known, candidate = history.steps, item.candidate
-    before = known.get(item.step) if item.step is not None else None
-    if before is None or not (following or item.step != max(known)):
+    step = item.reading.step
+    before = known.get(step) if step is not None else None
+    if before is None or not (following or step != max(known)):
         return
     files = candidate.files | candidate.nested
     if before.path == candidate.path and files.items() < (before.files | before.nested).items():
@@ -164,31 +222,3 @@ def _refuse_if_being_deleted(
 
 def _is_recent(nanoseconds: int, source: Source) -> bool:
     return abs(time.time() - nanoseconds / 1e9) < source.settle
-
-
-def _series_of(candidate: Candidate) -> str:
-    is_plain_folder = candidate.path == candidate.folder == candidate.named_by
-    return seed_in(candidate.path) if is_plain_folder else series(candidate.path)
-
-
-def _outranked(ordered: Iterable[Found]) -> Iterator[str]:
-    """Names such as ema_0.pt. They must never stand in for model_0.pt, even where that is gone."""
-    first: dict[tuple[int | None, float | None], str] = {}
-    for item in ordered:
-        name, numbers = _series_of(item.candidate), (item.step, item.epoch)
-        # Lightning's callbacks save the same weights under several names.
-        is_rival = name and numbers != (None, None) and not name.endswith(".ckpt")
-        if is_rival and not is_alias(name) and first.setdefault(numbers, name) != name:
-            yield name
-
-
-def _precedence(item: Found) -> tuple[object, ...]:
-    """Ascending by step. Of several whole ones with one step, the first in this order is used.
-
-    Files go by their names before their times, so that a curve keeps to one series of them.
-    """
-    candidate = item.candidate
-    name = _series_of(candidate)
-    by_name = (is_alias(name), "ema" in name, "model" not in name, name, -version(candidate.path))
-    numbers = (item.step is None, item.step or item.guess or 0, item.epoch is None, item.epoch or 0)
-    return (*numbers, *by_name, -candidate.last_change)

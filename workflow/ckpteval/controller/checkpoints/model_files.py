@@ -19,7 +19,7 @@ TEMPLATES = frozenset({"chat_template.jinja", "chat_template.json"})
 TOKENIZER = VOCABULARIES | {"added_tokens.json", "merges.txt", "special_tokens_map.json"}
 FILES_OF = {
     "config": frozenset({"config.json", "generation_config.json", "params.json"}),
-    "adapter": frozenset({ADAPTER_CONFIG}),
+    "adapter": frozenset({ADAPTER_CONFIG, "generation_config.json"}),
     "tokenizer": TOKENIZER | TEMPLATES,
     "image_processor": frozenset({"preprocessor_config.json", "processor_config.json"}),
 }

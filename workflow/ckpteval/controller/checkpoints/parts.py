@@ -40,6 +40,8 @@ class Parts(Record):
     """By input name: those of `FILES_OF`, chat_template and run_args."""
     base: str | None = None
     """The model that training started from, where a config names it."""
+    end_tokens: str | None = None
+    """A digest of the tokens that end a text, where a config names them."""
     private_files: list[str] = Field(default=[])
     """Files of arguments that hold secrets."""
     run_args: RunArgs = Field(default={}, exclude=True)
@@ -62,11 +64,13 @@ def parts_among(folder: str, files: dict[str, Stamp]) -> Parts:
     relevant = {name: files[name] for name in sorted(PART_FILES & files.keys())}
     parts = Parts(folder=folder, files=relevant, digests={})
     digests, base = {}, None
+    # Decoding ignores the generation config, except for the tokens that end a text.
+    ends = named_ends = _settings_in(parts, "generation_config.json").get("eos_token_id")
     if name := next((each for each in ("config.json", "params.json") if each in files), None):
         config = _settings_in(parts, name)
         base = config.get("_name_or_path")
-        # Decoding ignores the generation config, except for the tokens that end a text.
-        ends = _settings_in(parts, "generation_config.json").get("eos_token_id")
+        if "generation_config.json" not in files and ADAPTER_CONFIG not in files:
+            named_ends = config.get("eos_token_id")
         digests["config"] = digest([_without(config, _NO_EFFECT), ends])
     if ADAPTER_CONFIG in files:
         config = _settings_in(parts, ADAPTER_CONFIG)
@@ -88,6 +92,9 @@ def parts_among(folder: str, files: dict[str, Stamp]) -> Parts:
     if run_args:
         digests["run_args"] = digest(run_args)
     found = {"digests": digests, "run_args": run_args, "private_files": private_files}
+    if named_ends is not None:
+        listed = named_ends if isinstance(named_ends, list) else [named_ends]
+        found["end_tokens"] = digest(sorted(listed, key=str))
     return parts.model_copy(update=found | {"base": str(base) if base else None})
 
 

@@ -68,7 +68,9 @@ class RecipeFinder:
         own, settings, contents = sighting.own, self._settings, sighting.contents
         model_type = settings.type or ("python" if settings.factory else contents.model_type)
         run_args = self._merged_arguments(sighting)
-        if model_type == "hf" and not (settings.type or self._base or "config" in own.digests):
+        inner = sighting.inner
+        has_config = any(each and "config" in each.digests for each in (inner, own))
+        if model_type == "hf" and not (settings.type or self._base or has_config):
             names = run_args if isinstance(run_args, dict) else {}
             model_type = next((kind for key, kind in _BY_ARGUMENT.items() if key in names), "hf")
         run = self._run if self._run and sighting.run_offered else None
@@ -78,23 +80,32 @@ class RecipeFinder:
             allowed = (p for p in able if p is not run or name in sighting.run_offered)
             return {name: found} if (found := next(allowed, None)) else {}
 
-        suppliers = first("adapter", own, run) if model_type == "peft" else {}
-        reference = suppliers.get("adapter", own).base
+        suppliers = first("adapter", inner, own, run) if model_type == "peft" else {}
+        reference = suppliers.get("adapter", inner or own).base
         if model_type == "mistral" and isinstance(run_args, dict):
             reference = str(run_args.get("model_id_or_path") or "") or None
         base: Base | str | None = None
         stated = self._base
-        if model_type == "peft" or mistral.ADAPTER in contents.weights:
+        has_own_base = bool(contents.full_weights) and len(contents.weights) > 1
+        needs_base = model_type == "peft" and not has_own_base
+        if needs_base or (model_type == "mistral" and mistral.ADAPTER in contents.weights):
             base, stated = self._base_weights(settings.base or reference, model_type)
-        suppliers |= first("config", *([stated] if model_type == "peft" else [own, stated, run]))
-        suppliers |= first("tokenizer", self._tokenizer, own, run, stated)
-        suppliers |= first("image_processor", own, run, stated, self._tokenizer)
+        suppliers |= first("config", *([stated] if needs_base else [inner, own, stated, run]))
+        suppliers |= first("tokenizer", self._tokenizer, inner, own, run, stated)
+        suppliers |= first("image_processor", inner, own, run, stated, self._tokenizer)
         if "tokenizer" not in suppliers and not stated and reference:
             for name in {"tokenizer", "image_processor"} - suppliers.keys():
                 suppliers |= first(name, self._detected(reference))
         inputs = {name: supplier.digests[name] for name, supplier in suppliers.items()}
         if "tokenizer" in suppliers:
             inputs["chat_template"] = suppliers["tokenizer"].digests.get("chat_template", ABSENT)
+        ends = suppliers["adapter"].end_tokens if "adapter" in suppliers else None
+        if ends and "config" in suppliers and ends != suppliers["config"].end_tokens:
+            inputs["end_tokens"] = ends
+        if model_type == "hf" and contents.weights == [mistral.ADAPTER]:
+            # As an adapter without a base, it fails only the tasks that need the model.
+            remedy = "restore those files; a PEFT adapter must be called adapter_model.safetensors"
+            model_type, base = "peft", str(UserError(mistral.LONE_ADAPTER, remedy))
         if run_args:
             inputs["run_args"] = self._digest_of(run_args)
         if contents.logged:

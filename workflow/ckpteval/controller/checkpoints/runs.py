@@ -7,8 +7,9 @@ from typing import Any
 
 from ckpteval.controller.checkpoints.history import History
 from ckpteval.controller.checkpoints.hold import Hold
-from ckpteval.controller.checkpoints.intake import Intake
+from ckpteval.controller.checkpoints.intake import Intake, as_stated
 from ckpteval.controller.checkpoints.recipe import Recipe, RecipeFinder, base_sketch
+from ckpteval.controller.checkpoints.renumbering import Entries, reread
 from ckpteval.controller.checkpoints.selection import select
 from ckpteval.controller.config.schema import Config
 from ckpteval.controller.config.sources import Source
@@ -29,6 +30,7 @@ class Run(Intake):
     held: set[int] = field(default_factory=set)
     requested: set[int] = field(default_factory=set)
     superseded: dict[int, int] = field(default_factory=dict)
+    """The steps that have left the curve: those of an earlier training, and the misread ones."""
     wanted: dict[int, set[str]] = field(default_factory=dict)
     """The tasks that the selection gives to each step."""
     without_epoch: set[int] = field(default_factory=set)
@@ -74,6 +76,8 @@ class Run(Intake):
         return step in self.present or step in self.held
 
     def why_superseded(self, step: int) -> str:
+        if step in self.misread:
+            return self.misread[step].reason
         return f"the run started over at step {self.superseded[step]}"
 
     def tasks(self, config: Config) -> set[str]:
@@ -81,9 +85,32 @@ class Run(Intake):
         named = (config.tasks if source.tasks is None else source.tasks for source in self.sources)
         return set[str]().union(*named)
 
+    def renumber(self, found: Entries, store: Store, hold: Hold) -> Entries:
+        """Read the names together, and move each misread checkpoint to the step that it has now.
+
+        Its results stay behind, as stale ones: a task may have gone by the step.
+        """
+        found, self.misread = reread(self.history, found, self.sources)
+        steps, on_disk = self.history.steps, {item.candidate.path for item, _ in found}
+        moves, before = dict[int, int](), dict(steps)
+        for old, (_, new) in self.misread.items():
+            is_free = new not in moves.values() and (new not in steps or new in self.misread)
+            has_weights = before[old].path in on_disk or hold.has(self.history, old)
+            if new is not None and is_free and (has_weights or not store.results(self.name, old)):
+                moves[old] = new
+        for old, new in moves.items():
+            steps[new] = before[old].model_copy(deep=True)
+            self.misread.pop(new, None)
+        hold.renumber(self.name, moves)
+        return found
+
     def settle_accounts(self, config: Config, store: Store, hold: Hold) -> None:
         """Work out what is gone, what each checkpoint would be evaluated with, and what for."""
+        for step in [step for step in self.misread if not store.results(self.name, step)]:
+            del self.history.steps[step], self.misread[step]
         for step, sighting in self.history.steps.items():
+            if self.sources and step not in self.present:
+                sighting.take(as_stated(sighting.contents, sighting.files, self.sources[0]))
             self.learn_digest(step, store)
             is_held = hold.has(self.history, step)
             if step not in self.present:
@@ -91,15 +118,20 @@ class Run(Intake):
                 overwritten = sighting.path in self.paths_found and step not in self.unfinished
                 if overwritten or not any(map(os.path.exists, weights)):
                     self.gone.add(step)
-                    self.unfinished.pop(step, None)
+                    if step not in self.misread:
+                        self.unfinished.pop(step, None)
                 if is_held and not hold.is_intact((self.name, step)):
                     is_held, sighting.not_held = False, "its held files were changed"
             if is_held:
                 self.held.add(step)
+                if sighting.left_out is None and sighting.layout == "distributed":
+                    self.history.read_meta(step, hold.folder((self.name, step)))
         if all(source.detect_restarts for source in self.sources):
             here = os.path.abspath(self.history.run_dir)
             in_place = {step for step, each in self.history.steps.items() if each.run_dir == here}
-            self.superseded = self.history.superseded((in_place - self.gone) | self.present.keys())
+            present = (in_place - self.gone) | self.present.keys()
+            self.superseded = self.history.superseded(present, self.misread)
+        self.superseded |= {step: step for step in self.misread}
         if self.sources:
             self.history.dtype = self.model.dtype
             self._find_recipes(store, hold)
@@ -197,6 +229,7 @@ class Run(Intake):
                 for step in chosen:
                     wanted[step].add(name)
         marked = {s for s, each in self.history.steps.items() if each.contents.evaluate}
+        marked -= self.misread.keys()
         wanted |= {step: self.tasks(config) - for_best.keys() for step in marked}
         self.wanted = wanted | {step: self.tasks(config) for step in self.requested}
 

@@ -11,13 +11,17 @@ from pydantic import BaseModel
 from ckpteval.controller.checkpoints.discovery import Found, discover, why_nothing
 from ckpteval.controller.checkpoints.history import History, Sighting
 from ckpteval.controller.checkpoints.hold import Hold
+from ckpteval.controller.checkpoints.renumbering import Misread
 from ckpteval.controller.checkpoints.runs import Run
 from ckpteval.controller.config.sources import Reference, Source
+from ckpteval.controller.layouts.naming import is_step_folder
 from ckpteval.controller.project import Project
 from ckpteval.controller.scheduling.requests import standing_requests
 from ckpteval.core.errors import UserError, some_of
 from ckpteval.core.files import write_if_changed
 from ckpteval.core.store import Store, read_record
+
+_MOST_NAMED = 8
 
 
 class TaskNames(BaseModel):
@@ -33,6 +37,8 @@ class Scan:
     requests: set[tuple[str, int]]
     runs: dict[str, Run] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
+    missed: dict[str, str] = field(default_factory=dict)
+    """Those skipped that look like checkpoints. The warnings name them."""
     warnings: list[str] = field(default_factory=list)
 
     def require_checkpoints(self) -> None:
@@ -57,7 +63,11 @@ def scan(project: Project, hold: Hold, previous: Scan | None = None) -> Scan:
     store = project.store
     result = Scan(project, _task_names(project), standing_requests(store))
     found = _discover_all(project, result)
-    stored = store.stored_runs()
+    stored, runs_of = store.stored_runs(), defaultdict[tuple[int, str], set[str]](set)
+    for name, each in found.items():
+        for item, sources in each.values():
+            for source in sources:
+                runs_of[id(source), item.candidate.path].add(name)
     for name in sorted(
         found.keys() | stored.keys() | (previous.runs.keys() if previous else set())
     ):
@@ -79,16 +89,41 @@ def scan(project: Project, hold: Hold, previous: Scan | None = None) -> Scan:
             history.is_reference = isinstance(sources[0], Reference)
         run = result.runs[name] = Run(history=history, sources=sources)
         run.requested = {step for each, step in result.requests if each == name}
+        entries = run.renumber(entries, store, hold)
+        _note_moved(run, runs_of)
         run.take_in(history, entries, following=previous is not None)
         run.settle_accounts(project.config, store, hold)
-        result.skipped |= run.skipped
+        result.skipped |= run.skipped | run.missed
+        result.missed |= run.missed
         result.warnings += run.warnings
         _check_results_in_run(run)
         if run.without_epoch:
             steps = some_of(sorted(run.without_epoch))
             result.warnings.append(f"`select` goes by epoch, and {name} has none at step {steps}")
     _describe_empty_sources(result)
+    _name_the_missed(result)
     return result
+
+
+def _note_moved(run: Run, runs_of: dict[tuple[int, str], set[str]]) -> None:
+    """`runs_of` has the runs in which each source, by its id, has found each checkpoint."""
+    if not is_step_folder(os.path.basename(run.history.run_dir)):
+        return  # only such a folder can have been taken for a run
+    for step, sighting in run.history.steps.items():
+        now = {n for source in run.sources for n in runs_of.get((id(source), sighting.path), ())}
+        if now and run.name not in now:
+            run.misread[step] = Misread(f"{sighting.path} now belongs to the run {min(now)}")
+
+
+def _name_the_missed(result: Scan) -> None:
+    """One line for each reason. What another source has taken has its row."""
+    used = {run.history.steps[step].path for run in result.runs.values() for step in run.present}
+    by_reason = defaultdict(list)
+    for path, reason in result.missed.items():
+        if path not in used:
+            by_reason[reason].append(path)
+    for reason, paths in by_reason.items():
+        result.warnings.append(f"skipped {some_of(paths, _MOST_NAMED)}: {reason}")
 
 
 Entries = dict[str, tuple[Found, list[Source]]]
@@ -106,6 +141,7 @@ def _discover_all(project: Project, result: Scan) -> dict[str, Entries]:
         except UserError as error:
             raise UserError(f"{project.source.locate(place)}: {error}") from None
         result.skipped |= discovery.skipped
+        result.missed |= discovery.missed
         for item in discovery.found:
             folder = real(item.run_dir)
             if folders.setdefault(item.run, folder) != folder:

@@ -5,24 +5,22 @@ import glob
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from ckpteval.controller.checkpoints.listing import list_folder
 from ckpteval.controller.checkpoints.other_files import nested_files
+from ckpteval.controller.checkpoints.parts import PART_FILES
 from ckpteval.controller.config.sources import Source
 from ckpteval.controller.layouts import LAYOUTS
 from ckpteval.controller.layouts.base import Candidate, is_for_resuming
 from ckpteval.controller.layouts.distributed import META
 from ckpteval.controller.layouts.mistral import FOLDERS as CONSOLIDATED
-from ckpteval.controller.layouts.naming import (
-    WEIGHT_SUFFIXES,
-    is_step_folder,
-    last_number,
-    numbers_in,
-)
-from ckpteval.controller.layouts.weight_sets import PRETRAINED
-from ckpteval.core.files import Stamp, retry_stale
+from ckpteval.controller.layouts.naming import WEIGHT_SUFFIXES, is_step_folder, names_only_a_step
+from ckpteval.controller.layouts.steps import last_number, numbers_in, read_alone
+from ckpteval.controller.layouts.weight_sets import ADAPTER_FILES, PRETRAINED, has_pretrained_files
+from ckpteval.core.files import Stamp, names_in, retry_stale
 from ckpteval.core.names import RESULTS_PREFIX
 
 _MAX_DEPTH = 8
@@ -31,6 +29,9 @@ _INNER_FOLDER = re.compile(r"global_step\d+|checkpoint|(pytorch_)?model(_fsdp_0|
 _SHARD_FILE = re.compile(r".*(\.distcp|_states\.pt)|\.metadata")
 _INSIDE = (*WEIGHT_SUFFIXES, ".distcp", ".index.json")
 _UNKNOWN = "not a checkpoint of a known layout"
+_OTHER_FORMATS = (".h5", ".hdf5", ".keras", ".gguf", ".nemo", ".msgpack", ".onnx", ".pdparams")
+_OF_ANY_KIND = (".pkl", ".npz", ".zip", ".tar", ".gz", ".zst", ".index")
+_MOST_LEVELS = 3  # between a step's folder and its model
 
 
 def paths_matching(base: Path, pattern: str) -> list[str]:
@@ -47,8 +48,41 @@ class Search:
         self._seen: set[tuple[int, int]] = set()
         self._links: list[tuple[str, int]] = []
         self._listing = cache(list_folder)
+        self._passed = 0
+        """How many paths were left out on purpose, or for later."""
+        self.missed: dict[str, str] = {}
+        """What looks like a checkpoint and cannot be evaluated, each with the reason."""
 
-    def candidates(self, base: Path, pattern: str) -> Iterator[Candidate]:
+    def candidates(self, base: Path, pattern: str) -> list[Candidate]:
+        found = [self._with_outer_files(each) for each in self._matching(base, pattern)]
+        whole = {each.named_by for each in found}
+        self.missed = {
+            path: reason
+            for path, reason in self.missed.items()
+            if whole.isdisjoint(map(str, (path, *Path(path).parents)))
+        }
+        return found
+
+    def _with_outer_files(self, candidate: Candidate) -> Candidate:
+        """In checkpoint-1/sft/, the tokenizer and the Trainer's own files lie one level up."""
+        outer, name = os.path.split(candidate.path)
+        is_inner = candidate.path == candidate.folder and candidate.named_by == outer
+        if not (is_inner and candidate.layout == "huggingface"):
+            return candidate
+        try:
+            files = self._listing(outer)[0]
+        except OSError:
+            return candidate
+        if files.keys().isdisjoint({*PART_FILES, "trainer_state.json"}):
+            return candidate
+        files = {n: each for n, each in files.items() if not PRETRAINED.fullmatch(n)}
+        own, nested = (
+            {f"{name}/{n}": each for n, each in inner.items()}
+            for inner in (candidate.files, candidate.nested)
+        )
+        return replace(candidate, folder=outer, files=files | own, nested=nested)
+
+    def _matching(self, base: Path, pattern: str) -> Iterator[Candidate]:
         @cache
         def is_behind_link(folder: str) -> bool:
             direct = os.path.join(base.resolve(), os.path.relpath(folder or ".", base))
@@ -93,9 +127,11 @@ class Search:
         for name in names:
             path = os.path.normpath(os.path.join(folder, name))
             if is_excluded(self._source, path):
-                continue
-            if (layout := _layout_of(name, None)) is None:
-                if say_why or name.endswith(WEIGHT_SUFFIXES):
+                self._passed += 1
+            elif (layout := _layout_of(name, None)) is None:
+                if _is_of_another_format(name):
+                    self.missed[path] = _UNKNOWN
+                elif say_why or name.endswith(WEIGHT_SUFFIXES):
                     self._skipped[path] = _UNKNOWN
             elif os.path.islink(path) and os.path.basename(os.path.realpath(path)) in (
                 files.keys() - {name}
@@ -121,11 +157,12 @@ class Search:
     def _visit(self, folder: str, depth: int) -> Iterator[Candidate]:
         # Some versions of the Trainer stage a save under the second name.
         is_ours = os.path.basename(folder).startswith((RESULTS_PREFIX, "tmp-checkpoint-"))
-        if is_ours or is_excluded(self._source, folder):
-            return
-        if not os.path.islink(folder):
+        is_wanted = not (is_ours or is_excluded(self._source, folder))
+        if is_wanted and not os.path.islink(folder):
             yield from self._walk(folder, depth)
-        elif not Path(folder).parent.resolve().is_relative_to(os.path.realpath(folder)):
+            return
+        self._passed += 1
+        if is_wanted and not Path(folder).parent.resolve().is_relative_to(os.path.realpath(folder)):
             self._links.append((folder, depth))
 
     def _walk(self, folder: str, depth: int) -> Iterator[Candidate]:
@@ -133,6 +170,7 @@ class Search:
         try:
             status = retry_stale(lambda: os.stat(folder))
             if (status.st_dev, status.st_ino) in self._seen:
+                self._passed += 1
                 return
             self._seen.add((status.st_dev, status.st_ino))
             listing = self._listing(folder)
@@ -142,31 +180,67 @@ class Search:
             return
         except (OSError, UnicodeEncodeError) as error:
             printable = folder.encode(errors="backslashreplace").decode()
-            self._skipped[printable] = getattr(error, "strerror", "the name is not valid UTF-8")
+            self.missed[printable] = getattr(error, "strerror", "the name is not valid UTF-8")
             return
         layout = _layout_of(name, files)
+        passed = self._passed
         inner = subfolders if depth < _MAX_DEPTH else []
         below = [c for sub in inner for c in self._visit(os.path.join(folder, sub), depth + 1)]
         if layout is None or not (is_step_folder(name) or name in CONSOLIDATED):
             loose = (n for n in sorted(files) if not (layout and _is_part_of_folder(n, files)))
             below += self._loose_files(folder, files, loose, say_why=False)
-        if layout is None or _is_run(name, files, below):
+        if _lies_in_a_subfolder(folder, files, below):
+            yield from (each for each in below if each.named_by == folder)
+        elif layout is None or _is_run(name, files, below):
             yield from below
-            if files and not below and depth == 0 and not subfolders:
+            if below and has_pretrained_files(files):
+                self.missed[folder] = "the model in the run's own folder has no step"
+            elif not below and names_only_a_step(name) and passed == self._passed:
+                self.missed[folder] = _UNKNOWN
+            elif files and not below and depth == 0 and not subfolders:
                 self._skipped[folder] = _UNKNOWN
         elif files or not subfolders:
             nested = {n: s for n, s in nested_files(folder, listing[1]).items() if n not in files}
-            yield Candidate(folder, layout, folder, files, _named_by(folder), nested)
+            yield Candidate(folder, layout, folder, files, _named_by(folder, files), nested)
         else:
             yield from below
 
 
-def _named_by(folder: str) -> str:
-    """In step_100/model/, the step's folder."""
+def _named_by(folder: str, files: Collection[str]) -> str:
+    """In step_100/model/ and in global_step_100/actor/huggingface/, the step's folder."""
     parent, name = os.path.split(folder)
     outer = os.path.basename(parent)
+    # An adapter's name may have a number, as in checkpoint-100/lora_r16/.
+    is_adapter = names_only_a_step(outer) and _has_adapter(files) and not is_step_folder(name)
     is_inner = is_step_folder(outer) and not outer.isdecimal() and last_number(name) is None
-    return parent if is_inner or name in CONSOLIDATED else folder
+    if is_inner or is_adapter or name in CONSOLIDATED:
+        return parent
+    for above in (Path(folder), *Path(folder).parents[:_MOST_LEVELS]):
+        if names_only_a_step(above.name):
+            return str(above)
+        if above.name == "checkpoints" or is_step_folder(above.name) or last_number(above.name):
+            break
+    return folder
+
+
+def _lies_in_a_subfolder(folder: str, files: Collection[str], below: list[Candidate]) -> bool:
+    """Whether a step's folder has its model only one level down, as PEFT saves a named adapter."""
+    inner = [c for c in below if c.named_by == folder and c.path == c.folder != folder]
+    # What FSDP and DeepSpeed save beside an adapter is for resuming.
+    loadable = [name for name in files if PRETRAINED.fullmatch(name) and "_fsdp" not in name]
+    has_shards = any(_SHARD_FILE.fullmatch(name) or "_fsdp" in name for name in files)
+    usable = [c for c in inner if _has_adapter(c.files) or not has_shards]
+    is_alone = all(c.named_by == folder and c.folder != folder for c in below)
+    return is_alone and not loadable and any(has_pretrained_files(c.files) for c in usable)
+
+
+def _has_adapter(files: Collection[str]) -> bool:
+    return any(name in files for name in ADAPTER_FILES)
+
+
+def _is_of_another_format(name: str) -> bool:
+    may_be_anything = name.endswith(_OF_ANY_KIND) and re.search("ckpt|checkpoint|model", name)
+    return bool(name.endswith(_OTHER_FORMATS) or may_be_anything) and not is_for_resuming(name)
 
 
 def _is_part_of_folder(name: str, files: Collection[str]) -> bool:
@@ -177,12 +251,16 @@ def _is_part_of_folder(name: str, files: Collection[str]) -> bool:
 
 def _is_run(name: str, files: Collection[str], below: list[Candidate]) -> bool:
     """A run's folder often holds the final model too, beside its numbered checkpoints."""
-    numbered = [c for c in below if c.files and last_number(c.named_by) is not None]
+    numbered = [c for c in below if c.files and _is_numbered(c.named_by)]
     if not (is_step_folder(name) and _has_weights(n for n in files if not is_for_resuming(n))):
         return bool(numbered)
     # Unless it is a checkpoint with more inside, it is a run that is named after its seed.
     inner = (os.path.basename(c.path) for c in numbered if c.path == c.named_by)
     return any(is_step_folder(each) and not _INNER_FOLDER.fullmatch(each) for each in inner)
+
+
+def _is_numbered(path: str) -> bool:
+    return last_number(path) is not None or read_alone(path).guess is not None
 
 
 def _without_weights(files: dict[str, Stamp]) -> dict[str, Stamp]:
@@ -205,7 +283,7 @@ def _with_shards(
             is_run = inner.startswith("global_step") and os.path.basename(folder).isdecimal()
             if any(map(_SHARD_FILE.fullmatch, shards)) and not is_run:
                 files = files | {f"{inner}/{name}": each for name, each in shards.items()}
-                subfolders = []
+                subfolders = [s for s in subfolders if _has_adapter(names_in(f"{folder}/{s}"))]
     return files, subfolders
 
 

@@ -25,7 +25,7 @@ class Candidate:
     path: str
     layout: str
     folder: str
-    """The path itself; or its parent, where the checkpoint is one file."""
+    """The path itself; or its parent, where the checkpoint is one file or a trainer's subfolder."""
     files: dict[str, Stamp]
     """Its files, by their paths within that folder."""
     named_by: str
@@ -53,6 +53,8 @@ class Contents(Record):
     model_type: str = "hf"
     weights: list[str]
     """The names of the files that hold the tensors."""
+    full_weights: list[str] = Field(default=[])
+    """The model's own files, where an adapter that lies beside them is applied."""
     step: int | None = None
     epoch: float | None = None
     proved: bool = True

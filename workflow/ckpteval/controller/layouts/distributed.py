@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection
 
 from ckpteval.controller.layouts.base import Candidate, Contents, Incomplete
-from ckpteval.controller.layouts.naming import numbers_in
 from ckpteval.controller.layouts.single_file import describe
+from ckpteval.controller.layouts.steps import numbers_in
 from ckpteval.controller.layouts.tensor_files import numbers_among, progress_among, read_saved
 from ckpteval.formats.dcp import METADATA, Index
 from ckpteval.formats.inert import Damaged

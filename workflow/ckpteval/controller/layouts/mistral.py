@@ -5,13 +5,18 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ckpteval.controller.layouts.base import Candidate, Contents, Incomplete
-from ckpteval.controller.layouts.naming import numbers_in
+from ckpteval.controller.layouts.steps import numbers_in
 from ckpteval.controller.layouts.tensor_files import numbers_among, require_whole
 from ckpteval.core.files import read_if_present
 
 FOLDERS = ("consolidated", "tmp.consolidated")
 MERGED = ("consolidated.safetensors", "consolidated.00.pth")
 ADAPTER = "lora.safetensors"
+
+LONE_ADAPTER = (
+    f"{ADAPTER} is how mistral-finetune saves an adapter, which needs params.json and the "
+    "tokenizer beside it, in checkpoint_N/consolidated/"
+)
 
 _LOGGED = {"train": ("loss", "lr"), "eval": ("eval_loss", "perplexity")}
 
@@ -29,7 +34,7 @@ class MistralFinetune:
         # By the file's name: params.json speaks of LoRA in merged checkpoints too.
         name = next((each for each in (*MERGED, ADAPTER) if each in candidate.files), None)
         if name is None or "params.json" not in candidate.files:
-            raise Incomplete("there is no weights file or no params.json")
+            raise Incomplete("mistral-finetune's weights file or its params.json is missing")
         require_whole(f"{candidate.folder}/{name}")
         candidate.read_json("params.json")
         return Contents(model_type="mistral", weights=[name], logged=_logged(candidate))

@@ -16,6 +16,7 @@ from ckpteval.formats.inert import Damaged, mapping
 
 _SOMETHING_ELSE = re.compile(
     r"training_args\.bin|fp32\.(sft|pth)|.*-\d+-of-\d+\.\w+|(tmp|temp)[-_.].*|.*\.tmp\.\w+"
+    r"|\w+_world_size_\d+_rank_\d+\.pt"  # verl's shards
 )
 _ARGUMENTS = ("config", "cfg", "args", "hparams", "hyper_parameters", "model_args")
 _NUMBERS = ("stats", "metrics")

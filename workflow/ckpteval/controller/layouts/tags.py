@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from ckpteval.controller.layouts.base import Candidate, Incomplete
-from ckpteval.controller.layouts.naming import numbers_in
+from ckpteval.controller.layouts.steps import numbers_in
 from ckpteval.core.files import names_in, read_if_present, stamp
 
 

@@ -3,12 +3,14 @@
 import os
 import re
 from collections.abc import Collection
+from dataclasses import replace
 
 from ckpteval.controller.layouts.base import Candidate, Contents, Incomplete
 from ckpteval.controller.layouts.deepspeed import deepspeed_weights, has_deepspeed_files
 from ckpteval.controller.layouts.distributed import distributed_weights, has_distributed_files
 from ckpteval.controller.layouts.tensor_files import require_whole
 from ckpteval.core.errors import some_of
+from ckpteval.core.files import Stamp
 
 ADAPTER_CONFIG = "adapter_config.json"
 PRETRAINED = re.compile(
@@ -17,22 +19,26 @@ PRETRAINED = re.compile(
 )
 
 _WHOLE_FILES = ("model.safetensors", "pytorch_model.bin", "pytorch_model_fsdp.bin")
-_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def weights_of(candidate: Candidate) -> Contents:
     """The first set that is there, proved whole. The order is `from_pretrained`'s."""
     files = candidate.files
+    if inner := inner_folder(candidate.path, candidate.folder, files):
+        own = replace(candidate, folder=candidate.path, files=files_within(inner, files))
+        found = weights_of(own)
+        return found.model_copy(update={"weights": [f"{inner}/{n}" for n in found.weights]})
     # With FSDP, the Trainer saves an adapter and, for resuming, its wrapped state dict too.
-    order = (*_WHOLE_FILES[:2], *_ADAPTER_FILES, *_WHOLE_FILES[2:])
+    order = (*_WHOLE_FILES[:2], *ADAPTER_FILES, *_WHOLE_FILES[2:])
     name = next((n for n in order if n in files or f"{n}.index.json" in files), None)
     if name is not None:
         weights = [name] if name in files else _shards(candidate, f"{name}.index.json")
-        for each in weights:
+        for each in {*weights, *files.keys() & ADAPTER_FILES}:
             require_whole(f"{candidate.folder}/{each}")
         for each in files.keys() & {"config.json", "tokenizer_config.json", ADAPTER_CONFIG}:
             candidate.read_json(each)
-        return _adapter(candidate, name) if name in _ADAPTER_FILES else Contents(weights=weights)
+        return _adapter(candidate, name) if name in ADAPTER_FILES else Contents(weights=weights)
     if any(map(PRETRAINED.fullmatch, files)):
         raise Incomplete("there are shards, but not yet their index")
     if has_deepspeed_files(files):
@@ -40,6 +46,35 @@ def weights_of(candidate: Candidate) -> Contents:
     if has_distributed_files(files):
         return distributed_weights(candidate)
     raise Incomplete("there is no weights file")
+
+
+def inner_folder(path: str, folder: str, file_names: Collection[str]) -> str | None:
+    """The subfolder that has the model, as in checkpoint-1/sft/ beside the Trainer's files."""
+    name = os.path.basename(path)
+    return name if path != folder and any(n.startswith(f"{name}/") for n in file_names) else None
+
+
+def files_within(inner: str, files: dict[str, Stamp]) -> dict[str, Stamp]:
+    return {n.partition("/")[2]: each for n, each in files.items() if n.startswith(f"{inner}/")}
+
+
+def with_adapter(contents: Contents, file_names: Collection[str], *, applied: bool) -> Contents:
+    """Of a folder with both a model and an adapter, take the two or only the model.
+
+    As in `from_pretrained`, the model is the adapter's base only if it has its config.json.
+    """
+    full = contents.full_weights or contents.weights
+    inner, name = os.path.split(next(iter(full), ""))
+    adapters = (os.path.join(inner, each) for each in ADAPTER_FILES)
+    adapter = next((each for each in adapters if each in file_names), None)
+    has_both = adapter and PRETRAINED.fullmatch(name) and name not in ADAPTER_FILES
+    if not has_both or os.path.join(inner, ADAPTER_CONFIG) not in file_names:
+        return contents
+    if not applied:
+        return contents.model_copy(update={"model_type": "hf", "weights": full, "full_weights": []})
+    weights = [adapter, *(full if os.path.join(inner, "config.json") in file_names else [])]
+    both = {"model_type": "peft", "weights": weights, "full_weights": full}
+    return contents.model_copy(update=both)
 
 
 def has_pretrained_files(file_names: Collection[str]) -> bool:

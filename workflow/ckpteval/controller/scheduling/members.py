@@ -48,7 +48,9 @@ def _location(run: Run, step: int, folder: str, run_dir: str) -> Location:
     stamps, parts = weights | (recipe.code if recipe else {}), {}
     for name, supplier in recipe.suppliers.items() if recipe else ():
         elsewhere = run_dir if supplier.folder == run.history.run_dir else supplier.folder
-        there = supplier.at(folder if supplier is sighting.own else os.path.abspath(elsewhere))
+        if supplier is sighting.own or supplier is sighting.inner:
+            elsewhere = os.path.join(folder, os.path.relpath(supplier.folder, sighting.folder))
+        there = supplier.at(os.path.abspath(elsewhere))
         parts[name] = there.path
         stamps |= there.stamps(FILES_OF[name])
     if base := run.base(step):

@@ -2,17 +2,21 @@
 
 import copy
 import logging
+import os
 import re
 import warnings
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from ckpteval.core.errors import UserError
 from ckpteval.core.records import Base
+from ckpteval.worker.engine.model import WINDOW_KEYS
+from ckpteval.worker.models import added_tokens
 from ckpteval.worker.models.base import gist
 from ckpteval.worker.models.huggingface import HuggingFaceLoader
 from ckpteval.worker.weights.names import fitted, require_fit, unwrapped
@@ -20,6 +24,8 @@ from ckpteval.worker.weights.names import fitted, require_fit, unwrapped
 log = logging.getLogger(__name__)
 
 _HEAD = re.compile(r".*\.(score|classifier|classifier\.out_proj)\.weight")
+_NEED_MORE = ("POLY", "MULTITASK_PROMPT_TUNING", "XLORA")
+_SAMPLED = 256
 _CLASSES = {
     "CAUSAL_LM": "MODEL_FOR_CAUSAL_LM_MAPPING",
     "SEQ_2_SEQ_LM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
@@ -37,27 +43,34 @@ class _Resident:
 
 class AdapterLoader(HuggingFaceLoader):
     def model(self, dtype: str | None) -> tuple[Any, str]:
+        if isinstance(self.member.base, str):
+            raise UserError(self.member.base)
+        if self.member.base is None:
+            return self._with_own_base().model(dtype)
         peft, tensors = self.runtime.library("peft"), self.state_dict()
         config = self._adapter_config(peft)
         resident = self._resident(config, tensors, dtype)
-        versions = [weight._version for weight in resident.model.parameters()]
+        before = _fingerprint(resident.model)
         base = _borrowed(resident.model, tensors)
-        untrained = _resized(base, tensors) | set(resident.untrained)
+        self._set_end_tokens(base)
+        untrained = added_tokens.resize(base, tensors, config, self._tokens) | {*resident.untrained}
         given = {id(w) for name, w in base.named_parameters() if name not in untrained}
         try:
             with warnings.catch_warnings(action="ignore"):
                 model = peft.get_peft_model(base, config)
                 expected = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
                 report = peft.set_peft_model_state_dict(model, fitted(tensors, expected))
-        except (ValueError, RuntimeError, KeyError) as error:
+        except (ValueError, RuntimeError, LookupError) as error:
             raise UserError(f"the adapter does not fit its base model: {gist(error)}") from None
         finally:
-            if versions != [weight._version for weight in resident.model.parameters()]:
+            if _fingerprint(resident.model) != before:
                 self.runtime.evict_resident()
-        not_loaded, unexpected = set(report.missing_keys), set(report.unexpected_keys)
+        # AdaLoRA's `ranknum` follows from the config, and is never saved.
+        not_loaded = {name for name in report.missing_keys if ".ranknum." not in name}
+        unexpected = {n for n in report.unexpected_keys if not added_tokens.is_spare_copy(model, n)}
         if config.is_prompt_learning:  # PEFT loads the prompt apart, and raises if there is none
             not_loaded = {name for name in not_loaded if not name.startswith("prompt_encoder.")}
-            unexpected.discard("prompt_embeddings")
+            unexpected = {name for name in unexpected if "." in name}
         missing = _left_random(model, given, not_loaded)
         require_fit(
             f"an adapter on {type(base).__name__}",
@@ -67,19 +80,48 @@ class AdapterLoader(HuggingFaceLoader):
         return model.eval(), resident.dtype
 
     def runnable(self, model: Any) -> Any:
-        """Engines call the inner model, in which PEFT has put its layers."""
+        """Engines call the inner model, in which PEFT has put its layers, where that is enough."""
         config = model.active_peft_config
-        if (
-            config.is_prompt_learning
-            or config.peft_type in ("XLORA", "POLY")
-            or getattr(config, "alora_invocation_tokens", None)
-        ):
+        on_input = config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None)
+        if config.peft_type in _NEED_MORE or (on_input and config.task_type != "CAUSAL_LM"):
             raise UserError(
                 f"built-in tasks cannot run this {config.peft_type.value} adapter, which acts on "
                 "the input rather than on the weights",
                 "use a `python` task: its ctx.model is the PeftModel",
             )
-        return model.get_base_model()
+        if config.peft_type == "LILY":
+            raise UserError(
+                "built-in tasks cannot run a LILY adapter: it weighs its experts by all tokens of "
+                "a batch, so a token's score would depend on later tokens and on other rows",
+                "use a `python` task: its ctx.model is the PeftModel",
+            )
+        return _ThroughPeft(model) if on_input else model.get_base_model()
+
+    def _with_own_base(self) -> "AdapterLoader":
+        """For a folder that has both: its weights are the adapter's file, then the base's."""
+        adapter, *others = self.files.weights
+        weights = {path: self.files.stamps[path] for path in others}
+        base = Base(weights=weights, stamp=self.member.weights_stamp)
+        return replace(
+            self,
+            member=self.member.model_copy(update={"base": base}),
+            files=self.files.model_copy(update={"weights": [adapter]}),
+        )
+
+    def _tokens(self) -> int:
+        return len(self.tokenizer()) if "tokenizer" in self.files.parts else 0
+
+    def _set_end_tokens(self, base: Any) -> None:
+        """Training on a chat template often adds one, which only the adapter's folder names."""
+        folder = self.files.parts["adapter"]
+        if base.can_generate() and os.path.exists(f"{folder}/generation_config.json"):
+            try:
+                own = self.runtime.transformers.GenerationConfig.from_pretrained(folder)
+            except (OSError, ValueError, TypeError) as error:
+                problem = f"{folder}/generation_config.json cannot be used: {gist(error)}"
+                raise UserError(problem) from None
+            if own.eos_token_id is not None:
+                base.generation_config.eos_token_id = own.eos_token_id
 
     def _adapter_config(self, peft: Any) -> Any:
         if (folder := self.files.parts.get("adapter")) is None:
@@ -115,11 +157,33 @@ class AdapterLoader(HuggingFaceLoader):
         return self.runtime.resident(key, load, lambda kept: dtype in (None, kept.dtype))
 
 
+class _ThroughPeft(torch.nn.Module):
+    """For a method that acts on the input: PEFT's logits, without those of its virtual tokens."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        inner = model.get_base_model()
+        # First, since the engine takes the device and the dtype from the first embedding.
+        self.embedding = inner.get_input_embeddings()
+        self.model, self.generation_config = model, inner.generation_config
+        windows = (getattr(inner.config.get_text_config(), key, None) for key in WINDOW_KEYS)
+        window = next((each for each in windows if isinstance(each, int)), None)
+        virtual = getattr(model.active_peft_config, "num_virtual_tokens", None) or 0
+        self.config = SimpleNamespace(n_positions=window and window - virtual)
+
+    def forward(self, input_ids: torch.Tensor) -> Any:
+        return self.model(input_ids=input_ids).logits[:, -input_ids.shape[1] :]
+
+
+def _fingerprint(base: Any) -> list[Any]:
+    """Some values of every weight. OLoRA writes through `.data`, unseen by `_version`."""
+    flat = (weight.detach().flatten() for weight in base.parameters())
+    return [(each._version, each[:: len(each) // _SAMPLED + 1].tolist()) for each in flat]
+
+
 def _borrowed(base: Any, tensors: dict[str, torch.Tensor]) -> Any:
     """New modules around the base's own tensors, so that nothing has to be undone afterwards."""
-    overwritten = {
-        n.removeprefix("base_model.model.").replace(".base_layer.", ".") for n in tensors
-    }
+    overwritten = set(map(added_tokens.name_in_base, tensors))
     own = {
         id(w) for name, w in base.named_parameters(remove_duplicate=False) if name in overwritten
     }
@@ -128,24 +192,6 @@ def _borrowed(base: Any, tensors: dict[str, torch.Tensor]) -> Any:
         for w in base.parameters()
     }
     return copy.deepcopy(base, memo)
-
-
-def _resized(base: Any, tensors: dict[str, torch.Tensor]) -> set[str]:
-    """Make room for the tokens that training added. Returns the weights that have grown."""
-    try:
-        embedding = base.get_input_embeddings()
-    except NotImplementedError:
-        return set()
-    name = next(name for name, module in base.named_modules() if module is embedding)
-    saved = (
-        t for n, t in tensors.items() if n.replace(".base_layer.", ".").endswith(f"{name}.weight")
-    )
-    rows = len(next(saved, ()))
-    if not rows or rows == len(embedding.weight):
-        return set()
-    shapes = {name: weight.shape for name, weight in base.named_parameters()}
-    base.resize_token_embeddings(rows, mean_resizing=False)
-    return {name for name, weight in base.named_parameters() if weight.shape != shapes.get(name)}
 
 
 def _left_random(model: Any, given: set[int], not_loaded: set[str]) -> list[str]:

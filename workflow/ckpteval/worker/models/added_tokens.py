@@ -1,0 +1,73 @@
+"""Making room in a base model for the tokens that an adapter's training added."""
+
+import logging
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+log = logging.getLogger(__name__)
+
+_WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter|modules_to_save\.\w+)(?=\.)")
+_SPARE = re.compile(r"(.*)\.(modules_to_save|trainable_tokens_delta)(\..*)?")
+
+
+def name_in_base(saved_name: str) -> str:
+    """Without what PEFT adds to the name of one of the base's weights."""
+    return _WRAPPERS.sub("", saved_name).removeprefix("base_model.model.")
+
+
+def resize(
+    base: Any, tensors: dict[str, torch.Tensor], config: Any, tokens: Callable[[], int]
+) -> set[str]:
+    """Returns the weights that the adapter must fill. `tokens` gives the tokenizer's size."""
+    names = _tables_of(base)
+    if not names:
+        return set()
+    before = len(base.get_input_embeddings().weight)
+    saved = [(name_in_base(name), tensor.shape) for name, tensor in tensors.items()]
+    whole = [shape[0] for name, shape in saved if _is_of(name, names, "weight")]
+    low_rank = [shape[-1] for name, shape in saved if _is_of(name, names, "lora_embedding_A")]
+    rows = next(iter(whole + low_rank), before)
+    if not whole + low_rank and _highest_trained(config) >= before:
+        rows = max(_highest_trained(config) + 1, tokens())
+    if rows == before:
+        return set()
+    shapes = {name: weight.shape for name, weight in base.named_parameters()}
+    # Unsaved rows for the tokenizer's new tokens are the mean of the others, as in PEFT.
+    unsaved = [table for table in names if not any(_is_of(n, [table], "weight") for n, _ in saved)]
+    by_mean = bool(unsaved) and (not whole or tokens() > before)
+    base.resize_token_embeddings(rows, mean_resizing=by_mean)
+    if by_mean:
+        log.info("new rows of the embeddings that the adapter does not save are means of the old")
+        return set()
+    return {name for name, weight in base.named_parameters() if weight.shape != shapes.get(name)}
+
+
+def is_spare_copy(model: Any, name: str) -> bool:
+    """With resized embeddings, PEFT saves its wrappers' weights again under other names."""
+    found = _SPARE.fullmatch(name)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    return bool(found and hasattr(modules.get(found[1]), found[2]))
+
+
+def _tables_of(base: Any) -> list[str]:
+    """The names of the input and output embeddings."""
+    try:
+        tables = (base.get_input_embeddings(), base.get_output_embeddings())
+    except NotImplementedError:
+        return []
+    if not isinstance(tables[0], torch.nn.Embedding):
+        return []
+    return [name for name, part in base.named_modules() if any(part is each for each in tables)]
+
+
+def _highest_trained(config: Any) -> int:
+    given = getattr(config, "trainable_token_indices", None) or getattr(config, "token_indices", [])
+    lists = given.values() if isinstance(given, dict) else [given]
+    return int(max((index for each in lists for index in each), default=-1))
+
+
+def _is_of(saved_name: str, modules: list[str], ending: str) -> bool:
+    return any(f".{saved_name}".endswith(f".{name}.{ending}") for name in modules)
