@@ -26,7 +26,7 @@ class Source(Settings):
     name: str | None = None
     """A prefix for the run names."""
     step: Regex | None = None
-    """Finds the step in the path, where it is not the name's last number."""
+    """Finds the step in the path, where it is not the number that rises from save to save."""
     settle: Seconds = 20
     """Seconds without change, only where nothing proves a checkpoint complete."""
     select: Select | None = None
