@@ -9,7 +9,8 @@ from ckpteval.controller.layouts.naming import ALIAS, AVERAGED, words_of
 
 _NUMBER = re.compile(
     r"(?P<word>[a-z]*)(?P<joint>=[-+]|[-_=@]?)"
-    r"(?P<number>\d+(,\d{3})*(\.\d+)?(e[-+]?\d+)?)(?P<unit>[a-z]*(?![a-z\d]))?"
+    r"(?P<number>\d+(,\d{3})*(\.\d+)?(e[-+]?\d+)?)"
+    r"(?P<unit>(?!(epoch|step|iter)[-_=]\d)[a-z]*(?![a-z\d]))?"
 )
 _DATE = re.compile(
     r"(?<!\d)(?<!step[-_=])(?<!iter[-_=])("
@@ -28,6 +29,8 @@ _NO_STEP = re.compile(
     r"|cer|bleu|rouge|psnr|ssim|fid|m?iou|dice|r?mse|mae|nll|bpb|prec|recall|val)"
     r"|seed|fold|rank|gpu|shard|part|[mtp]p|lr|wd|bs|size|v|version|fp|bf|float|int"
 )
+# At the start of a name, these say which of several models it is, as in reward_100.pt.
+_OF_A_MODEL = ("reward", "val", "v", "score", "map", "metric")
 _OF_ANY_CHECKPOINT = ("checkpoint", "ckpt", "model")
 _UNITS = {"k": 10**3, "m": 10**6, "b": 10**9}
 _SUFFIX = re.compile(r"(-v\d+)?\.(safetensors|sft|bin|pt|ckpt|pth(\.tar)?)$")
@@ -96,8 +99,10 @@ def _number(found: re.Match[str], text: str) -> Number:
     if _STEP_WORD.fullmatch(word) and not before.endswith(_OF_THE_SCHEDULE):
         return Number(Kind.STEP, value if scale > 1 or "e" in digits else whole, word, scale)
     is_fraction = scale == 1 and bool(re.search("[.e]", digits))
-    is_setting = "=" in joint or _STEP_WORD.fullmatch(word) or _NO_STEP.fullmatch(word)
-    if is_fraction or is_setting or re.match(r"[-_]?bit", unit or after):
+    names_model = not before and word in _OF_A_MODEL and bool(joint)
+    is_score = _NO_STEP.fullmatch(word) and not names_model
+    is_setting = "=" in joint or _STEP_WORD.fullmatch(word)
+    if is_fraction or is_score or is_setting or re.match(r"[-_]?bit", unit or after):
         return Number(Kind.OTHER, value, word)
     stands_alone = bool(joint) or not word or word.endswith(_OF_ANY_CHECKPOINT)
     # In resnet_50_val_loss=0.3, all before the sign may be the score's name.
