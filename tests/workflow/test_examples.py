@@ -90,7 +90,7 @@ def test_nanogpt(project):
     shutil.copy("configs/nanogpt_build.py", "nanoGPT")
     tiny_tokenizer().save_pretrained("openai-community/gpt2")
     project.write("data/validation.txt", SENTENCES[0][:25])
-    ids, expected = torch.tensor([[0, *tiny_tokenizer().encode(SENTENCES[0][:25])]]), {}
+    ids, expected = torch.tensor([tiny_tokenizer().encode(SENTENCES[0][:25])]), {}
     for step in (250, 500):
         model = nanogpt.GPT(nanogpt.GPTConfig()).eval()
         saved = {
