@@ -10,6 +10,7 @@ dependencies:
   - peft>=0.18
   - pillow>=10
   - protobuf  # transformers needs it for a SentencePiece tokenizer
+  - psutil>=5.9
   - pydantic>=2.11.4
   - python-xxhash>=3
   - pytorch>=2.6

@@ -18,7 +18,6 @@ from pydantic import Field
 
 from ckpteval.core.errors import UserError
 from ckpteval.core.files import read_if_present
-from ckpteval.core.settings import Seconds
 from ckpteval.core.text import what_is_near
 from ckpteval.tasks.base import Example, Scores, Subject
 from ckpteval.tasks.own_code import CodeTask, scores_from
@@ -41,13 +40,11 @@ class CommandFailed(UserError):
 class CommandTask(CodeTask):
     """Runs a program, which writes a JSON object of metrics to `metrics_file`."""
 
-    NOT_IN_KEY: ClassVar = CodeTask.NOT_IN_KEY | {"command", "timeout"}
+    NOT_IN_KEY: ClassVar = CodeTask.NOT_IN_KEY | {"command"}
 
     type: Literal["command"]
     command: Annotated[list[str], Field(min_length=1)]
     """The program and its arguments, each a template. No shell reads them."""
-    timeout: Annotated[Seconds, Field(gt=0)] | None = None
-    """Seconds, or a duration such as "30m", after which the command is ended and fails."""
     env: dict[str, str] = Field(default={})
     """Environment variables to add."""
 
@@ -139,7 +136,8 @@ def _relay(output: IO[bytes], lines: deque[str]) -> None:
     with output:
         while line := output.readline(1 << 16):
             lines.append(line.decode(errors="replace"))
-            print(lines[-1], end="", file=sys.stderr, flush=True)
+            with contextlib.suppress(OSError, ValueError):  # a log that is full must not stop it
+                print(lines[-1], end="", file=sys.stderr, flush=True)
 
 
 def _path(word: str) -> Path:

@@ -5,7 +5,7 @@ import math
 import numbers
 from abc import abstractmethod
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
@@ -13,20 +13,22 @@ from ckpteval.core.digest import digest_files
 from ckpteval.core.errors import InputsChanged, UserError
 from ckpteval.core.files import changed_files, stamp
 from ckpteval.core.records import Metric
-from ckpteval.core.settings import Strings
+from ckpteval.core.settings import Seconds, Strings
 from ckpteval.core.text import what_is_near
 from ckpteval.tasks import estimates
 from ckpteval.tasks.base import Example, Scores, Subject, Task
 
 
 class CodeTask(Task):
-    NOT_IN_KEY: ClassVar = Task.NOT_IN_KEY | {"depends_on"}
+    NOT_IN_KEY: ClassVar = Task.NOT_IN_KEY | {"depends_on", "timeout"}
     RUNS_USER_CODE: ClassVar = True
 
     depends_on: Strings = Field(default=[])
     """Files, folders or globs that the code reads: a change to them reruns it."""
     version: str | None = None
     """Stands in for the source code: the task then reruns only when this changes."""
+    timeout: Annotated[Seconds, Field(gt=0)] | None = None
+    """Seconds, or a duration such as "30m", after which the code is ended and its result fails."""
 
     @abstractmethod
     def sources(self) -> list[Path]: ...

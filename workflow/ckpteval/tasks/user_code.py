@@ -5,13 +5,15 @@ import importlib
 import importlib.machinery
 import importlib.util
 import os
+import signal
 import sys
+import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from ckpteval.core.digest import digest, digest_files
 from ckpteval.core.errors import UserError, did_you_mean
@@ -103,7 +105,8 @@ class UserFunction:
         # The code may lie in a run's folder, where nothing must be written.
         was_writing, sys.dont_write_bytecode = sys.dont_write_bytecode, True
         try:
-            yield getattr(self._import(), self.name)
+            with _own_process_only():
+                yield getattr(self._import(), self.name)
         finally:
             sys.dont_write_bytecode = was_writing
             if str(self.root) in sys.path:
@@ -140,6 +143,34 @@ class UserFunction:
 
 
 _MODULES: dict[Path, dict[str, ModuleType]] = {}
+
+
+def exit_now(status: int) -> NoReturn:
+    """A normal exit would wait for the threads that users' code has left behind."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):  # users' code may have closed or replaced it
+            stream.flush()
+    os._exit(status)
+
+
+@contextmanager
+def _own_process_only() -> Iterator[None]:
+    """A process that users' code forks ends with that code, and is never a second worker."""
+    pid, status = os.getpid(), 0
+    alarm = signal.getitimer(signal.ITIMER_REAL)
+    try:
+        yield
+    except BaseException as error:
+        code = error.code if isinstance(error, SystemExit) else 1
+        status = code if isinstance(code, int) else int(code is not None)
+        if os.getpid() != pid and not isinstance(error, SystemExit):
+            traceback.print_exc()
+        raise
+    finally:
+        if os.getpid() != pid:
+            exit_now(status)
+        # Nor may an alarm that it has set go off in a later task.
+        signal.setitimer(signal.ITIMER_REAL, *alarm)
 
 
 def _module_file(root: Path, module: str) -> Path | None:

@@ -1,10 +1,11 @@
 """Going through a pack: each result is computed, stored or failed on its own."""
 
+import errno
 import json
 import logging
-import multiprocessing.sharedctypes
 import os
 import socket
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -12,10 +13,9 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
 
-from ckpteval.core.errors import InputsChanged, Unsuited, UserError
-from ckpteval.core.files import read_whole
+from ckpteval.core.errors import InputsChanged, Unsuited, UserError, abridged
+from ckpteval.core.files import read_whole, write_durably
 from ckpteval.core.locks import Lock
 from ckpteval.core.records import (
     REVISION,
@@ -31,44 +31,17 @@ from ckpteval.core.records import (
 from ckpteval.core.store import Store
 from ckpteval.tasks import TASK_TYPES
 from ckpteval.tasks.base import Example, Scores, Task
-from ckpteval.worker.devices import JobError
+from ckpteval.tasks.python import PythonTask
+from ckpteval.worker.cursor import Cursor, Work
+from ckpteval.worker.devices import JobError, gpu_error, is_gpu_fault
 from ckpteval.worker.hasher import Hasher
-from ckpteval.worker.runtime import Runtime, as_job_error, library_versions
+from ckpteval.worker.runtime import Runtime, library_versions
 from ckpteval.worker.subject import Checkpoint
 
 log = logging.getLogger(__name__)
 
-
-class Work(NamedTuple):
-    member: int
-    task: str
-
-
-class Cursor:
-    """What the worker is at, in memory that its supervisor can still read after a crash."""
-
-    def __init__(self) -> None:
-        self._text = multiprocessing.sharedctypes.RawArray("c", 1 << 14)
-        self._finished = multiprocessing.sharedctypes.RawValue("b", 0)
-
-    @contextmanager
-    def at(self, work: Work | None) -> Iterator[None]:
-        before = self._text.value
-        self._text.value = json.dumps(work).encode() if work else b""
-        yield
-        self._text.value = before
-
-    def take(self) -> Work | None:
-        text, self._text.value = self._text.value, b""
-        return Work(*json.loads(text)) if text else None
-
-    @property
-    def finished(self) -> bool:
-        return bool(self._finished.value)
-
-    @finished.setter
-    def finished(self, value: bool) -> None:
-        self._finished.value = value
+_LONGEST_DETAILS = 20_000
+_ROOM_FOR_A_RESULT = 1 << 20
 
 
 class PackRunner:
@@ -113,7 +86,7 @@ class PackRunner:
     def _setting_up(self) -> Iterator[None]:
         """Should the job die while it imports torch, the checkpoint at hand is not the cause."""
         self._blame(False)
-        with self._cursor.at(None):
+        with self._cursor.at(None), self._cursor.time_limit_paused():
             yield
         self._blame(True)
 
@@ -155,7 +128,7 @@ class PackRunner:
             failure = None
         except BaseException as error:  # SystemExit from user code too
             self._cursor.take()
-            if job_error := as_job_error(error):
+            if job_error := self._as_job_error(error):
                 raise job_error from error
             change = checkpoint.changed() if self._pack.needs_weights else None
             if isinstance(error, InputsChanged) or change:
@@ -171,6 +144,32 @@ class PackRunner:
             with self._cursor.at(work):
                 os._exit(1)  # the supervisor goes on in a new process
         checkpoint.end_task()
+
+    def _as_job_error(self, error: BaseException) -> JobError | None:
+        """The error as the job's own, if the node caused it and not the checkpoint or the task."""
+        if is_gpu_fault(error):
+            return gpu_error(error)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            try:  # if there is room now, this result alone was too large, or filled another disk
+                with self._store.draft(self._pack.id) as draft:
+                    write_durably(draft / "room", os.urandom(_ROOM_FOR_A_RESULT))
+            except OSError as again:
+                return JobError(f"cannot store a result under {self._store.output}: {again}")
+        return error if isinstance(error, JobError) else None
+
+    @contextmanager
+    def _watching(self, task: Task) -> Iterator[None]:
+        """The supervisor times a `python` task, and learns of threads that it leaves running."""
+        if not isinstance(task, PythonTask):
+            yield
+            return
+        before = set(threading.enumerate())
+        try:
+            with self._cursor.time_limit(task.timeout):
+                yield
+        finally:
+            if set(threading.enumerate()) - before:
+                self._cursor.has_stray_threads.value = True
 
     def _compute(self, planned: PlannedTask, checkpoint: Checkpoint) -> None:
         member, started = checkpoint.member, time.monotonic() - self._runtime.setup_seconds
@@ -191,7 +190,7 @@ class PackRunner:
                 read, device = earlier.inputs, earlier.provenance.device
                 vocabulary = earlier.vocabulary
             else:
-                with self._runtime.own_precision(planned.key):
+                with self._runtime.own_precision(planned.key), self._watching(task):
                     scores = task.evaluate(examples, checkpoint)
                 read, device = checkpoint.inputs_read(), checkpoint.device_name()
                 vocabulary = checkpoint.vocabulary()
@@ -207,6 +206,13 @@ class PackRunner:
                 self._store.fix_dtype(result.run, result.inputs["dtype"])
             self._store.commit(draft, result, scores.samples)
         except OSError as error:
+            if error.errno == errno.EFBIG:
+                raise UserError(
+                    f"the result is larger than a file under {self._store.output} may be",
+                    "raise `ulimit -f`, or give the task a `limit`",
+                ) from None
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise
             raise JobError(f"cannot store a result under {self._store.output}: {error}") from None
 
     def _result(
@@ -273,13 +279,16 @@ def receipt_for(pack: Pack, store: Store) -> Receipt:
 def _failure_from(error: BaseException, member: Member, task: PlannedTask) -> Failure:
     if isinstance(error, UserError):
         named = f'the {task.settings["type"]} task "{task.name}" ' * isinstance(error, Unsuited)
-        return Failure(
-            state=member.state, reason=f"{named}{error}", details=error.details, limits=task.limits
-        )
-    reason = f"{type(error).__name__}: {error}"[:1000]
-    return Failure(
-        state=member.state, reason=reason, details="".join(traceback.format_exception(error))
+        reason, details, limits = f"{named}{error}", error.details, task.limits
+    else:
+        reason, limits = f"{type(error).__name__}: {error}"[:1000], None
+        details = "".join(traceback.format_exception(error))
+    # Bounded, and without half of a surrogate pair, so that storing the failure cannot fail.
+    reason, details = (
+        abridged(text, _LONGEST_DETAILS).encode(errors="backslashreplace").decode()
+        for text in (reason, details)
     )
+    return Failure(state=member.state, reason=reason, details=details, limits=limits)
 
 
 def _brief(result: Result) -> str:

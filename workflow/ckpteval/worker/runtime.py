@@ -1,6 +1,5 @@
 """What a job sets up once and keeps from one checkpoint to the next. Torch loads on first need."""
 
-import errno
 import gc
 import importlib
 import logging
@@ -17,7 +16,7 @@ import numpy as np
 
 import ckpteval
 from ckpteval.core.settings import Resources
-from ckpteval.worker.devices import JobError, choose_device, gpu_error, is_gpu_fault
+from ckpteval.worker.devices import JobError, choose_device
 
 T = TypeVar("T")
 
@@ -25,14 +24,6 @@ log = logging.getLogger(__name__)
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "lm_eval", "numpy", "sacrebleu")
 _KEPT_OF_EACH_KIND = 4
-
-
-def as_job_error(error: BaseException) -> JobError | None:
-    """The error as the job's own, if the node caused it and not the checkpoint or the task."""
-    if is_gpu_fault(error):
-        return gpu_error(error)
-    disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-    return JobError(str(error)) if disk_full or isinstance(error, JobError) else None
 
 
 def library_versions() -> dict[str, str]:

@@ -1,16 +1,16 @@
 """Runs a pack in a child process, and starts another where a checkpoint or a task kills it."""
 
 import contextlib
-import faulthandler
+import itertools
 import logging
 import math
-import multiprocessing
 import os
 import signal
 import socket
 import sys
-import threading
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import FrameType
 
@@ -19,12 +19,17 @@ from ckpteval.core.files import changed_files, read_whole, write_atomically
 from ckpteval.core.records import MAX_DEATHS, Failure, Pack
 from ckpteval.core.store import Store
 from ckpteval.worker import environment
+from ckpteval.worker.cursor import Cursor, Work
 from ckpteval.worker.devices import JobError
-from ckpteval.worker.pack import Cursor, PackRunner, Work, receipt_for
+from ckpteval.worker.pack import PackRunner, receipt_for
+from ckpteval.worker.processes import STOP_SIGNALS, WorkerProcess
 
 log = logging.getLogger(__name__)
 
 _NEARLY = 0.75  # of the time limit, whose clock starts before this process does
+_SIGNAL_LAG = 2.0
+# These may come from outside, so the next job tries again.
+_KILLED = {-number for number in (signal.SIGKILL, *STOP_SIGNALS)}
 
 
 def supervise(plan_file: Path, minutes: float = math.inf) -> int:
@@ -36,125 +41,147 @@ def supervise(plan_file: Path, minutes: float = math.inf) -> int:
     members = count(len(pack.members), "checkpoint")
     log.info("job %s on %s: %s", pack.id, socket.gethostname(), members)
     with store.job_lock(pack.id), contextlib.ExitStack() as stack:
+        kept_log = _keep_log(store, pack)
         environment.prepare(pack, stack)
         if not _Supervisor(pack, store, minutes).run():
             return 1
         write_atomically(store.receipt_of(pack), receipt_for(pack, store).to_json())
+        kept_log.unlink(missing_ok=True)
     return 0
+
+
+def _keep_log(store: Store, pack: Pack) -> Path:
+    """Give this attempt's log a second name, since Snakemake deletes the first before a retry."""
+    names = (store.log_file(f"{pack.id}-attempt{number}") for number in itertools.count(1))
+    kept = next(name for name in names if not name.exists())
+    with contextlib.suppress(OSError):  # the job is run by hand, or there are no links here
+        os.link(store.log_file(pack.id), kept)
+    return kept
 
 
 class _Supervisor:
     def __init__(self, pack: Pack, store: Store, minutes: float) -> None:
         self._pack, self._store = pack, store
         self._deadline = time.monotonic() + minutes * 60 * _NEARLY
-        self._cursor = Cursor()
-        self._child: multiprocessing.process.BaseProcess | None = None
         self._told_to_stop = False
 
     def run(self) -> bool:
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        for number in STOP_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, self._stop)
         passed_over: set[Work] = set()
+        second_chances: set[Work | None] = set()
         worth_retrying = False
         while True:
-            status = self._run_child(passed_over)
-            if self._cursor.finished:  # not the status: user code may exit with 0
+            cursor = Cursor()
+            status = self._run_worker(cursor, passed_over)
+            if cursor.finished.value:  # not the status: user code may exit with 0
                 return not worth_retrying
-            work = self._cursor.take()
-            if self._told_to_stop or status in (-signal.SIGTERM, -signal.SIGINT):
+            work = cursor.take()
+            if self._told_to_stop:
                 self._note_stop(work)
                 return False
-            if work is None:
+            is_crash = status is not None and status not in _KILLED
+            if is_crash and cursor.has_stray_threads.value and work not in second_chances:
+                log.warning("the worker died, perhaps by a thread of an earlier task; trying again")
+                second_chances.add(work)
+                self._amend_death(work, _withdrawn)
+            elif work is None:
                 log.error("error: the worker %s before it reached a checkpoint", _ending(status))
                 return False
-            passed_over.add(work)
-            worth_retrying |= self._note_death(work, status)
+            else:
+                passed_over.add(work)
+                worth_retrying |= self._note_death(work, status)
 
-    def _run_child(self, passed_over: set[Work]) -> int:
-        self._child = multiprocessing.get_context("fork").Process(
-            target=self._work, args=[passed_over]
-        )
-        self._child.start()
-        if self._told_to_stop:
-            self._child.kill()
-        self._child.join()
-        return self._child.exitcode or 0
+    def _run_worker(self, cursor: Cursor, passed_over: set[Work]) -> int | None:
+        """The worker's exit status; None if it had to be ended."""
 
-    def _work(self, passed_over: set[Work]) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, signal.SIG_DFL)
-        faulthandler.enable()
-        threading.Thread(target=_exit_with_parent, args=[os.getppid()], daemon=True).start()
+        def must_end() -> bool:
+            return self._told_to_stop or time.monotonic() > cursor.deadline.value
+
+        with WorkerProcess(partial(self._work, cursor, passed_over)) as worker:
+            status = worker.wait(must_end)
+            if status is None:
+                if not self._told_to_stop:
+                    worker.print_stack()
+                os.kill(worker.pid, signal.SIGKILL)
+        # Slurm signals all of a job's processes, and this one's turn may come second.
+        patience = time.monotonic() + _SIGNAL_LAG * (status is not None and -status in STOP_SIGNALS)
+        while not self._told_to_stop and time.monotonic() < patience:
+            time.sleep(0.05)
+        return status
+
+    def _work(self, cursor: Cursor, passed_over: set[Work]) -> int:
         try:
-            PackRunner(self._pack, self._store, self._cursor, passed_over).run()
-            status = 0
+            PackRunner(self._pack, self._store, cursor, passed_over).run()
         except BaseException as error:
-            self._cursor.take()  # tasks' errors are caught earlier, so this one is the job's
+            cursor.take()  # tasks' errors are caught earlier, so this one is the job's
+            cursor.has_stray_threads.value = False
             log.error(
                 "error: the job cannot go on: %s",
                 error,
                 exc_info=not isinstance(error, JobError | OSError),
             )
-            status = 1
-        # Not a normal exit: it would wait for threads that user code has left behind.
-        sys.stdout.flush()
-        sys.stderr.flush()
-        self._cursor.finished = status == 0
-        os._exit(status)
+            return 1
+        cursor.finished.value = True
+        return 0
 
     def _stop(self, number: int, frame: FrameType | None) -> None:
         self._told_to_stop = True
-        if self._child is not None and self._child.pid is not None:
-            self._child.kill()
 
-    def _note_death(self, work: Work, status: int) -> bool:
+    def _note_death(self, work: Work, status: int | None) -> bool:
         """Returns whether another attempt, with more memory, may succeed."""
         member, task = self._pack.members[work.member], self._pack.tasks[work.task]
         before = self._store.failures(member.run, member.step).get(task.key)
         if before and before.deaths == 0:  # it has reported its own failure
             return False
-        reason = f"the worker {_ending(status)}"
+        reason, limits, deaths = f"the worker {_ending(status)}", None, 0
+        if status is None:
+            reason = f"it was ended after its timeout of {task.settings.get('timeout', 0):g} s"
+            limits = task.limits
         log.error("%s@%s %s: %s", member.run, member.step, task.name, reason)
         # A mapped file that is cut short ends a process.
         if self._pack.needs_weights and changed_files(member.location().stamps):
             self._store.set_failure(member.run, member.step, task.key, None)
             return False
-        deaths = 0
-        if status == -signal.SIGKILL:
+        if status in _KILLED:
             deaths = before.deaths if before else 1
+        if status == -signal.SIGKILL:
             reason += ", probably for using too much memory; raise resources.mem_mb"
         details = f"The job's log is {self._store.log_file(self._pack.id)}"
-        failure = Failure(state=member.state, reason=reason, details=details, deaths=deaths)
+        failure = Failure(
+            state=member.state, reason=reason, details=details, limits=limits, deaths=deaths
+        )
         self._store.set_failure(member.run, member.step, task.key, failure)
         return 0 < deaths < MAX_DEATHS
 
     def _note_stop(self, work: Work | None) -> None:
         """A checkpoint is not to blame for a cancellation, but may be for the time limit."""
         log.error("the job was told to stop")
+        if self._pack.on_cluster and time.monotonic() > self._deadline:
+            reason = "the job reached its time limit; raise resources.runtime"
+            self._amend_death(work, lambda death: death.model_copy(update={"reason": reason}))
+        else:
+            self._amend_death(work, _withdrawn)
+
+    def _amend_death(self, work: Work | None, amend: Callable[[Failure], Failure | None]) -> None:
+        """Change the failure that the worker wrote beforehand, in case it should die."""
         if work is None:
             return
         member, task = self._pack.members[work.member], self._pack.tasks[work.task]
         failure = self._store.failures(member.run, member.step).get(task.key)
-        if failure is None or failure.deaths == 0:
-            return
-        if self._pack.on_cluster and time.monotonic() > self._deadline:
-            reason = "the job reached its time limit; raise resources.runtime"
-            failure = failure.model_copy(update={"reason": reason})
-        else:
-            deaths = failure.deaths - 1
-            failure = failure.model_copy(update={"deaths": deaths}) if deaths else None
-        self._store.set_failure(member.run, member.step, task.key, failure)
+        if failure and failure.deaths:
+            self._store.set_failure(member.run, member.step, task.key, amend(failure))
 
 
-def _exit_with_parent(parent: int) -> None:
-    """A retry must not find the child of the killed attempt still at work."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os._exit(1)
+def _withdrawn(death: Failure) -> Failure | None:
+    return death.model_copy(update={"deaths": death.deaths - 1}) if death.deaths > 1 else None
 
 
-def _ending(status: int) -> str:
+def _ending(status: int | None) -> str:
+    if status is None:
+        return "was ended"
     if status < 0:
-        return f"was killed by {signal.Signals(-status).name}"
+        name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
+        return f"was killed by {name}"
     return f"exited with status {status}"

@@ -1,0 +1,114 @@
+"""A worker's process, and seeing to it that nothing which it starts outlives it."""
+
+import contextlib
+import ctypes
+import faulthandler
+import os
+import signal
+import time
+from collections.abc import Callable
+
+import psutil
+
+from ckpteval.tasks.user_code import exit_now
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+_PR_SET_CHILD_SUBREAPER = 36
+_PRINT_STACK = signal.SIGUSR2
+_POLL = 0.02
+_SECONDS_TO_CLEAN_UP = 1.0
+_SECONDS_TO_DIE = 30.0  # freeing a large model's memory takes a while
+
+
+class WorkerProcess:
+    """Runs `work` in a child. Leaving the context ends the child and all that it has started."""
+
+    def __init__(self, work: Callable[[], int]) -> None:
+        # Processes whose parents die become children of this one, and so can still be found.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        self.pid = _fork(lambda: _as_worker(work))
+        pipe, self._lifeline = os.pipe()
+        _fork(lambda: self._outlast_supervisor(pipe))
+        os.close(pipe)
+
+    def __enter__(self) -> "WorkerProcess":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        patience = _SECONDS_TO_CLEAN_UP
+        # Again and again, since some may fork meanwhile.
+        while alive := list(filter(_is_alive, psutil.Process().children(recursive=True))):
+            if _end(alive, patience):
+                break
+            patience = 0
+        os.close(self._lifeline)
+
+    def wait(self, must_end: Callable[[], bool]) -> int | None:
+        """The exit status, or minus a signal's number; None as soon as it `must_end`."""
+        while not must_end():
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if pid == self.pid:
+                return os.waitstatus_to_exitcode(status)
+            if pid == 0:
+                time.sleep(_POLL)
+        return None
+
+    def print_stack(self) -> None:
+        """The worker writes to the job's log where each of its threads is."""
+        os.kill(self.pid, _PRINT_STACK)
+        time.sleep(10 * _POLL)
+
+    def _outlast_supervisor(self, pipe: int) -> int:
+        """Should the supervisor be killed outright, a retry must not find its worker still busy."""
+        os.setpgid(0, 0)
+        os.close(self._lifeline)
+        worker = psutil.Process(self.pid)
+        os.read(pipe, 1)  # returns when the supervisor is gone
+        with contextlib.suppress(psutil.Error):
+            _end([worker, *worker.children(recursive=True)], 0)
+        os.killpg(self.pid, signal.SIGKILL)
+        return 0
+
+
+def _as_worker(work: Callable[[], int]) -> int:
+    # In a group of its own, so that users' code that signals its group reaches nothing of ours.
+    os.setpgid(0, 0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    faulthandler.enable()
+    faulthandler.register(_PRINT_STACK)
+    return work()
+
+
+def _fork(main: Callable[[], int]) -> int:
+    if pid := os.fork():
+        return pid
+    status = 1
+    try:
+        for number in STOP_SIGNALS:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, signal.SIG_DFL)
+        status = main()
+    finally:
+        exit_now(status)
+
+
+def _end(processes: list[psutil.Process], patience: float) -> list[psutil.Process]:
+    """Ask, then kill. Returns those that are still there, as in a hung file system."""
+    for number, seconds in ((signal.SIGTERM, patience), (signal.SIGKILL, _SECONDS_TO_DIE)):
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(number)
+        deadline = time.monotonic() + seconds
+        while (processes := list(filter(_is_alive, processes))) and time.monotonic() < deadline:
+            time.sleep(_POLL / 4)
+    return processes
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(process.pid, os.WNOHANG)
+    try:
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False
