@@ -14,9 +14,6 @@ from ckpteval.worker.weights.lazy import LazyTensor
 from ckpteval.worker.weights.names import fitted, require_fit
 from ckpteval.worker.weights.reading import Tensors
 
-# Not `to`, which would make complex buffers real.
-_CASTS = {"float32": "float", "float16": "half", "bfloat16": "bfloat16", "float64": "double"}
-
 
 class FactoryLoader(Loader):
     READS: ClassVar = frozenset({"run_args"})
@@ -32,12 +29,15 @@ class FactoryLoader(Loader):
             raise UserError(f"{reference} returned {module!r:.100}, which is no torch.nn.Module")
         tensors = self.tensors()
         dtype = dtype or self.default_dtype(tensors)
-        if any(
-            w.is_floating_point() and w.dtype != getattr(torch, dtype) for w in module.parameters()
-        ):
-            getattr(module, _CASTS[dtype])()
+        _cast(module, getattr(torch, dtype))
         _load(module, tensors, frozen_are_given=self.member.only_trainable)
         return module.to(self.runtime.device).eval(), dtype
+
+
+def _cast(module: Any, dtype: torch.dtype) -> None:
+    """`Module.to` would make complex buffers real, and `Module.bfloat16` refuses lazy weights."""
+    if any(weight.is_floating_point() and weight.dtype != dtype for weight in module.parameters()):
+        module._apply(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
 
 def _load(module: torch.nn.Module, saved: Tensors, *, frozen_are_given: bool) -> None:
