@@ -149,3 +149,10 @@ def test_check(project, monkeypatch, capsys, resources, gibibytes, gpus, expecte
     commands.check(Project.load(CONFIG))
     warnings = [line for line in capsys.readouterr().out.splitlines() if "warning" in line]
     assert [expected in line and "a@1" in line for line in warnings] == [True] * bool(expected)
+
+
+def test_a_narrower_dtype_is_suggested_for_the_cpu_although_a_gpu_is_named(monkeypatch):
+    monkeypatch.setattr(memory.shutil, "which", lambda _: None)
+    weights = memory.Weights(7 << 30, None, 2, built_on_host=False)
+    (warning,) = memory.why_it_cannot_fit(weights, Resources(gpu=1), [], 16 << 30)
+    assert warning.endswith("use a larger machine or a GPU, or set model.dtype: bfloat16")

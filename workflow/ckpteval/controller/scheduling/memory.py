@@ -94,19 +94,23 @@ def why_it_cannot_fit(
             f"{size}, and resources.{key} is {limit}, so {risk}\n"
             f"  raise it, or leave it out: a job then asks for {enough}"
         )
-    narrower = ", or set model.dtype: bfloat16" if loaded > 2 * weights.values else ""
     on_cpu = weights.loaded(on_gpu=False)
     if not has_slurm and not (on_gpu and gpus) and on_cpu > memory:
         yield (
             f"its weights take {_gigabytes(on_cpu)} on a CPU, so it cannot fit this machine's "
-            f"memory of {_gigabytes(memory)}\n  use a larger machine or a GPU{narrower}"
+            f"memory of {_gigabytes(memory)}\n  use a larger machine or a GPU"
+            + _narrower(weights, on_cpu)
         )
     room = _gpu_memory(resources, [] if has_slurm else gpus) if on_gpu else None
     if room and loaded > room:
         yield (
             f"{size}, so it cannot fit the {_gigabytes(room)} of a job's GPUs\n"
-            f"  raise resources.gpu, or use larger GPUs{narrower}"
+            f"  raise resources.gpu, or use larger GPUs{_narrower(weights, loaded)}"
         )
+
+
+def _narrower(weights: Weights, size: int) -> str:
+    return ", or set model.dtype: bfloat16" if size > 2 * weights.values else ""
 
 
 def _gpu_memory(resources: Resources, gpus: list[str]) -> int | None:
