@@ -16,6 +16,7 @@ _CPU_TILE = 1 << 19  # logits that stay in a core's cache between the passes ove
 _CPU_WIDTH = 512  # the same in every pass, so that each slice of the weights is packed once
 _CPU_WHOLE_ROWS = 1 << 24
 _GPU_TILE = 1 << 27
+_GPU_WIDEST = 1 << 15  # the self-check copies a slice of the weights to a higher precision
 _LOG2_E = math.log2(math.e)
 
 Finish = Callable[[torch.Tensor], torch.Tensor]
@@ -74,7 +75,8 @@ class Head:
         most = _GPU_TILE if not hidden.is_cpu else _CPU_TILE if self._finish else _CPU_WHOLE_ROWS
         width = self._model.vocabulary
         if self._finish:
-            width = _CPU_WIDTH if hidden.is_cpu else max(256, most // len(hidden) // 64 * 64)
+            fitting = min(max(256, most // len(hidden) // 64 * 64), _GPU_WIDEST)
+            width = _CPU_WIDTH if hidden.is_cpu else fitting
         height, scores, places = max(1, most // width), [], []
         for first in range(0, len(hidden), height):
             places.append(own := np.flatnonzero(rows // height == first // height))

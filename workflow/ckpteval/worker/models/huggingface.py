@@ -13,6 +13,8 @@ from ckpteval.worker.models.placement import PendingWeight, SpareWeights, device
 from ckpteval.worker.weights.names import fitted, require_fit, unwrapped
 from ckpteval.worker.weights.reading import Tensors
 
+_RUN_BY_HUB_KERNELS = ("fp8", "mxfp8", "mxfp4")
+
 
 class _Outline(NamedTuple):
     """What an architecture tells of its weights before any is loaded."""
@@ -35,6 +37,13 @@ class HuggingFaceLoader(Loader):
         self.runtime.offer_for_reuse(self._shape_key(kind, dtype), list(model.parameters()))
         return model, dtype
 
+    def config(self) -> Any:
+        if not _may_use_hub_kernels():
+            # Importing some architectures, such as GPT-Neo, would fetch FlashAttention regardless.
+            imports = self.runtime.transformers.utils.import_utils
+            imports.is_flash_attn_kernel_fallback_available = lambda *_, **__: False
+        return super().config()
+
     def mapped(self, tensors: Tensors) -> Tensors:
         """The weights under transformers' names."""
         return tensors
@@ -44,11 +53,11 @@ class HuggingFaceLoader(Loader):
     ) -> tuple[Any, Collection[str], Collection[str]]:
         """The model, its weights that were not given, and those given that it does not have."""
         tensors = _without_tied_copies(tensors, self._outline(kind, config).tied)
-        size = sum(tensor.numel() for tensor in tensors.values()) * getattr(torch, dtype).itemsize
+        values = sum(tensor.numel() for tensor in tensors.values())
+        # Quantised values may be packed, or widened as they load, so their count gives no size.
+        size = None if _quantisation(config) else values * getattr(torch, dtype).itemsize
         spare = SpareWeights(self.runtime.take_for_reuse(self._shape_key(kind, dtype)), tensors)
-        # A saved choice such as FlashAttention is fetched from the Hub if it is not installed.
-        if config._attn_implementation not in ("eager", "sdpa"):
-            config._attn_implementation = None
+        _avoid_hub_kernels(config)
         try:
             model, report = kind.from_pretrained(
                 None,
@@ -110,6 +119,24 @@ class HuggingFaceLoader(Loader):
 
     def _shape_key(self, kind: Any, dtype: str | None = None) -> Hashable:
         return self.input("config", *sorted(self.READS)), kind, dtype
+
+
+def _quantisation(config: Any) -> dict[str, Any]:
+    owners = (config, config.get_text_config(decoder=True))
+    return next(filter(None, (getattr(each, "quantization_config", None) for each in owners)), {})
+
+
+def _may_use_hub_kernels() -> bool:
+    return os.environ.get("USE_HUB_KERNELS", "").upper() in ("1", "ON", "YES", "TRUE")
+
+
+def _avoid_hub_kernels(config: Any) -> None:
+    """Change the saved settings for which transformers would fetch a kernel."""
+    if config._attn_implementation not in ("eager", "sdpa"):  # such as FlashAttention
+        config._attn_implementation = None
+    quantisation = _quantisation(config)
+    if quantisation.get("quant_method") in _RUN_BY_HUB_KERNELS and not _may_use_hub_kernels():
+        quantisation["dequantize"] = True  # as transformers does by itself on a CPU
 
 
 def _without_tied_copies(tensors: Tensors, tied: dict[str, str]) -> Tensors:

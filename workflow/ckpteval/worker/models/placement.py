@@ -62,18 +62,24 @@ class PendingWeight:
         return values
 
 
-def device_map(size: int, spare: SpareWeights) -> str:
-    """One GPU if the weights leave room there, since a model that is spread uses them in turn."""
-    if len(spare.devices()) == 1:
-        return "cuda:0"  # where the previous model, of the same size, was
-    spare.clear()  # "auto" goes by the memory that is free
-    torch.cuda.empty_cache()
-    fits = size < _SHARE_OF_ONE_GPU * torch.cuda.mem_get_info(0)[0]
+def device_map(size: int | None, spare: SpareWeights) -> str:
+    """One GPU if the weights leave room there, since a model that is spread uses them in turn.
+
+    On a GPU, the spare memory is used again through torch's allocator. transformers first reserves
+    room for the whole model, which would not fit beside weights that take over half of the GPU.
+    """
+    was_on_one_gpu = len(spare.devices()) == 1
+    spare.clear()
+    if was_on_one_gpu:
+        return "cuda:0"
+    torch.cuda.empty_cache()  # "auto" goes by the memory that is free
+    fits = size is not None and size < _SHARE_OF_ONE_GPU * torch.cuda.mem_get_info(0)[0]
     return "cuda:0" if fits or torch.cuda.device_count() == 1 else "auto"
 
 
-def too_large(size: int, dtype: str) -> UserError:
+def too_large(size: int | None, dtype: str) -> UserError:
+    takes = f": it takes {size / 1e9:.1f} GB in {dtype}" if size else ""
     return UserError(
-        f"the model does not fit on the job's GPUs: it takes {size / 1e9:.1f} GB in {dtype}",
+        f"the model does not fit on the job's GPUs{takes}",
         "raise resources.gpu" + ", or set `model.dtype: bfloat16`" * (dtype == "float32"),
     )
