@@ -13,6 +13,7 @@ from ckpteval.controller.project import Project
 from ckpteval.controller.scheduling import memory
 from ckpteval.controller.scheduling.machine import Machine
 from ckpteval.core.gpus import Gpu
+from ckpteval.core.settings import Resources
 from support.inprocess import CONFIG, open_session
 from support.models import tiny_model
 
