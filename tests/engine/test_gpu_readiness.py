@@ -139,7 +139,7 @@ def test_no_tensor_is_left_on_another_device(kind, monkeypatch):
     output_layer, encoded = real._head, real.encoder.requests(BATCH, WINDOW)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         spread_over_two_devices(model)
-        with pytest.raises(RuntimeError, match="different devices"):
+        with pytest.raises(RuntimeError, match=r"two (different )?devices"):
             model.lm_head.weight[0] + model.model.embed_tokens.weight[0]
         engine = engine_for(model, 40)
         output_layer._model = engine.model
