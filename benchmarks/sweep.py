@@ -241,7 +241,7 @@ def weight_flops(checkpoint, workload):
     class Counter:
         flops = 0
 
-        def engine(self, chat):
+        def engine(self, **_):
             return self
 
         def score(self, requests, window):

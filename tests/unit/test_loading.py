@@ -21,6 +21,20 @@ from support.inprocess import evaluate
 from support.models import reference_loss, save_model, text_task, tiny_model, tiny_tokenizer
 from support.zero3 import save_as_zero3
 
+FACTORY = """
+import weakref
+from support.models import tiny_model
+
+built = []
+
+def build(run_args):
+    assert not any(earlier() for earlier in built), "the previous model is still in memory"
+    model = tiny_model()
+    model.cycle = [model]
+    built.append(weakref.ref(model))
+    return model
+"""
+
 
 def tensors_of(*paths):
     return open_tensors(list(map(str, paths)), ModelSettings())
@@ -140,6 +154,17 @@ def test_a_model_that_users_code_has_seen_is_never_overwritten(project, loaded):
     project.configure(tasks={"t": {"type": "python", "function": "mine.py:evaluate"}})
     evaluate()
     assert addresses(loaded[0]).isdisjoint(addresses(loaded[1]))
+
+
+def test_a_factorys_first_model_is_freed(project):
+    """transformers is imported after it is built, and what exists then is hidden from `gc`."""
+    for step in (1, 2):
+        save_model(project.root / f"runs/a/checkpoint-{step}", step)
+    project.write("mine.py", FACTORY)
+    source = {"path": "runs", "model": {"factory": "mine.py:build"}}
+    project.configure(checkpoints=[source], tasks={"t": text_task(project)})
+    evaluate()
+    assert project.states("t") == {1: "done", 2: "done"}, project.states("t", "reason")
 
 
 def test_the_next_checkpoint_is_read_ahead_although_its_hash_is_known(project, monkeypatch):

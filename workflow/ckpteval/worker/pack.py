@@ -72,7 +72,7 @@ class PackRunner:
                 "[%d/%d] %s@%s", len(members) - len(order), len(members), member.run, member.step
             )
             following = [members[upcoming] for upcoming in order[:1]]
-            self._runtime.after_loading = partial(self._hasher.read_ahead, following)
+            self._runtime.read_ahead = partial(self._hasher.read_ahead, following)
             with self._store.checkpoint_lock(member.run, member.step) as lock:
                 checkpoint = Checkpoint(
                     member, self._pack, self._runtime, self._hasher, self._store

@@ -48,8 +48,9 @@ class Runtime:
     ) -> None:
         self.resources = resources
         self.setup_seconds = 0.0
-        self.after_loading: Callable[[], None] = lambda: None
-        """Called whenever a checkpoint's model has been loaded, and the disk is idle."""
+        self.read_ahead: Callable[[], None] = lambda: None
+        """Starts reading the next checkpoint."""
+        self._has_loaded_a_model = False
         self._setting_up = setting_up
         self._precisions: dict[str, tuple[Any, str, bool]] = {}
         self._kept: dict[str, dict[Hashable, Any]] = {}
@@ -78,6 +79,10 @@ class Runtime:
         if self._resident is not None or self._reusable is not None:
             self._resident = self._reusable = None
             self.free_memory()
+
+    def after_loading(self) -> None:
+        self._has_loaded_a_model = True
+        self.read_ahead()
 
     def offer_for_reuse(self, key: Hashable, weights: list[Any]) -> None:
         """Keep a model's tensors, to be overwritten by the next model that has the same key."""
@@ -166,6 +171,7 @@ class Runtime:
         except Exception as error:
             raise JobError(f"the libraries cannot be set up here: {error!r}") from error
         finally:
-            gc.freeze()
+            if not self._has_loaded_a_model:  # a frozen model might never be freed
+                gc.freeze()
             gc.enable()
             self.setup_seconds += time.monotonic() - started
