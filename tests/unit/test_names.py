@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckpteval.controller.layouts.steps import read_together
+from ckpteval.core.errors import UserError
 from support.inprocess import evaluate, open_session
 from support.project import one_number
 
@@ -80,6 +81,22 @@ CLEAR = [
     ("epoch1step_{}.pt", ["100", "200"], [100, 200]),
     ("modelStep{}.pt", ["100", "200"], [100, 200]),
     ("step_{}.pt", ["20260101"], [20260101]),
+    ("ppo_{}.pt", ["1499996160", "1500004352"], [1499996160, 1500004352]),
+    ("model_v_{}.pt", ["100"], [100]),
+    ("model_v_{}.pt", ["7", "14"], [7, 14]),
+    ("model_v{}.pt", ["1", "2"], [1, 2]),
+    ("part_{}.pt", ["3", "4"], [3, 4]),
+    ("version_{}/model.safetensors", ["100", "200"], [100, 200]),
+    ("vit_mae_{}.pth", ["10", "20"], [10, 20]),
+    ("softmax_iter_{}.pt", ["3"], [3]),
+    ("epoch_{}.pt", ["1_total_steps_70", "2_total_steps_150"], [70, 150]),
+    ("gemma-2b-it-4bit-{}.pt", ["100", "200"], [100, 200]),
+    ("gemma_it_512_{}.pt", ["100", "200"], [100, 200]),
+    ("llama-it-7b-step{}.pt", ["100"], [100]),
+    ("checkpoint-{}-bitfit/model.safetensors", ["100"], [100]),
+    ("model_epoch_{}.pt", ["3_samples_1000", "4_samples_1500"], [1000, 1500]),
+    ("ep{}_iter100.pt", ["1", "2"], [1, 2]),
+    ("best_model_{}.pt", ["12_val_acc=0.91", "13_val_acc=0.92"], [12, 13]),
     ("global_step_{}/actor/huggingface/model.safetensors", ["10", "20"], [10, 20]),
     ("checkpoints/step_{}/policy/weights/hf/model.safetensors", ["10"], [10]),
 ]
@@ -98,6 +115,8 @@ def test_every_file_gets_its_step(project, pattern, numbers, steps):
     [
         (["net_1500_3.pt", "net_3000_4.pt"], [1500, 3000], r"_(\d)\.", [3, 4]),
         (["checkpoint_3_1500.pt", "checkpoint_4_2000.pt"], [1500, 2000], r"_(\d)_", [3, 4]),
+        (["unet_mse_100.pt", "unet_mse_200.pt"], [100, 200], r"_(\d)", [1, 2]),
+        (["unet_mse_100.pt"], [100], r"_(\d)", [1]),
         (["model_1000_256.pt"], [256], r"l_(\d+)", [1000]),
         (["a_20260101.pt", "a_20260102.pt"], [20260101, 20260102], r"(\d\d)\.", [1, 2]),
     ],
@@ -108,6 +127,22 @@ def test_an_unclear_step_is_said_and_the_key_settles_it(project, names, steps, k
     assert sorted(found) == steps
     assert f"{names[0]} as step {steps[0]}" in warnings and "`step` key" in warnings
     assert look(project, step=key) == (dict(zip(stated, names, strict=True)), "")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "numbers"),
+    [("model_acc_{}.pt", [90, 95]), ("net_acc_{}.pt", [9123, 9201]), ("net_fold_{}.pt", [1, 2])],
+)
+def test_a_score_or_a_fold_that_rises_is_no_step(project, pattern, numbers):
+    save(project, *map(pattern.format, numbers))
+    with pytest.raises(UserError, match="no step in its name"):
+        look(project)
+
+
+def test_epochs_among_steps_are_pointed_out(project):
+    """These are fairseq's names."""
+    save(project, "checkpoint_1_500.pt", "checkpoint_1_1000.pt", "checkpoint1.pt")
+    assert "took checkpoint1.pt as step 1, but" in look(project)[1]
 
 
 @settings(max_examples=60)

@@ -22,12 +22,13 @@ _DATE = re.compile(
 # Numbers that are part of a word: a score's name, a precision or a version.
 _IN_A_NAME = re.compile(r"(?<![a-z])(top[-_]?[15]|acc[15]|f1|map50)(?=[-_=@]+\d)")
 _STEP_WORD = re.compile(r"(global)?steps?|iters?|iterations?|it|updates?|ba")
-_OF_THE_SCHEDULE = ("warmup", "max", "total", "accum", "accumulation")
-_NO_STEP = re.compile(
+_OF_THE_SCHEDULE = re.compile(r"(?<![a-z])(warmup|max|total|(grad)?accum(ulation)?)$")
+_BITS = re.compile(r"[-_]?bits?(?![a-z])")
+_LABEL = re.compile(
     r"(val|valid|test|train|eval|dev|best|avg|mean)?"
     r"(acc|accuracy|loss|ppl|perplexity|score|metric|err|error|reward|return|m?ap|auc|auroc|wer"
     r"|cer|bleu|rouge|psnr|ssim|fid|m?iou|dice|r?mse|mae|nll|bpb|prec|recall|val)"
-    r"|seed|fold|rank|gpu|shard|part|[mtp]p|lr|wd|bs|size|v|version|fp|bf|float|int"
+    r"|fold|rank|gpu|shard|part|[mtp]p|lr|wd|bs|size|v|version|fp|bf|float|int"
 )
 # At the start of a name, these say which of several models it is, as in reward_100.pt.
 _OF_A_MODEL = ("reward", "val", "v", "score", "map", "metric")
@@ -43,8 +44,10 @@ class Kind(Enum):
     """It stands on its own, as in net_500.pt."""
     WITHIN = auto()
     """It is part of a word, as in snap3.pt and gpt2.pt, or may be a size, as in gpt_124M.pt."""
+    LABELLED = auto()
+    """The word before it usually names a score or a setting, as in acc_91 and vit_mae_100."""
     OTHER = auto()
-    """A score or a setting."""
+    """A fraction, a seed or a setting with a sign, as in top_k=5."""
 
 
 class Number(NamedTuple):
@@ -54,6 +57,12 @@ class Number(NamedTuple):
     """The word before it."""
     scale: int = 1
     """1000 for 2k. The value does not include it."""
+    stands_alone: bool = True
+    """False for the 2 of v2."""
+
+    @property
+    def follows_step_word(self) -> bool:
+        return bool(_STEP_WORD.fullmatch(self.word))
 
     @property
     def scaled(self) -> int:
@@ -78,10 +87,10 @@ class Name(NamedTuple):
 
 
 @lru_cache(maxsize=1 << 16)
-def split_name(name: str) -> Name:
+def split_name(name: str, *, find_dates: bool = True) -> Name:
     text = _IN_A_NAME.sub("score", _SUFFIX.sub("", words_of(name)))
-    date = _DATE.search(text)
-    text = _DATE.sub("#", text)
+    date = _DATE.search(text) if find_dates else None
+    text = _DATE.sub("#", text) if date else text
     numbers = tuple(_number(found, text) for found in _NUMBER.finditer(text))
     pattern = _NUMBER.sub(lambda found: f"{found['word']}0", text)
     words = re.findall(r"[a-z]+|[0#]", AVERAGED.sub("", ALIAS.sub("", pattern)))
@@ -96,15 +105,18 @@ def _number(found: re.Match[str], text: str) -> Number:
     if word.endswith("epoch"):
         return Number(Kind.EPOCH, value if re.fullmatch(r"\d+\.\d\d?", digits) else whole, word)
     scale = _UNITS.get(unit, 1)
-    if _STEP_WORD.fullmatch(word) and not before.endswith(_OF_THE_SCHEDULE):
-        return Number(Kind.STEP, value if scale > 1 or "e" in digits else whole, word, scale)
+    if _BITS.match(unit or after):
+        return Number(Kind.OTHER, value, word)
+    if _STEP_WORD.fullmatch(word):
+        kind = Kind.LABELLED if _OF_THE_SCHEDULE.search(before) else Kind.STEP
+        return Number(kind, value if scale > 1 or "e" in digits else whole, word, scale)
     is_fraction = scale == 1 and bool(re.search("[.e]", digits))
-    names_model = not before and word in _OF_A_MODEL and bool(joint)
-    is_score = _NO_STEP.fullmatch(word) and not names_model
-    is_setting = "=" in joint or _STEP_WORD.fullmatch(word)
-    if is_fraction or is_score or is_setting or re.match(r"[-_]?bit", unit or after):
+    if is_fraction or "=" in joint or word == "seed":
         return Number(Kind.OTHER, value, word)
     stands_alone = bool(joint) or not word or word.endswith(_OF_ANY_CHECKPOINT)
+    names_model = not before and word in _OF_A_MODEL and bool(joint)
+    if _LABEL.fullmatch(word) and not names_model:
+        return Number(Kind.LABELLED, value, word, scale, stands_alone)
     # In resnet_50_val_loss=0.3, all before the sign may be the score's name.
     is_plain = stands_alone and unit in ("", "k", "steps") and not re.match(r"[a-z]|\w+=", after)
     return Number(Kind.PLAIN if is_plain else Kind.WITHIN, value, word, scale)

@@ -4,8 +4,8 @@ import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -16,6 +16,12 @@ from ckpteval.core.errors import UserError
 
 _OF_BATCHES = ("batch", "b", "s", "global")
 _ROUND = 5  # steps that are all multiples of this much are round numbers
+_VERY_ROUND = 50  # scores are seldom all multiples of this much
+_AS_LONG_AS_A_DATE = 10**7
+# These labels are also put before the number of a save, and MAE is a model as well as a score.
+_OF_SAVES = ("v", "version", "part", "mae")
+# These words for a step have other meanings too, as in gemma_it_512.
+_AMBIGUOUS = ("it", "ba")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,11 +40,42 @@ class Reading:
 
 def read_together(times: Mapping[str, int]) -> dict[str, Reading]:
     """The readings of a run's paths, given when each was saved."""
-    alike: dict[tuple[str, int], list[str]] = defaultdict(list)
-    for path in sorted(times, key=times.__getitem__):
-        name = split_name(os.path.basename(path))
-        alike[name.pattern, len(name.numbers)].append(path)
-    return {path: each for paths in alike.values() for path, each in _Series(paths).read().items()}
+    alike: dict[tuple[str, int], dict[str, Name]] = defaultdict(dict)
+    for path, name in _split(sorted(times, key=times.__getitem__)).items():
+        alike[name.pattern, len(name.numbers)][path] = name
+    series = [_Series(names).read() for names in alike.values()]
+    return {
+        path: each for one in _with_scales_compared(series, times) for path, each in one.items()
+    }
+
+
+def _split(paths: list[str]) -> dict[str, Name]:
+    """After ppo_1499996160.pt, the number in ppo_1500004352.pt only looks like a time."""
+    names = {path: split_name(os.path.basename(path)) for path in paths}
+    long = {
+        name.pattern
+        for name in names.values()
+        if name.date is None and any(n.value >= _AS_LONG_AS_A_DATE for n in name.numbers)
+    }
+    for path in paths if long else ():
+        if (undated := split_name(os.path.basename(path), find_dates=False)).pattern in long:
+            names[path] = undated
+    return names
+
+
+def _with_scales_compared(
+    series: list[dict[str, Reading]], times: Mapping[str, int]
+) -> Iterator[dict[str, Reading]]:
+    """In fairseq, checkpoint2.pt counts epochs and checkpoint_2_1500.pt counts steps."""
+    steps = [{p: each.step for p, each in one.items() if each.step is not None} for one in series]
+    starts = [(min(map(times.__getitem__, each)), min(each.values())) for each in steps if each]
+    for one, own in zip(series, steps, strict=True):
+        end, top = max(map(times.__getitem__, one)), max(own.values(), default=math.inf)
+        if any(start < end and 0 < top * _VERY_ROUND < lowest for start, lowest in starts):
+            doubt = "earlier saves have far higher numbers, so this one may count epochs"
+            yield {path: replace(each, doubt=doubt) for path, each in one.items()}
+        else:
+            yield one
 
 
 @lru_cache(maxsize=1 << 16)
@@ -62,7 +99,8 @@ def numbers_in(path: str) -> tuple[int | None, float | None]:
 
 def last_number(path: str) -> int | None:
     """Even one within a word, which is the step in snap3.pt but not in gpt2.pt."""
-    numbers = [n for n in split_name(os.path.basename(path)).numbers if n.kind != Kind.OTHER]
+    name = split_name(os.path.basename(path))
+    numbers = [n for n in name.numbers if n.kind not in (Kind.LABELLED, Kind.OTHER)]
     return numbers[-1].scaled if numbers and not is_alias(path) else None
 
 
@@ -76,6 +114,8 @@ class _Column(NamedTuple):
     def kind(self) -> Kind:
         """In 500k, 1M the second is a step too. In 91, 91.5 the first is a score too."""
         kinds = {number.kind for number in self.numbers}
+        if kinds == {Kind.LABELLED} and self.numbers[0].follows_step_word and self.varies:
+            return Kind.STEP  # as in total_steps_100, total_steps_200
         return Kind.OTHER if Kind.OTHER in kinds else min(kinds, key=list(Kind).index)
 
     @property
@@ -86,14 +126,26 @@ class _Column(NamedTuple):
     def varies(self) -> bool:
         return len(set(self.values)) > 1
 
+    @property
+    def divisor(self) -> int:
+        """Steps are multiples of the interval between saves, or one short of that."""
+        return max(math.gcd(*self.values), math.gcd(*(value + 1 for value in self.values)))
+
+    @property
+    def is_too_round_for_a_score(self) -> bool:
+        is_round = self.divisor >= _VERY_ROUND if self.varies else self.values[0] % _VERY_ROUND == 0
+        return is_round and max(self.values) >= 100
+
 
 class _Series:
     """Names that differ only in their numbers, in the order of saving."""
 
-    def __init__(self, paths: list[str]) -> None:
-        self._paths = paths
-        self._names: list[Name] = [split_name(os.path.basename(path)) for path in paths]
-        self._epochs = [name.epoch or 0 for name in self._names]
+    def __init__(self, names: dict[str, Name]) -> None:
+        self._paths, self._names = list(names), list(names.values())
+        self._epochs = [
+            name.epoch or next((n.value for n in name.numbers if n.word == "ep"), 0)
+            for name in self._names
+        ]
         self._columns: dict[Kind, list[_Column]] = defaultdict(list)
         for numbers in zip(*(name.numbers for name in self._names), strict=True):
             column = _Column(numbers, follows_epoch=bool(self._columns[Kind.EPOCH]))
@@ -105,9 +157,15 @@ class _Series:
         steps = column.values if column else nothing
         guesses = nothing if column or self._columns[Kind.EPOCH] else self._guesses()
         rows = zip(self._paths, self._names, steps, guesses, strict=True)
+        # Ignite keeps several, as in best_model_12_val_acc=0.91.pt. One alone is an alias.
+        is_series = len(set(guesses)) > 1
         return {
             path: Reading(
-                step, name.epoch, None if is_alias(path) else guess, self._may_be_size, self._doubt
+                step,
+                name.epoch,
+                guess if is_series or not is_alias(path) else None,
+                self._may_be_size,
+                self._doubt,
             )
             for path, name, step, guess in rows
         }
@@ -116,15 +174,20 @@ class _Series:
         plain = self._columns[Kind.PLAIN]
         varying = [column for column in plain if column.varies]
         if named := self._columns[Kind.STEP]:
-            column = next((each for each in named if each.varies), named[0])
+            column = max(named, key=lambda c: (c.varies, c.numbers[0].word not in _AMBIGUOUS))
+            word = column.numbers[0].word
             # In sft_steps1000_5.pt the first number is a setting.
-            if column.varies or not (varying and column.numbers[0].word.endswith("s")):
+            if column.varies or not (varying and (word.endswith("s") or word in _AMBIGUOUS)):
                 # Lightning's is the global step, even where a restart has moved the epochs.
                 return column if "step=" in self._paths[0] or self._rises(column) else None
         if self._columns[Kind.EPOCH]:
             return self._beside_epoch(plain)
         if varying:
             return self._likeliest(varying)
+        if not any(column.numbers[0].follows_generic_word for column in plain):
+            labelled = self._labelled()
+            if labelled and labelled.varies and labelled.numbers[0].stands_alone:
+                return self._despite_its_label(labelled)
         if not plain or any(column.varies for column in self._columns[Kind.WITHIN]):
             return None
         # Nothing has changed yet. In model_500_32k.pt, the 32k is more likely a length.
@@ -132,6 +195,20 @@ class _Series:
         self._may_be_size = not column.numbers[0].follows_generic_word
         if len(plain) > 1:
             self._doubt = "its name has several numbers"
+        return column
+
+    def _labelled(self) -> _Column | None:
+        """The one that may be the step after all, as in model_v_100.pt and unet_mse_1000.pt."""
+        able = [
+            column
+            for column in self._columns[Kind.LABELLED]
+            if column.numbers[0].word in _OF_SAVES or column.is_too_round_for_a_score
+        ]
+        return max(reversed(able), key=lambda column: column.varies, default=None)
+
+    def _despite_its_label(self, column: _Column) -> _Column:
+        if (word := column.numbers[0].word) not in _OF_SAVES:
+            self._doubt = f'the number after "{word}" may be a score or a setting'
         return column
 
     def _beside_epoch(self, plain: list[_Column]) -> _Column | None:
@@ -151,7 +228,7 @@ class _Series:
     def _is_score(self, column: _Column) -> bool:
         """An accuracy rises from epoch to epoch too, but not in proportion."""
         pairs = set(zip(self._epochs, column.values, strict=True))
-        if len(pairs) > len(set(self._epochs)):
+        if len(pairs) > len(set(self._epochs)) or column.is_too_round_for_a_score:
             return False
         for first in (0, 1):  # the number of the first epoch
             rates = [value / (epoch + 1 - first) for epoch, value in pairs if epoch >= first]
@@ -178,6 +255,10 @@ class _Series:
         within = self._columns[Kind.WITHIN]
         column = max(reversed(within), key=lambda each: each.varies, default=None)
         dates = [name.date for name in self._names]
+        labelled = self._labelled()
+        is_only_number = column is None and dates[0] is None
+        if labelled and (is_only_number or (labelled.varies and not (column and column.varies))):
+            return list(self._despite_its_label(labelled).values)
         if dates[0] is not None and not (column and column.varies):
             self._doubt = "the only number that changes in its name is a date"
             return dates
@@ -191,7 +272,6 @@ class _Series:
 
 def _regularity(column: _Column) -> tuple[int, int, int]:
     """Steps are round, or one short of it, and evenly spaced. Scores are neither."""
-    values = sorted(set(column.values))
-    divisor = max(math.gcd(*values), math.gcd(*(value + 1 for value in values)))
+    values, divisor = sorted(set(column.values)), column.divisor
     gaps = {later - earlier for earlier, later in pairwise(values)}
     return divisor if divisor >= _ROUND else 0, -len(gaps), int(min(gaps) in (values[0], values[1]))
