@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.inprocess import evaluate
+from support.inprocess import evaluate, open_session
 from support.models import (
     SENTENCES,
     reference_loss,
@@ -263,3 +263,24 @@ def test_an_adapter_that_brings_a_classifiers_head(project):
         for i, t in enumerate(SENTENCES)
     ]
     assert run(project, {"t": task}) == {1: pytest.approx(sum(losses) / len(losses), rel=1e-5)}
+
+
+def test_a_model_beside_an_adapter_may_be_merged_and_that_is_said(project):
+    save_base()
+    expected = save_adapter(1)
+    folder = "runs/a/checkpoint-1"
+    trained = peft.PeftModel.from_pretrained(tiny_model(attention_bias=True), folder)
+    trained.merge_and_unload().save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    for kind, is_said in ((None, True), ("peft", False), ("hf", False)):
+        assert (run(project, type=kind) == {1: expected}) == (kind == "hf")
+        assert ("already merged" in str(open_session(read_only=True).scan.warnings)) == is_said
+
+
+def test_trained_weights_that_peft_does_not_read_are_named(project):
+    save_base()
+    expected = save_adapter(1)
+    torch.save({"model.norm.weight": torch.ones(32)}, "runs/a/checkpoint-1/non_lora_trainables.bin")
+    assert run(project) == {1: expected}
+    (warning,) = open_session(read_only=True).scan.warnings
+    assert "non_lora_trainables.bin: the weights in this file are not applied" in warning

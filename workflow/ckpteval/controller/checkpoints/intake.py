@@ -20,6 +20,9 @@ from ckpteval.controller.layouts.weight_sets import with_adapter
 from ckpteval.core.errors import some_of
 from ckpteval.core.files import stamp
 
+# LLaVA and LongLoRA keep here what they train besides the adapter.
+_BESIDE_AN_ADAPTER = ("non_lora_trainables.bin", "trainable_params.bin")
+
 
 @dataclass(frozen=True, slots=True)
 class Unfinished:
@@ -102,6 +105,7 @@ class Intake:
         for item, reason in others:
             self._note_unfinished(history, item, reason)
         self._say_what_is_unclear(history, wholes)
+        self._say_what_adapters_leave_open(history)
         self.has_news = following and history.scans == scan
         self.paths_found = {item.candidate.path for item, _ in found}
 
@@ -154,6 +158,28 @@ class Intake:
             self.warnings.append(
                 f"{history.run}: took {some_of(taken, 3)}, but that is unclear, as {doubt}; "
                 "the `step` key says which number to take"
+            )
+
+    def _say_what_adapters_leave_open(self, history: History) -> None:
+        """Both cases are scored as PEFT would, which may not be the model that was trained."""
+        with_model, with_extras = list[str](), list[str]()
+        for step, sources in self.present.items():
+            sighting = history.steps[step]
+            if sighting.contents.model_type != "peft":
+                continue
+            if len(sighting.contents.weights) > 1 and sources[0].model.type is None:
+                with_model.append(sighting.path)
+            extras = (n for n in sighting.files if os.path.basename(n) in _BESIDE_AN_ADAPTER)
+            with_extras += (f"{sighting.folder}/{name}" for name in extras)
+        if with_model:
+            self.warnings.append(
+                f"{some_of(with_model, 3)}: the adapter is applied to the model beside it; set "
+                "model.type to hf if that model is already merged, or to peft if it is the base"
+            )
+        if with_extras:
+            self.warnings.append(
+                f"{some_of(with_extras, 3)}: the weights in this file are not applied, since PEFT "
+                "does not read it; if they were trained, merge the model with the trainer's script"
             )
 
     def _note_unfinished(self, history: History, item: Found, reason: str) -> None:
