@@ -325,3 +325,13 @@ def test_the_blank_line_that_ends_chat_answers_is_mentioned(project, capsys):
         "One",
         "One\n\nTwo",
     ]
+
+
+@pytest.mark.parametrize("family", ["gemma4", "gptoss"])
+def test_sharegpts_bare_functions_reach_a_template_that_needs_tools(project, family):
+    tokenizer = chat_tokenizer(real_template(family))
+    bare, wrapped = (
+        scored(project, tokenizer, {"messages": WITH_A_CALL, "tools": tools})
+        for tools in (json.dumps([TOOLS[0]["function"]]), TOOLS)
+    )
+    assert bare == wrapped and "The sky over a city" in bare[0][0]

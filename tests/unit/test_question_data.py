@@ -193,3 +193,11 @@ def test_valid_utf8_is_always_read_as_utf8(tmp_path_factory, text):
 @pytest.mark.parametrize("text", ["", "q,a\né,質問\n", "“Вопрос”, or not"])
 def test_unicode_needs_no_key(project, encoding, text):
     assert read_text(project.write("d.txt", text.encode(encoding))) == text
+
+
+@pytest.mark.parametrize("sampler", ["first", "random"])
+def test_a_row_with_another_id_is_still_that_row(project, sampler):
+    project.write_rows("d.jsonl", [row | {"id": i} for row in ROWS for i in range(2)])
+    for example in task_of(PAIRS, "d.jsonl", fewshot={"count": 3, "sampler": sampler}).prepare():
+        prompts = [prompt for prompt, _ in example["shots"]]
+        assert len(prompts) == 3 and example["prompt"] not in prompts

@@ -49,6 +49,9 @@ def workflow_root() -> Path:
 def connect(workflow: Any, config: dict[str, Any]) -> "Jobs":
     if not workflow.is_main_process:
         return Jobs(workflow, Store(os.environ[OUTPUT_VARIABLE]), _SITE_KEYS)
+    from ckpteval.controller.terminal.snakemake_log import keep_printable
+
+    keep_printable()
     if given := os.environ.pop(JOBS_VARIABLE, None):
         return GivenJobs(workflow, Store(os.environ[OUTPUT_VARIABLE]), given.split())
     from ckpteval.controller.pipeline import Pipeline

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from ckpteval.cli.app import PASS_ON, ConfigFile, app, load_project
+from ckpteval.core.errors import printable
 
 _CHECKPOINT = "RUN@STEP, RUN@best, RUN@latest or a reference's name."
 
@@ -47,7 +48,8 @@ def export(
     """Write a metric's per-example scores as a matrix of checkpoints by examples."""
     from ckpteval.controller.analysis.export import export
 
-    print(f"Wrote {file}: {export(load_project(config), run, f'{task}/{metric}', file)}.")
+    exported = export(load_project(config), run, f"{task}/{metric}", file)
+    print(printable(f"Wrote {file}: {exported}."))
 
 
 @app.command(context_settings=PASS_ON)
@@ -105,4 +107,4 @@ def plot(
         runs or [],
         Look(log_steps, log_values, by_setting),
     )
-    print(f"Wrote {file}.")
+    print(printable(f"Wrote {file}."))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ckpteval.cli.app import PASS_ON, ConfigFile, app, load_project
-from ckpteval.core.errors import count
+from ckpteval.core.errors import count, printable
 
 if TYPE_CHECKING:
     from ckpteval.controller.project import Project
@@ -65,7 +65,7 @@ def evaluate(
     if target := commands.request(project, checkpoint):
         _serve(project, config, [*context.args, "--", str(target)])
     else:
-        print(f"{checkpoint} has not been saved yet. The request stands until it is.")
+        print(printable(f"{checkpoint} has not been saved yet. The request stands until it is."))
 
 
 @app.command(context_settings=PASS_ON)
@@ -104,7 +104,7 @@ def stop(config: ConfigFile) -> None:
         write_atomically(store.stop_file(), b"")
         print(f"The watcher (process {holder.pid} on {holder.host}) ends after its running jobs.")
     else:
-        print(f"No watcher is running on {store.output}.")
+        print(printable(f"No watcher is running on {store.output}."))
 
 
 @app.command()

@@ -14,7 +14,20 @@ from ckpteval.tasks.generation import Generation
 def notices(scan: Scan, statuses: list[CheckpointStatus]) -> list[str]:
     project = scan.project
     of_data = dict.fromkeys(text for notes in project.notes.values() for text in notes.warnings)
-    return [*of_data, *_blank_lines(project, statuses), *_replaced(project, statuses)]
+    of_results = (*_blank_lines(project, statuses), *_replaced(project, statuses))
+    return [*of_data, *_unread_arguments(scan), *of_results]
+
+
+def _unread_arguments(scan: Scan) -> Iterator[str]:
+    reasons: dict[str, None] = {}
+    for run in scan.runs.values():
+        history = run.history
+        if any(isinstance(each, str) for each in history.arguments.values()):
+            used = (each.inputs.get("run_args", "") for each in history.steps.values())
+            found = (history.arguments.get(key) for key in used)
+            reasons |= dict.fromkeys(each for each in found if isinstance(each, str))
+    if reasons:
+        yield f"{some_of(reasons, 3)}; runs.csv and `ctx.run_args` lack those arguments"
 
 
 def _blank_lines(project: Project, statuses: list[CheckpointStatus]) -> Iterator[str]:

@@ -8,8 +8,9 @@ from pathlib import Path
 from ckpteval.controller.config.file import ConfigSource
 from ckpteval.controller.config.schema import Config
 from ckpteval.controller.correction_log import CorrectionLog
-from ckpteval.core.errors import UserError
+from ckpteval.core.errors import UserError, out_of_memory
 from ckpteval.core.files import Stamp, changed_files, stamp, write_if_changed
+from ckpteval.core.limits import text_of_one_task
 from ckpteval.core.notes import Notes, collected
 from ckpteval.core.records import PlannedTask
 from ckpteval.core.store import Store
@@ -44,21 +45,21 @@ class Project:
         for name, task in config.tasks.items():
             try:
                 stamps |= {str(file): stamp(file) for file in task.files()}
-                with collected() as notes[name]:
+                with collected() as notes[name], text_of_one_task():
                     examples[name] = task.prepare()
                 stamps |= {file: stamp(file) for file in task.files_named_in(examples[name])}
-            except UserError as error:
-                problems.append(f"{source.locate(('tasks', name))}: {error}")
-                continue
-            tasks[name] = PlannedTask(
-                name=name,
-                settings=task.model_dump(mode="json", exclude_defaults=True),
-                key=task.key(examples[name]),
-                outputs_key=task.outputs_key(examples[name]),
-                earlier_key=task.earlier_key(examples[name]),
-            )
+                tasks[name] = PlannedTask(
+                    name=name,
+                    settings=task.model_dump(mode="json", exclude_defaults=True),
+                    key=task.key(examples[name]),
+                    outputs_key=task.outputs_key(examples[name]),
+                    earlier_key=task.earlier_key(examples[name]),
+                )
+            except (UserError, MemoryError) as error:
+                reason = error if isinstance(error, UserError) else out_of_memory()
+                problems.append((name, str(reason)))
         if problems:
-            raise UserError("\n".join(problems))
+            raise UserError("\n".join(f"{source.locate(('tasks', n))}: {p}" for n, p in problems))
         return cls(source, config, store, tasks, examples, stamps, notes)
 
     def changed_files(self) -> list[str]:

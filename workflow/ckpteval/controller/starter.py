@@ -6,8 +6,6 @@ from collections import Counter
 from pathlib import Path
 from string import Template
 
-from rich.text import Text
-
 from ckpteval.controller.checkpoints.hold import Hold
 from ckpteval.controller.checkpoints.runs import Run
 from ckpteval.controller.checkpoints.scan import Scan, scan
@@ -71,7 +69,7 @@ def _describe(runs: list[Run], found: Scan) -> None:
         )
         span = f"{steps[0]} to {steps[-1]}" if len(steps) > 1 else str(steps[0])
         table.add_row(
-            Text(run.name), str(len(steps)), span, ", ".join(layouts), ", ".join(kinds) or "unknown"
+            run.name, str(len(steps)), span, ", ".join(layouts), ", ".join(kinds) or "unknown"
         )
     out.print(table)
     total = count(sum(len(run.steps()) for run in runs), "checkpoint")

@@ -1,6 +1,9 @@
 """The CSV tables. They are a view of the result files, and can always be built again."""
 
+import csv
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from ckpteval import __version__
@@ -28,7 +31,8 @@ METRIC_COLUMNS = (
     *("stderr", "ci_low", "ci_high", "n", "dtype", "checkpoint"),
 )
 STATUS_COLUMNS = ("run", "step", "task", "state", "reason", "checkpoint")
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+FORMULA = re.compile(r"'*(?:[\t\r\n]|[\s\0]*[=+\-@])")
+"""A text that starts so gets an apostrophe before it. One more shows that it had its own."""
 
 Row = tuple[Any, ...]
 
@@ -129,13 +133,17 @@ def _write_if_any(store: Store, name: str, columns: Sequence[str], rows: Iterabl
 
 
 def _write(store: Store, name: str, columns: Sequence[str], rows: Iterable[Row]) -> None:
-    import pandas as pd  # slow to import, and jobs parse the Snakefile too
-
-    table = pd.DataFrame(list(map(_defused, rows)), columns=_defused(columns), dtype=object)
-    text = table.to_csv(index=False, lineterminator="\n")
+    lines: list[str] = []
+    # The writer quotes a cell with "\r" only if that is a part of its line end.
+    writer = csv.writer(SimpleNamespace(write=lines.append), lineterminator="\r\n")
+    writer.writerows(map(_cells, (columns, *rows)))
+    text = "".join(f"{line[:-2]}\n" for line in lines)
     write_if_changed(store.table_file(name), text.encode(errors="backslashreplace"))
 
 
-def _defused(cells: Sequence[Any]) -> list[Any]:
-    """Keep a spreadsheet from running text as a formula."""
-    return [f"'{c}" if isinstance(c, str) and c.startswith(FORMULA_STARTS) else c for c in cells]
+def _cells(values: Sequence[Any]) -> list[Any]:
+    """A spreadsheet must not run a text as a formula. NaN is written as an empty cell."""
+    return [
+        f"'{v}" if isinstance(v, str) and FORMULA.match(v) else v if v == v else None
+        for v in values
+    ]

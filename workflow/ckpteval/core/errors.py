@@ -1,9 +1,13 @@
 """Errors whose message is all that the user needs, so they are shown without a traceback."""
 
 import difflib
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+# Control characters but for tab and newline, overrides of the text's direction, and surrogates.
+_STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class UserError(Exception):
@@ -41,9 +45,21 @@ def missing_extra(what: str, extra: str) -> UserError:
     )
 
 
+def out_of_memory() -> UserError:
+    return UserError(
+        "there is not enough memory for this",
+        "use fewer rows with `limit`, or allow this command more memory (see `ulimit -a`)",
+    )
+
+
+def printable(text: str) -> str:
+    """Whatever could steer a terminal is spelled out, as in \\x1b."""
+    return _STEERING.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
 def report_error(error: Exception) -> None:
     sys.stdout.flush()
-    print(f"error: {error}", file=sys.stderr, flush=True)
+    print(printable(f"error: {error}"), file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -54,6 +70,9 @@ def user_errors() -> Iterator[None]:
     except UserError as error:
         report_error(error)
         sys.exit(1)
+    except MemoryError:
+        report_error(out_of_memory())
+        sys.exit(1)
     except OSError as error:
         report_error(UserError(f"{error.filename or 'a file'}: {error.strerror or error}"))
         sys.exit(1)
@@ -62,7 +81,7 @@ def user_errors() -> Iterator[None]:
 def did_you_mean(name: object, known: Iterable[str]) -> str:
     """Name the nearest known word, or all of them where none is near."""
     choices = sorted(known)
-    nearest = difflib.get_close_matches(str(name).lower(), choices, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(str(name)[:200].lower(), choices, n=1, cutoff=0.5)
     return f'did you mean "{nearest[0]}"?' if nearest else f"choose from: {some_of(choices, 30)}"
 
 

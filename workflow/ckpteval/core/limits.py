@@ -1,39 +1,109 @@
 """Bounds on users' files, far above real use. docs/configuration.md lists them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import yaml
 
+from ckpteval.core.errors import UserError
+
 LARGEST_FILE = 1 << 30
-"""Of data, once unpacked."""
+"""Of the data that a task uses, once unpacked."""
 LARGEST_ROW = 64 << 20
-LARGEST_CONFIG = 1 << 20
+MOST_ROWS = 5_000_000
+MOST_LINES = 20_000_000
 MOST_COLUMNS = 10_000
+MOST_SHOTS = 5_000_000
+"""Few-shot examples, over all the rows of a task."""
 DEEPEST_NESTING = 64
-MOST_YAML_VALUES = 100_000
-"""With every alias written out."""
+LARGEST_CONFIG = 1 << 20
+LARGEST_SETTINGS = 4 << 20
+"""Of the texts in a config or in a trainer's arguments, with every alias written out."""
+MOST_SETTINGS = 100_000
+"""Of the values there."""
 
 
 def mebibytes(size: int) -> str:
     return f"{size >> 20:,} MiB"
 
 
-class ModestLoader(yaml.SafeLoader):
-    """A few lines of aliases can stand for billions of values, so they are counted first."""
+_text_so_far: ContextVar[int] = ContextVar("text_so_far")
 
-    def construct_document(self, node: yaml.Node) -> Any:
-        waiting, count = [(node, 0)], 0
-        while waiting:
-            inner, depth = waiting.pop()
-            children = [] if isinstance(inner, yaml.ScalarNode) else inner.value
-            if isinstance(inner, yaml.MappingNode):
-                children = [each for pair in children for each in pair]
-            count += len(children)
-            if depth > DEEPEST_NESTING:
-                problem = f"it is nested more than {DEEPEST_NESTING} deep, or holds itself"
-                raise yaml.MarkedYAMLError(None, None, problem, inner.start_mark)
-            if count > MOST_YAML_VALUES:
-                problem = f"with its aliases, it has more than {MOST_YAML_VALUES:,} values"
-                raise yaml.MarkedYAMLError(None, None, problem, inner.start_mark)
-            waiting += ((child, depth + 1) for child in children)
-        return super().construct_document(node)
+
+@contextmanager
+def text_of_one_task() -> Iterator[None]:
+    """Templates and few-shot examples can make a great deal of text from a small file."""
+    token = _text_so_far.set(0)
+    try:
+        yield
+    finally:
+        _text_so_far.reset(token)
+
+
+def count_text(characters: int) -> None:
+    if (so_far := _text_so_far.get(None)) is not None:
+        _text_so_far.set(so_far + characters)
+        if so_far + characters > LARGEST_FILE:
+            raise UserError(
+                f"the task's texts come to more than the limit of {mebibytes(LARGEST_FILE)}",
+                "use fewer rows with `limit`, shorter templates or fewer few-shot examples",
+            )
+
+
+class YamlPastLimit(yaml.MarkedYAMLError):
+    """Its `problem` quotes nothing of the file."""
+
+
+class ModestLoader(yaml.SafeLoader):
+    """A few aliases can stand for billions of values, so they are counted as they are parsed."""
+
+    def __init__(self, stream: Any) -> None:
+        super().__init__(stream)
+        self._values = self._characters = self._depth = self._deepest = 0
+        self._anchored: dict[str, tuple[int, int, int]] = {}
+        """The values, characters and levels that each anchor stands for."""
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        if isinstance(event, yaml.AliasEvent):
+            node = super().compose_node(parent, index)
+            # An anchor that is not yet complete holds itself, and so has no end.
+            unending = 0, 0, DEEPEST_NESTING + 1
+            self._count(*self._anchored.get(str(event.anchor), unending), event.start_mark)
+            return node
+        values, characters, deepest = self._values, self._characters, self._deepest
+        self._deepest = self._depth
+        self._count(1, len(getattr(event, "value", "")), 0, event.start_mark)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if event.anchor:
+            self._anchored[event.anchor] = (
+                self._values - values,
+                self._characters - characters,
+                self._deepest - self._depth,
+            )
+        self._deepest = max(deepest, self._deepest)
+        return node
+
+    def _count(self, values: int, characters: int, levels: int, mark: Any) -> None:
+        self._values += values
+        self._characters += characters
+        self._deepest = max(self._deepest, self._depth + levels)
+        if self._deepest > DEEPEST_NESTING:
+            problem = f"it is nested more than {DEEPEST_NESTING} deep, or holds itself"
+        elif excess := excess_of_settings(self._values, self._characters):
+            problem = f"with its aliases written out, {excess}"
+        else:
+            return
+        raise YamlPastLimit(None, None, problem, mark)
+
+
+def excess_of_settings(values: int, characters: int) -> str | None:
+    if values > MOST_SETTINGS:
+        return f"it has more than {MOST_SETTINGS:,} values, which is the limit"
+    if characters > LARGEST_SETTINGS:
+        return f"it holds more than the limit of {mebibytes(LARGEST_SETTINGS)}"
+    return None

@@ -68,7 +68,7 @@ def _listed(value: Any) -> Any:
 def _compiles(value: Any) -> Any:
     try:
         re.compile(str(value))
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"not a regular expression: {error}") from None
     return value
 

@@ -5,6 +5,7 @@ import math
 import re
 from typing import Any, NamedTuple
 
+from ckpteval.core.limits import excess_of_settings
 from ckpteval.formats.inert import Damaged, Inert, opened, read_yaml
 from ckpteval.formats.torch_file import StoredTensor, TorchFile
 
@@ -25,7 +26,9 @@ _SECRET_TEXT = re.compile(
     r"|(?:(?<=token=)|(?<=password=)|(?<=api_key=)|(?<=api-key=)|(?<=secret=))[^&\s]+"
 )
 _MAX_DEPTH = 12
-_MAX_ITEMS = 100_000
+_LONGEST_NAME = 200
+_MOST_BITS = 10_000
+"""Python refuses to print much longer numbers."""
 
 
 class Arguments(NamedTuple):
@@ -59,21 +62,32 @@ class _Simplifier:
     """Makes JSON data. Aliases can make a small file expand without end, so items are counted."""
 
     def __init__(self) -> None:
-        self._items = 0
+        self._items = self._characters = 0
         self.removed = False
 
+    def _count(self, *, values: int = 0, characters: int = 0) -> None:
+        self._items += values
+        self._characters += characters
+        if excess := excess_of_settings(self._items, self._characters):
+            raise Damaged(excess)
+
+    def _spelled(self, value: object) -> str:
+        if isinstance(value, int) and value.bit_length() > _MOST_BITS:
+            raise Damaged(f"it has a number of more than the limit of {_MOST_BITS:,} bits")
+        self._count(characters=len(text := str(value)))
+        return text
+
     def plain(self, value: Any, depth: int) -> Any:
-        self._items += 1
-        if self._items > _MAX_ITEMS:
-            raise Damaged(f"it has more than {_MAX_ITEMS:,} values")
+        self._count(values=1)
         value = value.number() if isinstance(value, StoredTensor) else opened(value)
         if isinstance(value, type) and issubclass(value, Inert):  # such as torch.bfloat16
             return _text(value.name)
         if value is None or depth > _MAX_DEPTH or callable(value):
             return None
         if isinstance(value, dict):
-            named = {_text(str(k)): v for k, v in value.items() if isinstance(k, str | int | float)}
-            hidden = {name for name in named if _SECRET_NAME.fullmatch(name)}
+            keys = (key for key in value if isinstance(key, str | int | float))
+            named = {_text(self._spelled(key)): value[key] for key in keys}
+            hidden = {name for name in named if _is_secret(name)}
             self.removed |= any(named[name] for name in hidden)
             return {k: self.plain(v, depth + 1) for k, v in named.items() if k not in hidden}
         if isinstance(value, set | frozenset):
@@ -85,14 +99,20 @@ class _Simplifier:
         if isinstance(value, bool):
             return value
         if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+            self._spelled(value)
             return int(value) if isinstance(value, int) else float(value)  # never a subclass
-        text, secrets = _SECRET_TEXT.subn("", str(value))
+        text, secrets = _SECRET_TEXT.subn("", self._spelled(value))
         self.removed |= secrets > 0
         return _text(text)
 
 
 def _is_secret_flag(word: Any) -> bool:
-    return isinstance(word, str) and word[:2] == "--" and bool(_SECRET_NAME.fullmatch(word[2:]))
+    return isinstance(word, str) and word[:2] == "--" and _is_secret(word[2:])
+
+
+def _is_secret(name: str) -> bool:
+    """Its end tells. On a long name, the pattern would take minutes."""
+    return bool(_SECRET_NAME.fullmatch(name[-_LONGEST_NAME:]))
 
 
 def _text(text: str) -> str:

@@ -8,7 +8,7 @@ from typing import IO, Any, ClassVar
 
 import yaml
 
-from ckpteval.core.limits import ModestLoader
+from ckpteval.core.limits import LARGEST_SETTINGS, ModestLoader, YamlPastLimit, mebibytes
 
 _NUMPY_SCALARS = {"f8": "d", "f4": "f", "f2": "e", "i8": "q", "i4": "i", "u1": "B", "b1": "?"}
 _MAX_WRAPPERS = 16
@@ -127,8 +127,12 @@ _Loader.add_implicit_resolver(
 
 def read_yaml(path: str) -> Any:
     with open(path, "rb") as file:
+        if len(content := file.read(LARGEST_SETTINGS + 1)) > LARGEST_SETTINGS:
+            raise Damaged(f"it holds more than the limit of {mebibytes(LARGEST_SETTINGS)}")
         try:
-            return yaml.load(file, _Loader)
+            return yaml.load(content, _Loader)
+        except YamlPastLimit as error:
+            raise Damaged(error.problem) from None
         except Exception as error:  # constructors raise more than YAMLError
             # Not the error's own text, which may quote a line that holds a secret.
             mark = getattr(error, "problem_mark", None)

@@ -1,9 +1,6 @@
 """Reading a task's data into rows that know where they came from."""
 
-import io
-import json
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -12,11 +9,16 @@ from typing import Annotated, Any
 from pydantic import Discriminator, Tag
 
 from ckpteval.core.errors import UserError, missing_extra
-from ckpteval.core.limits import DEEPEST_NESTING, LARGEST_ROW
+from ckpteval.core.limits import DEEPEST_NESTING, LARGEST_FILE, LARGEST_ROW, MOST_ROWS, mebibytes
 from ckpteval.core.settings import Settings
-from ckpteval.core.text import read_bytes, read_text
+from ckpteval.core.text import read_text
+from ckpteval.tasks.json_files import read_json, read_json_lines
 from ckpteval.tasks.rows import Row
-from ckpteval.tasks.tables import Expected, read_delimited, read_workbook
+from ckpteval.tasks.tables import Expected, read_delimited, read_workbook, seekable
+
+_KEPT_UNCHECKED = 128 << 20
+_ROW_OVERHEAD = 512
+_LARGEST_BATCH = 128 << 20
 
 Columns = list[str] | None
 
@@ -44,18 +46,54 @@ def read_rows(
     encoding: str | None = None,
 ) -> list[Row]:
     """`names` are the fields that will be used, as `names_in_settings` gives them."""
-    source = (
-        _hub(data)
-        if isinstance(data, HubData)
-        else _file(Path(data).expanduser(), Expected(columns, names, encoding))
-    )
-    rows = list(islice(source, limit))
-    if not rows:
-        raise UserError(f"{data.hub if isinstance(data, HubData) else data} has no rows")
-    return rows
+
+    def used() -> Iterator[Row]:
+        return islice(stream_rows(data, columns, names, encoding), limit)
+
+    # Large data is measured to its end before it is kept, so that a refusal takes little memory.
+    name, rows, count, size = data.hub if isinstance(data, HubData) else data, [], 0, 0
+    for count, row in enumerate(used(), 1):
+        size += _size_of(row)
+        if size > LARGEST_FILE or count > MOST_ROWS:
+            most = mebibytes(LARGEST_FILE) if size > LARGEST_FILE else f"{MOST_ROWS:,} rows"
+            raise UserError(f"{name} holds more than the limit of {most}", "use less with `limit`")
+        if size + count * _ROW_OVERHEAD < _KEPT_UNCHECKED:
+            rows.append(row)
+    if not count:
+        raise UserError(f"{name} has no rows")
+    return rows if len(rows) == count else list(used())
 
 
-def _file(path: Path, expected: Expected) -> Iterable[Row]:
+def stream_rows(
+    data: str | HubData, columns: Columns, names: frozenset[str], encoding: str | None
+) -> Iterator[Row]:
+    """The file is read only as far as its rows are taken."""
+    if isinstance(data, HubData):
+        return _hub(data)
+    return _file(Path(data).expanduser(), Expected(columns, names, encoding))
+
+
+def _size_of(row: Row) -> int:
+    """Its characters, and one for each value. A row that is past a limit is refused."""
+    level: list[Any] = [row.fields]
+    size = 0
+    for _ in range(DEEPEST_NESTING):
+        outer, level = level, []
+        for each in outer:
+            size += len(each)
+            for value in each.values() if isinstance(each, dict) else each:
+                if isinstance(value, str | bytes):
+                    size += len(value)
+                elif isinstance(value, dict | list | tuple):
+                    level.append(value)
+        if size > LARGEST_ROW + len(row.fields):
+            raise UserError(f"{row.place} is over the limit of {mebibytes(LARGEST_ROW)}")
+        if not level:
+            return size
+    raise UserError(f"{row.place} is nested more than {DEEPEST_NESTING} deep")
+
+
+def _file(path: Path, expected: Expected) -> Iterator[Row]:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix not in _READERS:
         raise UserError(
@@ -63,67 +101,6 @@ def _file(path: Path, expected: Expected) -> Iterable[Row]:
             f"it must end in one of {', '.join(_READERS)}, perhaps followed by .gz",
         )
     return _READERS[suffix](path, expected)
-
-
-def _json_row(value: object, place: str, columns: Columns) -> Row:
-    if columns and isinstance(value, list) and len(value) == len(columns):
-        value = dict(zip(columns, value, strict=True))
-    if not isinstance(value, dict):
-        raise UserError(f'{place}: a row must be an object, like {{"text": "..."}}')
-    level: list[Any] = [value]
-    for _ in range(DEEPEST_NESTING):
-        inner = (v for each in level for v in (each.values() if isinstance(each, dict) else each))
-        if not (level := [v for v in inner if isinstance(v, dict | list)]):
-            return Row(value, place)
-    raise UserError(f"{place} is nested more than {DEEPEST_NESTING} deep")
-
-
-def _parse_json(text: str, path: Path, first_line: int, hint: str) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        place = f"{path}, line {first_line + error.lineno - 1}, column {error.colno}"
-        raise UserError(f"{place}: not JSON ({error.msg})", hint) from None
-    except RecursionError:
-        raise UserError(
-            f"{path}, line {first_line} is nested more than {DEEPEST_NESTING} deep"
-        ) from None
-    except ValueError as error:
-        raise UserError(f"{path}, line {first_line}: cannot be read: {error}") from None
-
-
-def _jsonl(path: Path, expected: Expected) -> Iterator[Row]:
-    text = read_text(path, by_lines=True, encoding=expected.encoding)
-    if not expected.columns and re.match(r"\s*\[\s*\{", text):  # one list, under this name
-        yield from _json(path, expected)
-        return
-    # Not splitlines(): it also splits at characters that JSON allows inside a string.
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            value = _parse_json(line, path, number, "each line must hold one whole JSON object")
-            yield _json_row(value, f"{path}, line {number}", expected.columns)
-
-
-def _json(path: Path, expected: Expected) -> Iterator[Row]:
-    text = read_text(path, encoding=expected.encoding)
-    if not text.lstrip().startswith("["):
-        try:
-            wrapper = json.loads(text)
-        except (RecursionError, ValueError):
-            yield from _jsonl(path, expected)  # datasets' to_json writes lines under this name
-            return
-        lists = [v for v in wrapper.values() if _is_rows(v)] if isinstance(wrapper, dict) else []
-        if len(lists) != 1:
-            raise UserError(f"{path}: expected a list of rows, or an object that holds one such")
-        values = lists[0]
-    else:
-        values = _parse_json(text, path, 1, "the file must hold one list of objects")
-    for number, value in enumerate(values, 1):
-        yield _json_row(value, f"{path}, item {number}", expected.columns)
-
-
-def _is_rows(value: object) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
 def _txt(path: Path, expected: Expected) -> Iterator[Row]:
@@ -134,13 +111,36 @@ def _parquet(path: Path, expected: Expected) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
 
+    number = 0
     try:
-        batches = pyarrow.parquet.ParquetFile(io.BytesIO(read_bytes(path))).iter_batches(1024)
-        values = (value for batch in batches for value in batch.to_pylist())
-        for number, value in enumerate(values, 1):
-            yield Row(value, f"{path}, row {number}")
+        with pyarrow.parquet.ParquetFile(
+            seekable(path), buffer_size=1 << 20, pre_buffer=False
+        ) as file:
+            for group in range(file.num_row_groups):
+                size = _batch_size(file.metadata.row_group(group), f"{path}, from row {number + 1}")
+                for batch in file.iter_batches(size, [group], use_threads=False):
+                    for value in batch.to_pylist():
+                        yield Row(value, f"{path}, row {(number := number + 1)}")
+    except MemoryError:
+        raise
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path} is not a whole Parquet file: {error}") from None
+
+
+def _batch_size(group: Any, place: str) -> int:
+    """How many rows to unpack at once. Each row could repeat all that its row group stores."""
+    chunks = list(map(group.column, range(group.num_columns)))
+    stored = sum(chunk.total_uncompressed_size for chunk in chunks)
+    # A list of equal numbers is stored in a few bytes, however long it is.
+    size = stored + 8 * sum(max(0, chunk.num_values - group.num_rows) for chunk in chunks)
+    if size > LARGEST_ROW * max(1, group.num_rows):
+        raise UserError(f"{place}: a row is over the limit of {mebibytes(LARGEST_ROW)}")
+    if size > LARGEST_FILE:
+        raise UserError(
+            f"{place}: a row group holds more than the limit of {mebibytes(LARGEST_FILE)}",
+            "save it with a smaller `row_group_size`",
+        )
+    return int(min(1024, max(1, _LARGEST_BATCH // max(1, size))))
 
 
 def _hub(data: HubData) -> Iterator[Row]:
@@ -159,10 +159,10 @@ def _hub(data: HubData) -> Iterator[Row]:
         yield Row(value, f"{data.hub}, row {number}")
 
 
-_READERS: dict[str, Callable[[Path, Expected], Iterable[Row]]] = {
-    ".jsonl": _jsonl,
-    ".json": _json,
-    ".ndjson": _jsonl,
+_READERS: dict[str, Callable[[Path, Expected], Iterator[Row]]] = {
+    ".jsonl": read_json_lines,
+    ".json": read_json,
+    ".ndjson": read_json_lines,
     ".csv": partial(read_delimited, usual=","),
     ".tsv": partial(read_delimited, usual="\t"),
     ".xlsx": read_workbook,

@@ -1,11 +1,11 @@
 """Whether the model writes the right answer."""
 
-import re
 from collections.abc import Collection
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
+from ckpteval.core.bounded import first_match
 from ckpteval.core.errors import UserError
 from ckpteval.core.settings import Regex, Strings
 from ckpteval.tasks.base import Example, Scores, Subject
@@ -137,6 +137,6 @@ class Generation(PromptedTask):
 
     def _comparable(self, text: str, unmatched: str) -> str:
         if self.extract is not None:
-            match = re.search(self.extract, text)
-            text = next(filter(None, match.groups() or [match[0]]), "") if match else unmatched
+            found = first_match(self.extract, text, "extract")
+            text = unmatched if found is None else found
         return normalize(text, SQUAD if self.normalize is True else self.normalize or ())

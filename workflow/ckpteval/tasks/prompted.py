@@ -2,20 +2,20 @@
 
 import codecs
 import contextlib
-import random
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Self
 
-from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import PositiveInt, field_validator, model_validator
 
 from ckpteval.core import notes
 from ckpteval.core.errors import UserError
-from ckpteval.core.settings import Settings
+from ckpteval.core.limits import count_text
 from ckpteval.tasks.base import Example, Subject, Task
-from ckpteval.tasks.data import Data, read_rows
+from ckpteval.tasks.data import Data, read_rows, stream_rows
+from ckpteval.tasks.fewshot import FewShot
 from ckpteval.tasks.fields import numbers_in_column
 from ckpteval.tasks.requests import Continuation, Likelihood, Message, Prompt, Request
 from ckpteval.tasks.rows import Row, names_in_settings
@@ -26,6 +26,7 @@ _NAME_FIELDS = (
     *("image", "label", "caption"),
 )
 _OWN_EXAMPLE = "a row could be its own few-shot example"
+_SPARE_SHOTS = 200
 
 
 class DataTask(Task):
@@ -60,11 +61,17 @@ class DataTask(Task):
         return self.read(self.data, self.limit)
 
     def read(self, data: Data, limit: int | None) -> list[Row]:
+        return read_rows(data, self.columns, limit, self._names(), self.encoding)
+
+    def stream(self, data: Data) -> Iterator[Row]:
+        return stream_rows(data, self.columns, self._names(), self.encoding)
+
+    def _names(self) -> frozenset[str]:
         own = (getattr(self, name) for name in _NAME_FIELDS if hasattr(self, name))
         settings = (
             each for value in own for each in (value if isinstance(value, list) else [value])
         )
-        return read_rows(data, self.columns, limit, names_in_settings(settings), self.encoding)
+        return names_in_settings(settings)
 
     def uses_chat(self) -> bool:
         return False
@@ -85,49 +92,11 @@ class DataTask(Task):
         numbers = numbers_in_column(rows, field)
         if self.limit and numbers and 0 not in numbers:
             with contextlib.suppress(UserError):  # a bad row beyond the limit is not used
-                numbers |= numbers_in_column(self.read(self.data, None), field)
+                for row in self.stream(self.data):
+                    numbers |= numbers_in_column([row], field)
+                    if 0 in numbers:
+                        break
         return max(numbers) if numbers and 0 not in numbers else None
-
-
-class FewShot(Settings):
-    count: NonNegativeInt
-    data: Data | None = None
-    """Default: the task's own data. A row is never its own example."""
-    sampler: Literal["first", "random"] = "first"
-    seed: int = 1234
-
-    def draw(self, pool: list[Row], rows: list[Row], own_data: bool) -> Iterator[list[int]]:
-        """Each row's shots, as places in the pool. The draws are lm-evaluation-harness's."""
-        generator = random.Random(self.seed)
-        places = range(len(pool))
-        for row in rows:
-            others = (i for i in places if not own_data or pool[i].fields != row.fields)
-            if self.sampler == "first" or len(pool) < self.count + own_data:
-                chosen = list(islice(others, self.count))
-            else:
-                drawn = generator.sample(places, self.count + own_data)
-                chosen = [i for i in drawn if not own_data or pool[i].fields != row.fields]
-                if len(chosen) < self.count:  # the pool holds copies of this row
-                    rest = list(others)
-                    chosen = generator.sample(rest, min(self.count, len(rest)))
-            self._require_enough(len(chosen))
-            yield chosen[: self.count]
-
-    def without_itself(
-        self, example: Example, shots: list[Example], pool: list[Example]
-    ) -> list[Example]:
-        """The shots, with the pool's first unused ones in place of those that are the example."""
-        kept = [each for each in shots if each != example]
-        spare = (each for each in pool if each != example and each not in shots)
-        chosen = [*kept, *islice(spare, self.count - len(kept))]
-        self._require_enough(len(chosen))
-        return chosen
-
-    def _require_enough(self, found: int) -> None:
-        if found < self.count:
-            raise UserError(
-                f"fewshot.count is {self.count}, but there are only {found} rows to use"
-            )
 
 
 class PromptedTask(DataTask):
@@ -172,31 +141,36 @@ class PromptedTask(DataTask):
                 examples, self._shots(self.fewshot, rows, examples), strict=True
             ):
                 example["shots"] = [[shot["prompt"], self.solution(shot)] for shot in shots]
+                count_text(sum(len(text) for shot in example["shots"] for text in shot))
         return examples
 
     def _shots(
         self, fewshot: FewShot, rows: list[Row], examples: list[Example]
     ) -> list[list[Example]]:
         data = fewshot.data or self.data
-        if _is_same(data, self.data):
-            if data != self.data:
-                notes.corrected(_OWN_EXAMPLE)
-            pool = self.read(data, None)
-            solved = self.render(pool)
-            return [
-                [solved[i] for i in places] for places in fewshot.draw(pool, rows, own_data=True)
-            ]
-        pool = self.read(data, fewshot.count if fewshot.sampler == "first" else None)
-        solved = self.render(pool)
-        drawn = [[solved[i] for i in places] for places in fewshot.draw(pool, rows, own_data=False)]
-        # Another file can hold the same rows: a copy, or a set of which the data is a part.
-        leaks = [i for i, example in enumerate(examples) if example in drawn[i]]
-        if leaks:
+        is_own = _is_same(data, self.data)
+        if is_own and data != self.data:
             notes.corrected(_OWN_EXAMPLE)
-            solved = self.render(self.read(data, None))
-        for i in leaks:
-            drawn[i] = fewshot.without_itself(examples[i], drawn[i], solved)
+        places = fewshot.draw(self.stream(data), rows, own_data=is_own)
+        solved = self._solved(data, {i for each in places for i in each}, rows if is_own else [])
+        drawn = [[solved[i] for i in each] for each in places]
+        # A row can be there again: in another file, or with other values in fields that are unused.
+        if leaks := [i for i, example in enumerate(examples) if example in drawn[i]]:
+            notes.corrected(_OWN_EXAMPLE)
+            spare = list(self._solved(data, range(fewshot.count + _SPARE_SHOTS), []).values())
+            for i in leaks:
+                drawn[i] = fewshot.without_itself(examples[i], drawn[i], spare)
         return drawn
+
+    def _solved(self, data: Data, places: Collection[int], beside: list[Row]) -> dict[int, Example]:
+        """The examples at these places. The rows `beside` them help to tell the answers' form."""
+        first = islice(self.stream(data), max(places) + 1)
+        picked = {i: row for i, row in enumerate(first) if i in places}
+        try:
+            return dict(zip(picked, self.render([*picked.values(), *beside]), strict=False))
+        except UserError:  # it may take the whole column to tell
+            whole = self.render(self.read(data, None))
+            return {i: whole[i] for i in picked}
 
     def full_prompt(self, example: Example) -> Prompt:
         shots = example.get("shots", ())

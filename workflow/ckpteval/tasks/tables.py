@@ -5,15 +5,18 @@ import io
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from ckpteval.core import notes
 from ckpteval.core.errors import UserError, some_of
-from ckpteval.core.limits import LARGEST_FILE, LARGEST_ROW, MOST_COLUMNS, mebibytes
-from ckpteval.core.text import read_bytes, read_text
+from ckpteval.core.limits import LARGEST_FILE, LARGEST_ROW, MOST_COLUMNS, MOST_ROWS, mebibytes
+from ckpteval.core.text import is_packed, read_bytes, read_lines
 from ckpteval.tasks.rows import Row, loosely
 
 Line = tuple[str, list[str]]
@@ -21,6 +24,8 @@ Line = tuple[str, list[str]]
 
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
+_HEAD = 1 << 20
+"""The header is looked for in this many characters."""
 
 
 @dataclass(frozen=True)
@@ -44,67 +49,101 @@ class Expected:
         return (known[index], len(first[index]) > 1 and not known[index]), index
 
 
-def read_delimited(path: Path, expected: Expected, usual: str) -> list[Row]:
-    text, first = read_text(path, by_lines=True, encoding=expected.encoding), 1
-    delimiters = usual + _DELIMITERS
-    if stated := re.match(r'"?sep=(.)"?[,;\t]*\n', text, re.IGNORECASE):
-        text, first, delimiters = text[stated.end() :], 2, stated[1]
+def read_delimited(path: Path, expected: Expected, usual: str) -> Iterator[Row]:
+    head, skipped, delimiters = _head(read_lines(path, expected.encoding)), 0, usual + _DELIMITERS
+    if stated := re.match(r'"?sep=(.)"?[,;\t]*\n', "".join(head[:1]), re.IGNORECASE):
+        skipped, delimiters = 1, stated[1]
 
-    def lines(delimiter: str, *, quoted: bool = True, spaced: bool = False) -> Iterator[Line]:
-        return _lines(path, text, first, delimiter, quoted, spaced)
+    def first_lines(delimiter: str, *, quoted: bool = True) -> Iterator[Line]:
+        return _until_error(_lines(path, head, skipped, delimiter, quoted, spaced=False))
 
     def fit(delimiter: str) -> tuple[int, int]:
         return max(
-            expected.header_among(_until_error(lines(delimiter, quoted=q)))[0]
-            for q in (True, False)
+            expected.header_among(first_lines(delimiter, quoted=q))[0] for q in (True, False)
         )
 
     delimiter = max(delimiters, key=fit)
-    index = expected.header_among(_until_error(lines(delimiter)))[1]
-    header = next(islice(_until_error(lines(delimiter)), index, None), ("", []))[1]
+    index = expected.header_among(first_lines(delimiter))[1]
+    header = next(islice(first_lines(delimiter), index, None), ("", []))[1]
     spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
-    if delimiter != "\t":
-        return _rows(list(lines(delimiter, spaced=spaced)), expected)
-    # Some writers of TSV quote cells, and others leave quotation marks in them as they are.
-    try:
-        literal = _rows(list(lines(delimiter, quoted=False, spaced=spaced)), expected)
-    except UserError:
-        return _rows(list(lines(delimiter, spaced=spaced)), expected)
-    try:
-        unquoted = _rows(list(lines(delimiter, spaced=spaced)), expected)
-    except UserError:
-        return literal
-    # Fewer rows would mean that two stray quotation marks swallowed the lines between them.
-    return unquoted if len(unquoted) == len(literal) else literal
+
+    def lines(quoted: bool) -> Iterator[Line]:
+        return _lines(path, read_lines(path, expected.encoding), skipped, delimiter, quoted, spaced)
+
+    return _rows(_tab_separated(lines, expected) if delimiter == "\t" else lines(True), expected)
 
 
-def read_workbook(path: Path, expected: Expected) -> list[Row]:
+def _head(lines: Iterator[str]) -> list[str]:
+    head, size = [], 0
+    for line in lines:
+        head.append(line)
+        if (size := size + len(line)) > _HEAD and len(head) > 2:
+            break
+    return head
+
+
+def _tab_separated(lines: Callable[[bool], Iterator[Line]], expected: Expected) -> Iterator[Line]:
+    """Some writers of TSV quote cells, and others leave quotation marks in them as they are.
+
+    Only the whole file tells which, but the two readings agree until a cell starts with one.
+    """
+
+    def count(quoted: bool) -> int | None:
+        try:
+            with notes.collected():
+                return sum(1 for _ in _rows(lines(quoted), expected))
+        except UserError:
+            return None
+
+    for index, line in enumerate(lines(False)):
+        if any(cell.startswith('"') for cell in line[1]):
+            # Fewer rows would mean that two stray quotation marks swallowed the lines between them.
+            literal = count(False)
+            yield from islice(lines(literal is None or count(True) == literal), index, None)
+            return
+        yield line
+
+
+def seekable(path: Path) -> Path | io.BytesIO:
+    """For the formats that have their index at the end."""
+    return path if path.is_file() and not is_packed(path) else io.BytesIO(read_bytes(path))
+
+
+def read_workbook(path: Path, expected: Expected) -> Iterator[Row]:
     import openpyxl
 
-    content = io.BytesIO(read_bytes(path))
+    content = seekable(path)
     try:
-        if sum(info.file_size for info in zipfile.ZipFile(content).infolist()) > LARGEST_FILE:
-            raise UserError(f"{path} holds more than the limit of {mebibytes(LARGEST_FILE)}")
-        sheets = {}
-        for sheet in openpyxl.load_workbook(content, read_only=True, data_only=True).worksheets:
-            sheet.reset_dimensions()  # some writers state them wrongly
-            rows = enumerate((list(map(_as_shown, row)) for row in sheet.values), 1)
-            place = f'{path}, sheet "{sheet.title}", row'
-            if filled := [
-                (f"{place} {n}", cells) for n, cells in rows if any(map(str.strip, cells))
-            ]:
-                sheets[sheet.title] = filled
-    except UserError:
+        with zipfile.ZipFile(content) as archive:
+            if sum(info.file_size for info in archive.infolist()) > LARGEST_FILE:
+                raise UserError(f"{path} holds more than the limit of {mebibytes(LARGEST_FILE)}")
+        with closing(openpyxl.load_workbook(content, read_only=True, data_only=True)) as book:
+            sheets = {sheet.title: partial(_sheet_lines, path, sheet) for sheet in book.worksheets}
+            fits = {
+                title: expected.header_among(lines())[0]
+                for title, lines in sheets.items()
+                if any(lines())
+            }
+            best = [title for title in fits if fits[title] == max(fits.values())]
+            if len(best) > 1:
+                raise UserError(
+                    f"{path}: the data could be in the sheets {some_of(best)}", "keep one of them"
+                )
+            yield from _rows(sheets[best[0]](), expected, pad=True) if best else ()
+    except (UserError, MemoryError):
         raise
     except Exception as error:  # a damaged workbook can raise anything
         raise UserError(f"{path} is not a whole Excel workbook: {error!r:.200}") from None
-    fits = {title: expected.header_among(lines)[0] for title, lines in sheets.items()}
-    best = [title for title in fits if fits[title] == max(fits.values())]
-    if len(best) > 1:
-        raise UserError(
-            f"{path}: the data could be in the sheets {some_of(best)}", "keep one of them"
-        )
-    return _rows(sheets[best[0]], expected, pad=True) if best else []
+
+
+def _sheet_lines(path: Path, sheet: Any) -> Iterator[Line]:
+    """Those that are not blank."""
+    sheet.reset_dimensions()  # some writers state them wrongly
+    for number, row in enumerate(sheet.values, 1):
+        if number > MOST_ROWS:
+            raise UserError(f"{path} holds more than the limit of {MOST_ROWS:,} rows")
+        if row and any(map(str.strip, cells := list(map(_as_shown, row)))):
+            yield f'{path}, sheet "{sheet.title}", row {number}', cells
 
 
 def _as_shown(value: object) -> str:
@@ -114,18 +153,18 @@ def _as_shown(value: object) -> str:
 
 
 def _lines(
-    path: Path, text: str, line: int, delimiter: str, quoted: bool, spaced: bool
+    path: Path, text: Iterable[str], skipped: int, delimiter: str, quoted: bool, spaced: bool
 ) -> Iterator[Line]:
     """Those that are not blank."""
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_ROW))
     reader = csv.reader(
-        (match[0] for match in re.finditer(r".*\n|.+", text)),
+        islice(text, skipped, None),
         delimiter=delimiter,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         skipinitialspace=spaced,
         strict=True,
     )
-    first = line
+    first = line = skipped + 1
     try:
         for cells in reader:
             if len(cells) > MOST_COLUMNS:
@@ -144,13 +183,14 @@ def _until_error(lines: Iterator[Line]) -> Iterator[Line]:
         return
 
 
-def _rows(lines: list[Line], expected: Expected, *, pad: bool = False) -> list[Row]:
-    start = 0 if expected.columns or not lines else expected.header_among(lines)[1] + 1
-    header = expected.columns or (_header(*lines[start - 1]) if lines else [])
-    rows, names, written = [], list(map(loosely, header)), header
-    for index, (place, cells) in enumerate(lines[start:], start):
+def _rows(lines: Iterator[Line], expected: Expected, *, pad: bool = False) -> Iterator[Row]:
+    first = list(islice(lines, _LINES_ABOVE_HEADER))
+    start = 0 if expected.columns or not first else expected.header_among(first)[1] + 1
+    header = expected.columns or (_header(*first[start - 1]) if first else [])
+    names, written = list(map(loosely, header)), header
+    for index, (place, cells) in enumerate(chain(first[start:], lines), start):
         texts = [cell.strip() for cell in cells[: len(header)]]
-        if len(header) > 1 and list(map(loosely, texts)) == names:
+        if len(texts) == len(names) > 1 and all(map(_spells, texts, names)):
             if index == 0:  # the table has a header, although `columns` names its fields
                 written = texts
             if texts == written:
@@ -164,8 +204,12 @@ def _rows(lines: list[Line], expected: Expected, *, pad: bool = False) -> list[R
                 f"{place} has {len(cells)} cells, for {len(header)} columns: {some_of(header)}",
                 "put quotation marks around any cell that holds the separator",
             )
-        rows.append(Row(dict(zip(header, [*cells, *[""] * len(header)], strict=False)), place))
-    return rows
+        yield Row(dict(zip(header, [*cells, *[""] * len(header)], strict=False)), place)
+
+
+def _spells(text: str, name: str) -> bool:
+    """A long cell is no name, and must not stay in the cache of `loosely`."""
+    return len(text) < 1000 + 2 * len(name) and loosely(text) == name
 
 
 def _header(place: str, cells: list[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """Jinja templates over a row: sandboxed, and strict about what the row lacks."""
 
 import re
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import jinja2
@@ -9,8 +9,9 @@ import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ckpteval.core import notes
-from ckpteval.core.errors import UserError, some_of
-from ckpteval.core.limits import LARGEST_ROW
+from ckpteval.core.bounded import Allowance, PastLimit, capped_memory
+from ckpteval.core.errors import UserError, abridged, some_of
+from ckpteval.core.limits import LARGEST_ROW, count_text, mebibytes
 from ckpteval.tasks.rows import Row
 
 
@@ -22,30 +23,42 @@ def _printable(value: Any) -> Any:
     return value
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**"})
-
-    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        sizes = [abs(v) if isinstance(v, int | float) else len(v) for v in (left, right)]
-        repeats = not all(isinstance(v, int | float) for v in (left, right))
-        if (repeats and sizes[0] * sizes[1] > LARGEST_ROW) or (
-            operator == "**" and sizes[1] > 1000
-        ):
-            raise ValueError(f"the result of {operator} would be too large")
-        return super().call_binop(context, operator, left, right)
-
-
-_ENVIRONMENT = _Sandbox(
+_ENVIRONMENT = ImmutableSandboxedEnvironment(
     undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_printable
 )
 _MISSING_NAME = re.compile(r"'([^']*)'(?: is undefined)?$")
 
 
-@lru_cache(maxsize=256)
-def _compile(template: str) -> tuple[jinja2.Template, set[str]]:
-    """And the names that it uses."""
-    names = jinja2.meta.find_undeclared_variables(_ENVIRONMENT.parse(template))
-    return _ENVIRONMENT.from_string(template), names
+class _Template:
+    def __init__(self, source: str) -> None:
+        self._source, self._allowance = source, Allowance()
+        self._only_prints = not _is_template(source) or bool(names_in_template(source))
+
+    @cached_property
+    def _compiled(self) -> tuple[jinja2.Template, set[str]]:
+        """And the names that it uses. Jinja works out constant expressions as it compiles."""
+        names = jinja2.meta.find_undeclared_variables(_ENVIRONMENT.parse(self._source))
+        return _ENVIRONMENT.from_string(self._source), names
+
+    def render(self, row: Row) -> str:
+        if self._only_prints:  # as most do, and the bound costs more than they
+            return self._render(row)
+        with capped_memory():
+            return self._allowance.run(partial(self._render, row))
+
+    def _render(self, row: Row) -> str:
+        compiled, names = self._compiled
+        used = {name: row.fields[name] for name in names if name in row.fields}
+        pieces, size = [], 0
+        for piece in compiled.generate(row.fields | used | {"row": row.fields}):
+            pieces.append(piece)
+            if (size := size + len(piece)) > LARGEST_ROW:
+                raise PastLimit(f"its text is over the limit of {mebibytes(LARGEST_ROW)}")
+        count_text(size)
+        return "".join(pieces)
+
+
+_template_of = lru_cache(maxsize=256)(_Template)
 
 
 def render(template: str, row: Row, setting: str) -> str:
@@ -64,9 +77,7 @@ def render(template: str, row: Row, setting: str) -> str:
 
 def render_template(template: str, row: Row, setting: str) -> str:
     try:
-        compiled, names = _compile(template)
-        used = {name: row.fields[name] for name in names if name in row.fields}
-        return compiled.render(row.fields | used | {"row": row.fields})
+        return _template_of(template).render(row)
     except jinja2.TemplateSyntaxError as error:
         meant = (
             name for name in re.findall(r"\{\{\s*(.*?)\s*\}\}", template) if name in row.fields
@@ -80,7 +91,8 @@ def render_template(template: str, row: Row, setting: str) -> str:
         undefined = isinstance(error, jinja2.UndefinedError)
         if undefined and (missing := _MISSING_NAME.search(str(error))):
             raise row.lacks(missing[1], setting) from None
-        raise UserError(f"{setting} cannot be rendered for {row.place}: {error}") from None
+        reason = abridged(str(error), 400) or type(error).__name__
+        raise UserError(f"{setting} cannot be rendered for {row.place}: {reason}") from None
 
 
 def names_in_template(template: str) -> set[str]:

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from ckpteval.core.errors import printable
+
 T = TypeVar("T")
 
 
@@ -22,7 +24,7 @@ class Ranks:
 
     def say(self, text: str) -> None:
         if self.is_leader:
-            print(f"[ckpteval] {text}", file=sys.stderr, flush=True)
+            print(f"[ckpteval] {printable(text)}", file=sys.stderr, flush=True)
 
     def shared(self, value: T) -> T:
         """The leader's value. It is cheap where that is empty."""

@@ -1,5 +1,6 @@
 """`ckpteval compare`: two checkpoints, metric by metric and example by example."""
 
+import json
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,7 @@ from ckpteval.controller.project import Project
 from ckpteval.controller.status import CheckpointStatus
 from ckpteval.controller.terminal.console import console, new_table, say
 from ckpteval.controller.values import curves_of
-from ckpteval.core.errors import UserError, did_you_mean, some_of
+from ckpteval.core.errors import UserError, did_you_mean, printable, some_of
 from ckpteval.core.records import Result, indented_json
 from ckpteval.core.store import Store
 
@@ -156,7 +157,7 @@ def _to_json(comparisons: list[Comparison], *, with_flips: bool) -> str:
         if with_flips:
             row["flips"] = each.flips and [flip._asdict() for flip in each.flips]
         rows.append(row)
-    return indented_json(rows)
+    return "".join(c if printable(c) == c else json.dumps(c)[1:-1] for c in indented_json(rows))
 
 
 def _print(
@@ -174,7 +175,7 @@ def _print(
         column.no_wrap = True
     for each in comparisons:
         table.add_row(
-            Text(each.curve.name),
+            each.curve.name,
             *(f"{each.a.value:.4g}", f"{each.b.value:.4g}"),
             Text(f"{each.difference:+.3g}", style=each.verdict().style),
             "{:+.3g} to {:+.3g}".format(*each.interval) if each.interval else "",

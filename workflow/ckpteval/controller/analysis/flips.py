@@ -1,6 +1,5 @@
 """The examples that one checkpoint gets right and another wrong."""
 
-import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,13 +9,12 @@ from rich.text import Text
 
 from ckpteval.controller.analysis.curves import Point
 from ckpteval.controller.project import Project
-from ckpteval.core.errors import abridged
+from ckpteval.core.errors import abridged, printable
 from ckpteval.core.store import Row
 from ckpteval.tasks.multiple_choice import likeliest_per_character
 
 _LONGEST = 600
 _NO_TEXT = ("output", "task", "filter")
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class Flip(NamedTuple):
@@ -83,10 +81,5 @@ def print_flips(out: Console, name: str, flips: list[Flip]) -> None:
     for flip in flips:
         out.print(f"\n{name}, example {flip.example}: {flip.a} at a, {flip.b} at b", style="bold")
         for label, text in flip.text.items():
-            out.print(Text.assemble((f"  {label}: ", "dim"), _printable(text)))
-
-
-def _printable(text: str) -> str:
-    """A model's output must not steer the terminal."""
-    text = abridged(text, _LONGEST)
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text).replace("\n", "\n    ")
+            shown = printable(abridged(text, _LONGEST)).replace("\n", "\n    ")
+            out.print(Text.assemble((f"  {label}: ", "dim"), shown))

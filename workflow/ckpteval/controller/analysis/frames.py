@@ -1,18 +1,19 @@
 """The results as DataFrames, for notebooks. They need the output folder only, not the config."""
 
+import csv
+import io
 import json
 import os
 from pathlib import Path
 
 import pandas as pd
 
-from ckpteval.controller.tables import FORMULA_STARTS
+from ckpteval.controller.tables import FORMULA
 from ckpteval.core.errors import UserError, did_you_mean, some_of
-from ckpteval.core.files import read_if_present, retry_stale
+from ckpteval.core.files import read_if_present, read_whole
 from ckpteval.core.records import Result
 from ckpteval.core.store import Store
 
-_TEXTS = ("run", "task", "metric", "dtype", "checkpoint")
 _DECIMALS = ("epoch", "value", "stderr", "ci_low", "ci_high")
 _KEYS = ("run", "step", "example")
 
@@ -20,13 +21,14 @@ _KEYS = ("run", "step", "example")
 def read_metrics(output: str | os.PathLike[str]) -> pd.DataFrame:
     """metrics.csv, with names as they really are: a run called "007" or "NA" stays text."""
     file = _store(output).table_file("metrics")
-    frame = retry_stale(lambda: pd.read_csv(file, dtype=str, keep_default_na=False, na_values=[""]))
-    frame = frame.astype({"step": "int64", "n": "Int64"} | dict.fromkeys(_DECIMALS, "float64"))
-    defused = tuple(f"'{start}" for start in FORMULA_STARTS)
-    for name in _TEXTS:
-        texts = frame[name]
-        frame[name] = texts.mask(texts.str.startswith(defused, na=False), texts.str[1:])
-    return frame
+    # pandas' own reader ends a text at a NUL.
+    columns, *rows = csv.reader(io.StringIO(read_whole(file).decode(), newline=""))
+    frame = pd.DataFrame([list(map(_restored, row)) for row in rows], columns=columns, dtype=str)
+    return frame.astype({"step": "int64", "n": "Int64"} | dict.fromkeys(_DECIMALS, "float64"))
+
+
+def _restored(cell: str) -> str | float:
+    return cell.removeprefix("'") if FORMULA.match(cell) else cell or float("nan")
 
 
 def read_samples(

@@ -20,6 +20,7 @@ from ckpteval.controller.layouts.mistral import FOLDERS as CONSOLIDATED
 from ckpteval.controller.layouts.naming import WEIGHT_SUFFIXES, is_step_folder, names_only_a_step
 from ckpteval.controller.layouts.steps import last_number, numbers_in, read_alone
 from ckpteval.controller.layouts.weight_sets import ADAPTER_FILES, PRETRAINED, has_pretrained_files
+from ckpteval.core.bounded import step_in
 from ckpteval.core.files import Stamp, names_in, retry_stale
 from ckpteval.core.names import RESULTS_PREFIX
 
@@ -148,7 +149,7 @@ class Search:
         """Whether a file's step is in its folder's name, as in it_100/model.pt."""
         name, stated = os.path.basename(folder), self._source.step
         if stated is not None:
-            return not re.search(stated, file_name) and bool(re.search(stated, name))
+            return step_in(stated, file_name) is None and step_in(stated, name) is not None
         # A folder whose name is a bare number may be a run, called after its seed or its job.
         numbered = (n for n in beside if _layout_of(n, None) and numbers_in(n) != (None, None))
         is_run = name.isdecimal() and (file_name.endswith(("ckpt.pt", ".ckpt")) or any(numbered))

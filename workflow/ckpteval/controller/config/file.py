@@ -3,6 +3,7 @@
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -19,6 +20,7 @@ DEFAULT_CONFIG = Path("configs/config.yaml")
 
 Place = Sequence[str | int]
 
+_MOST_ERRORS = 50
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
@@ -66,8 +68,9 @@ class ConfigSource:
         try:
             return Config.model_validate(data)
         except ValidationError as error:
-            problems = dict(map(self._explain, reversed(error.errors())))
+            problems = dict(map(self._explain, reversed(error.errors()[:_MOST_ERRORS])))
             lines = [f"{place}: {text}" for place, text in reversed(problems.items())]
+            lines += ["and further mistakes"] * (error.error_count() > _MOST_ERRORS)
             raise UserError("\n".join(lines)) from None
 
     def output(self) -> Path:
@@ -81,7 +84,7 @@ class ConfigSource:
         if not self.files:
             return dotted or "the config"
         try:
-            line = _line_of(yaml.compose(read_text(self.files[-1]), _Loader), place)
+            line = _line_of(_composed(read_text(self.files[-1], LARGEST_CONFIG)), place)
         except (UserError, yaml.YAMLError, RecursionError):  # edited since, as under a watcher
             line = None
         where = f"{self.files[-1]}, line {line}" if line else str(self.files[-1])
@@ -102,6 +105,12 @@ class ConfigSource:
         elif text.startswith("it should"):
             text += f", not {error['input']!r:.60}"
         return self.locate(place), text
+
+
+@lru_cache(maxsize=1)
+def _composed(text: str) -> yaml.Node | None:
+    node: yaml.Node | None = yaml.compose(text, _Loader)
+    return node
 
 
 def _read(path: Path) -> dict[str, Any]:

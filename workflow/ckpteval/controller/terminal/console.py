@@ -4,22 +4,39 @@ import io
 import re
 import sys
 import time
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from rich import box
 from rich.console import Console
+from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
+from ckpteval.core.errors import printable
 from ckpteval.core.files import read_if_present, refresh
+
+
+class _Console(Console):
+    """No text that it is given can steer the terminal."""
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        """Here a text is spelled out before its width is measured."""
+        return super().render_str(printable(text), **options)
+
+    def render(self, *arguments: Any, **options: Any) -> Iterable[Segment]:
+        """Here pass the texts that were styled beforehand too."""
+        for each in super().render(*arguments, **options):
+            yield each if each.control else Segment(printable(each.text), each.style)
 
 
 @cache
 def console(*, stderr: bool = False) -> Console:
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text, in a locale that lacks its letters
         sys.stdout.reconfigure(errors="backslashreplace")
-    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    made = _Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
     if not made.is_terminal:
         made.width = 160
     return made
@@ -57,5 +74,5 @@ def errors_in(log: Path) -> list[str]:
 def new_table(*headers: str) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for index, header in enumerate(headers):
-        table.add_column(Text(header), justify="right" if index else "left", overflow="fold")
+        table.add_column(header, justify="right" if index else "left", overflow="fold")
     return table

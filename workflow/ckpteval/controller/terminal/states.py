@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
 from ckpteval.controller.checkpoints.scan import Scan
 from ckpteval.controller.notices import notices
@@ -42,7 +41,7 @@ def runs_table(statuses: list[CheckpointStatus], most: int | None = None) -> Tab
         each = by_run[name]
         counts = tally(each)
         steps = f"{each[0].step}" + (f" to {each[-1].step}" if len(each) > 1 else "")
-        table.add_row(Text(name), str(len(each)), steps, *(str(counts[s] or "") for s in states))
+        table.add_row(name, str(len(each)), steps, *(str(counts[s] or "") for s in states))
     return table
 
 

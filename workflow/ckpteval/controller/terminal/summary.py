@@ -6,7 +6,6 @@ from collections.abc import Iterable
 
 from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
 from ckpteval.controller.analysis.curves import Curve
 from ckpteval.controller.analysis.directions import Direction
@@ -70,7 +69,7 @@ def _results_table(statuses: list[CheckpointStatus]) -> Table:
     columns = [values_of(status) for status in statuses]
     table = new_table("newest results", *(status.label for status in statuses))
     for name in list(dict.fromkeys(name for values in columns for name in values))[:_MOST_ROWS]:
-        table.add_row(Text(name), *(f"{v[name]:.4g}" if name in v else "" for v in columns))
+        table.add_row(name, *(f"{v[name]:.4g}" if name in v else "" for v in columns))
     return table
 
 

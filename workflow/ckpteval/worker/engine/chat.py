@@ -6,6 +6,7 @@ from datetime import datetime
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
+from ckpteval.core.bounded import Allowance
 from ckpteval.core.errors import UserError
 from ckpteval.tasks.requests import Message, Turn, text_of
 from ckpteval.worker.engine.turns import MARK, forced_opening, replies_in, with_text
@@ -48,7 +49,12 @@ class ChatTemplate:
         self, messages: tuple[Message, ...], options: str
     ) -> tuple[str, dict[int, tuple[int, int]]]:
         arguments = json.loads(options)
-        turns, text = self._fitting(messages, arguments, open_reply=False)
+        try:
+            turns, text = self._fitting(messages, arguments, open_reply=False)
+        except UserError:
+            if (wrapped := _with_wrapped_tools(arguments)) == arguments:
+                raise
+            turns, text = self._fitting(messages, arguments := wrapped, open_reply=False)
         return text, replies_in(text, turns, partial(self._render, arguments))
 
     def _fitting(
@@ -102,16 +108,27 @@ class ChatTemplate:
             )
         try:
             template = self._tokenizer.get_chat_template(tools=arguments.get("tools"))
-            text = self._tokenizer.apply_chat_template(
+            apply = partial(
+                self._tokenizer.apply_chat_template,
                 list(turns),
                 chat_template=_FIXED_DATE * ("strftime_now" in template) + template,
                 tokenize=False,
                 add_generation_prompt=open_reply,
                 **arguments,
             )
+            text = Allowance().run(apply)
         except Exception as error:  # a template can raise whatever its expressions do
             raise UserError(f"the chat template refuses the messages: {error}") from None
         return str(text)
+
+
+def _with_wrapped_tools(arguments: Turn) -> Turn:
+    """ShareGPT lists bare functions, and some templates take only OpenAI's form of a tool."""
+    tools = [
+        tool if "function" in tool else {"type": "function", "function": tool}
+        for tool in arguments.get("tools", ())
+    ]
+    return arguments | ({"tools": tools} if tools else {})
 
 
 def _with_string(turn: Turn) -> Turn:
