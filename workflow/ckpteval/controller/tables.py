@@ -91,6 +91,7 @@ def _basis(config: Config, statuses: list[CheckpointStatus], arguments: Argument
         for task, each in status.outcomes.items()
     ]
     settings = config.model_dump(include={"output", "primary", "group_by", "report"})
+    settings["for_best"] = sorted(config.tasks_for_best())
     directions = [task.higher_is_better for task in config.tasks.values()]
     return digest([__version__, page.assets(), settings, directions, arguments, outcomes])
 
