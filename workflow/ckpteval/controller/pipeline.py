@@ -13,7 +13,7 @@ from ckpteval.controller.project import Project, store_of
 from ckpteval.controller.scheduling.machine import Machine, visible_gpus
 from ckpteval.controller.session import Session
 from ckpteval.controller.status import CheckpointStatus, State, outcomes_in, tally
-from ckpteval.controller.terminal.console import errors_in, explain_unfinished, say
+from ckpteval.controller.terminal.console import errors_in, explain_unfinished, say, warn
 from ckpteval.controller.terminal.progress import Progress
 from ckpteval.controller.terminal.states import totals
 from ckpteval.controller.terminal.summary import print_summary
@@ -137,6 +137,7 @@ class Pipeline(Jobs):
         if self._progress:
             self._progress.stop()
         with user_errors():
+            session.require_output()
             unfinished = [pack for pack in self._packs if not self.store.receipt(pack)]
             logs = [self.store.log_file(pack.id) for pack in unfinished]
             if jobs_failed:
@@ -149,6 +150,8 @@ class Pipeline(Jobs):
                 session.look()
             session.publish()
             if not jobs_failed and self._has_chosen_the_best():
+                for text in session.scan.events:
+                    warn(text)
                 session.close()
                 self._run_again()
             print_summary(session.scan, session.statuses, session.hold, session.cpu_warnings())

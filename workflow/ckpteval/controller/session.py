@@ -27,6 +27,10 @@ _KEPT_LOGS = 200
 _QUICK_COPY = 0.5
 
 
+class OutputGone(UserError):
+    """The output folder is no longer the one that was locked, so nothing may be written to it."""
+
+
 class Session:
     """With `read_only`, as in a dry run, it takes no lock and writes nothing."""
 
@@ -75,9 +79,18 @@ class Session:
         )
         self._lock.announce(holder.model_dump_json())
 
+    def require_output(self) -> None:
+        if not (self.read_only or self._lock.is_held()):
+            raise OutputGone(
+                f"{self.store.output}, or its .ckpteval folder, was moved, deleted or replaced "
+                "while it was in use",
+                "start the command again, with `output` naming the folder that has the results",
+            )
+
     def look(self, project: Project | None = None) -> None:
         """Scan the disk again, under a new config if one is given and proves usable."""
         with self._mutex:
+            self.require_output()
             for (name, step), reason in self.hold.failed_copies().items():
                 self.scan.runs[name].history.steps[step].not_held = f"its copy failed: {reason}"
                 warn(f"{name}@{step} could not be copied to the hold: {reason}")
@@ -94,6 +107,7 @@ class Session:
 
     def _secure(self) -> None:
         """Hold what is owed. What was seen is saved first: a held checkpoint is known by that."""
+        self.require_output()
         self.scan.save()
         warnings = update_hold(self.hold, self.scan, self.statuses)
         for text in warnings - self._warnings:
@@ -104,6 +118,7 @@ class Session:
     def publish(self, *, views: bool = True) -> None:
         """Bring the tables, and the eval-results directories, up to date with the last look."""
         with self._mutex:
+            self.require_output()
             for status in self.statuses if views else ():
                 update_view(self.store, status)
             write_tables(self.scan, self.statuses)
@@ -147,6 +162,7 @@ class Session:
 
     def reap(self) -> list[Pack]:
         """Forget the jobs that have ended, and return the others. Look again before planning."""
+        self.require_output()
         active = self.jobs.active()
         ids = {pack.id for pack in active}
         self._pack_of = {(m.run, m.step): pack for pack in active for m in pack.members}
@@ -166,6 +182,7 @@ class Session:
         if pack := self._pack_of.get((run_name, step)):
             self.jobs.await_landing(pack)
         with self._mutex:
+            self.require_output()
             run = self.scan.runs[run_name]
             if step in run.history.steps:
                 run.learn_digest(step, self.store)
@@ -179,7 +196,8 @@ class Session:
     def close(self) -> None:
         if not self.read_only:
             self.hold.await_copies(None)
-            self.reap()
-            self.scan.save()
-            self.tidy()
+            if self._lock.is_held():
+                self.reap()
+                self.scan.save()
+                self.tidy()
             self._lock.release()

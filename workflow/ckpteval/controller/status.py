@@ -11,8 +11,10 @@ from ckpteval.controller.checkpoints.scan import Scan
 from ckpteval.controller.config.schema import Config
 from ckpteval.controller.corrections import corrected_reading, outdated_among
 from ckpteval.core.digest import digest
-from ckpteval.core.errors import count
+from ckpteval.core.errors import count, some_of
 from ckpteval.core.records import Failure, PlannedTask, Result
+
+_MOST_NAMED = 20
 
 
 class State(StrEnum):
@@ -45,6 +47,8 @@ class CheckpointStatus:
     outcomes: dict[str, Outcome]
     outdated: tuple[str, ...] = ()
     """The keys of its stored results that a correction has outdated."""
+    damaged: tuple[str, ...] = ()
+    """The files of its stored results that are damaged or missing."""
 
     @property
     def label(self) -> str:
@@ -67,7 +71,14 @@ class CheckpointStatus:
 
 def assess_all(scan: Scan) -> list[CheckpointStatus]:
     """By run, then by step. A checkpoint that is neither selected nor evaluated has no outcomes."""
-    return [status for run in scan.runs.values() for status in _assess_run(scan, run)]
+    statuses = [status for run in scan.runs.values() for status in _assess_run(scan, run)]
+    if damaged := [path for status in statuses for path in status.damaged]:
+        scan.warnings.append(
+            f"damaged or missing: {some_of(damaged, _MOST_NAMED)}\n  such a result is computed "
+            "again if its checkpoint is selected and can be read; otherwise restore the file "
+            "from a backup, or delete its folder to drop the result"
+        )
+    return statuses
 
 
 def _assess_run(scan: Scan, run: Run) -> Iterable[CheckpointStatus]:
@@ -128,7 +139,12 @@ class _Assessment:
         self._scan, self._run, self._step = scan, run, step
         self._store = scan.project.store
         self._sighting = run.history.steps.get(step)
-        self._results = self._store.results(run.name, step) if self._sighting else []
+        readings = self._store.readings(run.name, step) if self._sighting else []
+        self._results: list[Result] = [each.result for each in readings if each.result]
+        self._damaged = tuple(path for each in readings for path in each.damaged)
+        self._damage = {r.result.key: r.damaged[0] for r in readings if r.result and r.damaged}
+        if run.dtype is None and any("dtype" in each.inputs for each in self._results):
+            run.recover_dtype(self._store)
         self._inputs = run.inputs(step) if self._sighting else {}
         self._corrected = outdated_among(scan, run, self._results)
         self._sound = (
@@ -144,7 +160,13 @@ class _Assessment:
                 outcomes[name] = outcome
         known = self._sighting or self._run.unfinished[self._step]
         return CheckpointStatus(
-            self._run, self._step, known.epoch, known.path, outcomes, tuple(self._corrected)
+            self._run,
+            self._step,
+            known.epoch,
+            known.path,
+            outcomes,
+            tuple(self._corrected),
+            self._damaged,
         )
 
     def _outcome(self, task: PlannedTask) -> Outcome | None:
@@ -155,12 +177,16 @@ class _Assessment:
             old = current or self._outdated(task)
             reason = run.why_superseded(step)
             return Outcome(State.STALE, reason, old) if old else None
+        damaged = self._damage.get(current.key) if current and self._damage else None
+        if damaged and wanted and run.is_readable(step):
+            return self._owed(task, "evaluate", f"{damaged} is damaged or missing")
         if current:
             return Outcome(State.DONE, self._remarks(current), current)
         old = self._outdated(task)
         if old and (why := self._correction(task, old)):
             self._scan.project.correction_log.to_replace[run.name, step][task.name] = why
-        if task.outputs_among(self._sound, self._inputs) and (wanted or old):
+        whole = [each for each in self._sound if each.key not in self._damage]
+        if task.outputs_among(whole, self._inputs) and (wanted or old):
             return self._owed(task, "rescore", "the stored outputs will be scored again")
         if run.is_readable(step) and wanted:
             return self._owed(task, "evaluate", self._why_outdated(task, old) if old else "")
@@ -217,6 +243,8 @@ class _Assessment:
         return f"the {' and '.join(changed).replace('_', ' ')} changed"
 
     def _why_lost(self, task: PlannedTask) -> str:
+        if self._damaged:
+            return f"the checkpoint is gone, and {self._damaged[0]} is damaged or missing"
         failure = self._failures.get(task.key)
         earlier = f"; before that: {failure.reason}" if failure else ""
         unheld = self._sighting and self._sighting.not_held

@@ -13,6 +13,7 @@ from ckpteval.controller.values import values_of
 from ckpteval.core.files import names_in, partial_path, read_if_present, write_if_changed
 from ckpteval.core.names import RESULTS_PREFIX, safe_name
 from ckpteval.core.records import FORMAT, indented_json
+from ckpteval.core.result_files import RESULT
 from ckpteval.core.store import METRICS, PROBLEMS, Store
 
 _warn_once = lru_cache(maxsize=256)(warn)
@@ -29,12 +30,14 @@ def update_view(store: Store, status: CheckpointStatus, *, even_if_empty: bool =
             _warn_once(
                 f"results_in_run: cannot write in {status.run.history.run_dir}: {error.strerror}"
             )
+    links = {safe_name(task): store.result_link(result) for task, result in results.items()}
     if results or even_if_empty:
-        if not write_if_changed(folder / METRICS, _metrics_json(store, status)):
+        has_changed = write_if_changed(folder / METRICS, _metrics_json(store, status))
+        if not has_changed and _has_links(folder, links):
             return
     else:
         (folder / METRICS).unlink(missing_ok=True)
-    _update_links(store, folder, {safe_name(t): store.result_link(r) for t, r in results.items()})
+    _update_links(store, folder, links)
     if not (results or even_if_empty):
         with contextlib.suppress(OSError):
             folder.rmdir()
@@ -109,6 +112,13 @@ def _metrics_json(store: Store, status: CheckpointStatus) -> bytes:
     return f"{indented_json(content)}\n".encode()
 
 
+def _has_links(folder: Path, links: dict[str, str]) -> bool:
+    try:
+        return all(os.readlink(f"{folder}/{name}") == target for name, target in links.items())
+    except OSError:
+        return False
+
+
 def _update_links(store: Store, folder: Path, links: dict[str, str]) -> None:
     for name in names_in(folder):
         if name not in links and store.is_result_link(folder / name):
@@ -117,6 +127,9 @@ def _update_links(store: Store, folder: Path, links: dict[str, str]) -> None:
         partial = partial_path(folder / name)
         try:
             os.symlink(target, partial)
+            # Some ways of copying turn a link into a folder, which would keep an old result.
+            if not (folder / name).is_symlink() and (folder / name / RESULT).is_file():
+                shutil.rmtree(folder / name)
             os.replace(partial, folder / name)
         except OSError:  # no links on this file system; metrics.json names the folder too
             partial.unlink(missing_ok=True)

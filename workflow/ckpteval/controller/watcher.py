@@ -10,7 +10,7 @@ from ckpteval.controller.notices import notices
 from ckpteval.controller.project import Project
 from ckpteval.controller.scheduling.dispatch import Dispatcher
 from ckpteval.controller.scheduling.waves import machine_for
-from ckpteval.controller.session import Session
+from ckpteval.controller.session import OutputGone, Session
 from ckpteval.controller.status import State, tally
 from ckpteval.controller.terminal.console import announce, warn
 from ckpteval.controller.terminal.live import LiveView
@@ -55,7 +55,7 @@ class Watcher:
         return self._finish()
 
     def _cycle(self, view: LiveView) -> None:
-        """No error ends a watcher: a full disk or a bad edit may be put right."""
+        """Only the loss of its output ends a watcher. A full disk or a bad edit may be mended."""
         session, jobs = self._session, self._jobs
         try:
             was_busy = jobs.has_fresh_work()
@@ -77,6 +77,10 @@ class Watcher:
             view.update(session.statuses, len(jobs.active))
             self._publisher.advance(session.project, session.statuses)
             self._problem = ""
+        except OutputGone:
+            for wave in jobs.waves:
+                wave.cancel()
+            raise
         except (UserError, OSError) as error:
             if str(error) != self._problem:
                 warn(f"{error}\n  trying again at every poll")
@@ -96,6 +100,7 @@ class Watcher:
             try:
                 self._session.look(Project.load(self._source, self._store))
             except UserError as error:
+                self._session.require_output()
                 if str(error) != self._config_problem:
                     warn(f"{error}\n  going on with the last good config")
                 self._config_problem = str(error)

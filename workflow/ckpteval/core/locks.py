@@ -51,9 +51,16 @@ class Lock:
                 os.ftruncate(self._descriptor, os.pwrite(self._descriptor, text.encode(), 0))
                 os.close(os.dup(self._descriptor))  # NFS sends writes to the server on a close
 
+    def is_held(self) -> bool:
+        """Whether we have the lock, and its file has not been moved, deleted or replaced since."""
+        with _unless_stale():
+            return self._descriptor is not None and self._is_open_as(self._descriptor)
+        return False
+
     def release(self) -> None:
         if self._descriptor is not None:
-            retry_stale(lambda: self.path.unlink(missing_ok=True))
+            if self.is_held():  # otherwise the file is another holder's
+                retry_stale(lambda: self.path.unlink(missing_ok=True))
             with _unless_stale():
                 os.close(self._descriptor)
             self._descriptor = None
@@ -84,7 +91,7 @@ class Lock:
     def _is_open_as(self, descriptor: int) -> bool:
         try:
             return os.path.samestat(os.fstat(descriptor), os.stat(self.path))
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return False
 
     def __enter__(self) -> Self:

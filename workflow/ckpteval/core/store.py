@@ -2,33 +2,40 @@
 
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
-
-from pydantic import BaseModel, ValidationError
+from typing import Any
 
 from ckpteval.core import files
 from ckpteval.core.digest import digest
-from ckpteval.core.errors import UserError
 from ckpteval.core.locks import Lock
 from ckpteval.core.names import RESULTS_PREFIX, run_folder
-from ckpteval.core.records import FORMAT, Failure, Failures, Pack, Receipt, Result
+from ckpteval.core.record_files import Versioned
+from ckpteval.core.record_files import read_record as read_record
+from ckpteval.core.records import Failure, Failures, Pack, Receipt, Result
+from ckpteval.core.result_files import (
+    RESULT,
+    SAMPLES,
+    TERMS,
+    DamagedFile,
+    StoredResult,
+    contents_of,
+)
+from ckpteval.core.result_reader import Reading, ResultReader
 
 Row = dict[str, Any]
-Model = TypeVar("Model", bound=BaseModel)
 
 METRICS = "metrics.json"
 PROBLEMS = "problems.log"
 
 _RESULTS = ".results"
-_RESULT = "result.json"
-_SAMPLES = "samples.jsonl"
-_TERMS = "terms.json"
 _HISTORY = "history.json"
+_DTYPE = re.compile(rb"b?float(16|32|64)")
+_DIGEST = re.compile(rb"[0-9a-f]{32}")
 
 
 def checkpoint_id(run: str, step: int) -> str:
@@ -42,7 +49,7 @@ class Store:
         self.output = Path(output)
         self.work = self.output / ".ckpteval"
         self.hashes_reported: dict[str, str] = {}
-        self._results_read: dict[str, Result] = {}
+        self.reader = ResultReader(self.output, self.cache_file("checked"))
 
     def run_dir(self, run: str) -> Path:
         return self.output / run_folder(run)
@@ -76,18 +83,22 @@ class Store:
 
     # Results
 
-    def results(self, run: str, step: int) -> list[Result]:
-        """Every result ever stored for this step, oldest first."""
-        return self._results_in(self._results_dir(run, step))
+    def results(self, run: str, step: int, *, damaged_too: bool = False) -> list[Result]:
+        """Every result ever stored for this step, oldest first.
 
-    def _results_in(self, results_dir: str) -> list[Result]:
-        found = []
-        for key in files.names_in(f"{results_dir}/{_RESULTS}"):
-            path = f"{results_dir}/{_RESULTS}/{key}/{_RESULT}"
-            if result := self._results_read.get(path) or read_record(path, Result):
-                self._results_read[path] = result
-                found.append(result)
-        return sorted(found, key=lambda result: result.provenance.finished)
+        `damaged_too` includes those whose metrics can be read although another file is damaged.
+        """
+        readings = self.readings(run, step)
+        return [r.result for r in readings if r.result and (damaged_too or not r.damaged)]
+
+    def readings(self, run: str, step: int) -> list[Reading]:
+        """What is in each of the step's result folders, oldest first."""
+        return self._readings_in(self._results_dir(run, step))
+
+    def _readings_in(self, results_dir: str) -> list[Reading]:
+        folder = f"{results_dir}/{_RESULTS}"
+        found = [self.reader.read(f"{folder}/{key}") for key in files.names_in(folder)]
+        return sorted(found, key=lambda r: r.result.provenance.finished if r.result else "")
 
     def result_link(self, result: Result) -> str:
         """The result's folder, as seen from its eval-results directory."""
@@ -97,16 +108,27 @@ class Store:
         return path.is_symlink() and os.readlink(path).startswith(f"{_RESULTS}/")
 
     def result_file(self, result: Result) -> Path:
-        return self.results_dir(result.run, result.step) / self.result_link(result) / _RESULT
+        return self.results_dir(result.run, result.step) / self.result_link(result) / RESULT
 
     def samples(self, result: Result) -> list[Row]:
-        lines = files.read_whole(self.result_file(result).with_name(_SAMPLES)).splitlines()
-        return [json.loads(line) for line in lines]
+        """Raises FileNotFoundError for a result that never had any."""
+        return [json.loads(line) for line in self._read_beside(result, SAMPLES).splitlines()]
 
     def terms(self, result: Result) -> dict[str, list[list[float]]]:
         """`Metric.terms` of each metric that has them."""
-        content = files.read_if_present(self.result_file(result).with_name(_TERMS))
-        return dict(json.loads(content)) if content else {}
+        try:
+            return dict(json.loads(self._read_beside(result, TERMS)))
+        except FileNotFoundError:
+            return {}
+
+    def _read_beside(self, result: Result, name: str) -> bytes:
+        path = self.result_file(result).with_name(name)
+        if not (isinstance(result, StoredResult) and name in result.other_files()):
+            return files.read_whole(path)
+        content = files.read_if_present(path) or b""
+        if not result.accepts(name, content):
+            raise DamagedFile(path)
+        return content
 
     @contextmanager
     def draft(self, job: str) -> Iterator[Path]:
@@ -120,21 +142,17 @@ class Store:
 
     def commit(self, draft: Path, result: Result, samples: Sequence[Row]) -> Path:
         """Rename a draft into place, so that a result is either whole or absent."""
-        if samples:
-            lines = "".join(json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples)
-            files.write_durably(draft / _SAMPLES, lines.encode(errors="backslashreplace"))
-        if terms := {name: metric.terms for name, metric in result.metrics.items() if metric.terms}:
-            files.write_durably(draft / _TERMS, json.dumps(terms, separators=(",", ":")).encode())
-        files.write_durably(draft / _RESULT, result.model_dump_json(indent=2).encode())
+        for name, content in contents_of(result, samples).items():
+            files.write_durably(draft / name, content)
         target = self.result_file(result)
-        if read_record(target, Result) is None:
-            shutil.rmtree(target.parent, ignore_errors=True)  # a damaged one
+        if self.reader.read_afresh(str(target.parent)).damaged:
+            shutil.rmtree(target.parent, ignore_errors=True)  # if there is one
             target.parent.parent.mkdir(parents=True, exist_ok=True)
             try:
                 os.rename(draft, target.parent)
             except OSError:  # a job on another node may have stored the same result just now
                 files.refresh(target.parent.parent)
-                if read_record(target, Result) is None:
+                if self.reader.read_afresh(str(target.parent)).damaged:
                     raise
         return target
 
@@ -143,31 +161,47 @@ class Store:
     def history_file(self, run: str) -> Path:
         return self.run_dir(run) / _HISTORY
 
-    def stored_runs(self) -> dict[str, list[int]]:
-        """Each run that has a folder here, with its steps that have an eval-results directory."""
+    def spare_history_file(self, run: str) -> Path:
+        """A second copy, since nothing else describes the checkpoints that are gone."""
+        return self.work / "histories" / f"{digest(run)}.json"
+
+    def stored_runs(self, unusable: list[str] | None = None) -> dict[str, list[int]]:
+        """Each run that has a folder here, with its steps that have an eval-results directory.
+
+        The paths that should tell of a run, and cannot be read, are added to `unusable`.
+        """
+        unusable = [] if unusable is None else unusable
+
+        def note(error: OSError) -> None:
+            if not isinstance(error, FileNotFoundError) and "lost+found" not in error.filename:
+                unusable.append(error.filename)
+
         runs = {}
-        for folder, subfolders, names in os.walk(self.output):
+        for folder, subfolders, names in os.walk(self.output, onerror=note):
             suffixes = (name.removeprefix(RESULTS_PREFIX) for name in subfolders if _is_step(name))
             steps = sorted(map(int, suffixes))
             subfolders[:] = [name for name in subfolders if name[0] != "." and not _is_step(name)]
             run = self._run_named_in(folder, steps) if steps or _HISTORY in names else None
             if run is not None and self.run_dir(run) == Path(folder):
                 runs[run] = steps
+            elif run is None and _HISTORY in names:
+                unusable.append(f"{folder}/{_HISTORY}")
         return runs
 
     def _run_named_in(self, folder: str, steps: list[int]) -> str | None:
         for step in steps:
-            for result in self._results_in(f"{folder}/{RESULTS_PREFIX}{step}"):
-                return result.run
-        history = read_record(f"{folder}/{_HISTORY}", _OfRun)
+            for reading in self._readings_in(f"{folder}/{RESULTS_PREFIX}{step}"):
+                if reading.result:
+                    return reading.result.run
+        spare = self.spare_history_file(os.path.relpath(folder, self.output))
+        history = read_record(f"{folder}/{_HISTORY}", _OfRun) or read_record(spare, _OfRun)
         return history.run if history else None
 
     def dtype_file(self, run: str) -> Path:
         return self.run_dir(run) / ".dtype"
 
     def fixed_dtype(self, run: str) -> str | None:
-        content = files.read_if_present(self.dtype_file(run))
-        return content.decode() if content else None
+        return _read_word(self.dtype_file(run), _DTYPE)
 
     def fix_dtype(self, run: str, dtype: str) -> None:
         """Fix the run's precision, unless another job was first."""
@@ -184,8 +218,8 @@ class Store:
         return self.work / "hashes" / weights_stamp
 
     def weights_digest(self, weights_stamp: str) -> str | None:
-        content = files.read_if_present(self.hash_file(weights_stamp))
-        return content.decode() if content else self.hashes_reported.get(weights_stamp)
+        stored = _read_word(self.hash_file(weights_stamp), _DIGEST)
+        return stored or self.hashes_reported.get(weights_stamp)
 
     def forget_hash(self, weights_stamp: str) -> None:
         self.hashes_reported.pop(weights_stamp, None)
@@ -296,11 +330,7 @@ class Store:
             (self.work / "logs" / name).unlink(missing_ok=True)
 
 
-class _Versioned(BaseModel):
-    format: int = FORMAT
-
-
-class _OfRun(_Versioned):
+class _OfRun(Versioned):
     run: str
 
 
@@ -309,27 +339,11 @@ def is_receipt(path: str) -> bool:
     return Path(path).match("receipts/*.evaluated")
 
 
+def _read_word(path: Path, form: re.Pattern[bytes]) -> str | None:
+    """A file that was cut short counts as absent."""
+    content = (files.read_if_present(path) or b"").strip()
+    return content.decode() if form.fullmatch(content) else None
+
+
 def _is_step(name: str) -> bool:
     return name.startswith(RESULTS_PREFIX) and name.removeprefix(RESULTS_PREFIX).isdecimal()
-
-
-def read_record(path: str | Path, kind: type[Model]) -> Model | None:
-    """The record in a file. A damaged one counts as absent, so that it is made again."""
-    content = files.read_if_present(path)
-    if content is None:
-        return None
-    record = _parse(content, kind)
-    version = getattr(record or _parse(content, _Versioned), "format", FORMAT)
-    if version > FORMAT:
-        raise UserError(
-            f"{path} has format {version}, and this ckpteval reads up to format {FORMAT}",
-            "upgrade ckpteval, or choose another `output`",
-        )
-    return record
-
-
-def _parse(content: bytes, kind: type[Model]) -> Model | None:
-    try:
-        return kind.model_validate_json(content)
-    except ValidationError:
-        return None

@@ -68,7 +68,9 @@ def _store(output: str | os.PathLike[str]) -> Store:
 def _current_results(store: Store, run: str, step: int) -> dict[str, Result]:
     """By task. Only metrics.json tells them from outdated ones without the config."""
     view = json.loads(read_if_present(store.metrics_file(run, step)) or b"{}")
-    stored = {store.result_link(result): result for result in store.results(run, step)}
+    stored = {
+        store.result_link(result): result for result in store.results(run, step, damaged_too=True)
+    }
     folders = {task: each["folder"] for task, each in view.get("provenance", {}).items()}
     return {task: stored[folder] for task, folder in folders.items() if folder in stored}
 

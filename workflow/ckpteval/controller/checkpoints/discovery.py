@@ -70,9 +70,16 @@ def why_nothing(source: Source) -> str:
     parts = Path(pattern).parts
     for depth in range(len(parts), 0, -1):
         if matches := paths_matching(base, str(Path(*parts[:depth]))):
-            inside = f", which holds: {some_of(names_in(matches[0]), 10) or 'nothing'}"
+            inside = f", which holds: {_contents(matches[0])}"
             return f"{base / Path(*parts[:depth])} matches {matches[0]}{inside}"
     return what_is_near(base)
+
+
+def _contents(folder: str) -> str:
+    try:
+        return some_of(names_in(folder), 10) or "nothing"
+    except OSError as error:
+        return f"nothing that can be read ({error.strerror})"
 
 
 def _split(path: str) -> tuple[Path, str]:

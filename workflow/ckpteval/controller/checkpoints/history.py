@@ -76,6 +76,8 @@ class Sighting(BaseModel):
     changed_in: int = 0
     not_held: str | None = None
     """Why the hold does not have it, in case it is lost."""
+    held_weights: Literal["unproved", "changed"] | None = None
+    """Set when the held files get new times: unproved until a job has hashed them again."""
 
     @property
     def folder(self) -> str:
@@ -111,9 +113,22 @@ class Sighting(BaseModel):
             self.contents, self.hashed, self.inputs = contents, False, {}
             self.make_current(self.version.model_copy(update={"digest": None, "sketch": ""}))
 
-    def hash_other_files(self, before: "Sighting | None") -> None:
+    def _other_files(self) -> dict[str, Stamp]:
         skipped = {*PART_FILES, *self.contents.weights, MANIFEST}
-        others = {name: each for name, each in self.needed_files.items() if name not in skipped}
+        return {name: each for name, each in self.needed_files.items() if name not in skipped}
+
+    def seems_copied_to(self, folder: str) -> bool:
+        """Whether the files there have its content. Of the weights, only samples are read."""
+        if sketch(f"{folder}/{name}" for name in self.contents.weights) != self.version.sketch:
+            return False
+        others = digest_of_other_files(folder, self._other_files(), self.contents.rest)
+        parts = parts_among(folder, self.needed_files).digests
+        return self.others_digest in (None, others) and all(
+            parts.get(name) == each for name, each in self.own.digests.items() if name != "run_args"
+        )
+
+    def hash_other_files(self, before: "Sighting | None") -> None:
+        others = self._other_files()
         found = digest_of_other_files(self.folder, others, self.contents.rest)
         self.other_files = self.others_digest = found
         if before and (

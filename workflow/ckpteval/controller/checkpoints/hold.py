@@ -14,42 +14,20 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from pydantic import Field
-
-from ckpteval.controller.checkpoints.history import History
+from ckpteval.controller.checkpoints.held_folders import MARKER, Entry, list_link, survey
+from ckpteval.controller.checkpoints.history import History, Sighting
 from ckpteval.controller.checkpoints.mirror import mirror, mirrored_stamps, run_files, set_time
 from ckpteval.controller.layouts.naming import is_step_folder
-from ckpteval.core.files import Stamp, changed_files, partial_path, write_atomically
+from ckpteval.core.errors import UserError
+from ckpteval.core.files import Stamp, changed_files, partial_path, stamp, write_atomically
 from ckpteval.core.names import run_folder, safe_name
-from ckpteval.core.records import Record
-from ckpteval.core.store import Store, read_record
+from ckpteval.core.store import Store
 
-_MARKER = ".held.json"
 _FICLONE = 0x40049409
 _COPY_AGAIN_AFTER = 1800.0
 
 Key = tuple[str, int]
 """A run's name and a step."""
-
-
-class Entry(Record):
-    """Lies in the held folder, so that the two appear in one rename."""
-
-    run: str
-    step: int
-    files: dict[str, Stamp]
-    """The originals' stamps, by their paths within the checkpoint's folder."""
-    copies: dict[str, Stamp] = Field(default={})
-    """The stamps that copies have on the hold's file system. A link has its original's."""
-    beside: list[str] = Field(default=[])
-    """The run's files that lay beside a loose file, which here has a folder to itself."""
-
-    @property
-    def size(self) -> int:
-        return sum(size for size, _ in self.files.values())
-
-    def stamps_in(self, folder: Path) -> dict[str, Stamp]:
-        return {f"{folder}/{name}": each for name, each in (self.files | self.copies).items()}
 
 
 @dataclass(frozen=True)
@@ -75,13 +53,19 @@ class Hold:
         self._copiers = {"backlog": ThreadPoolExecutor(1), "new": ThreadPoolExecutor(4)}
         self._failed: dict[Key, tuple[float, dict[str, Stamp]]] = {}
         self._elsewhere: str | None = None
-        self._renumbered: set[Key] = set()
-        self._leftovers: list[Path] = []
-        for folder, subfolders, names in os.walk(self.root, onerror=_raise_unless_gone):
-            self._leftovers += [Path(folder, n) for n in subfolders if n.startswith(".partial-")]
-            subfolders[:] = [] if _MARKER in names else [n for n in subfolders if n[0] != "."]
-            if _MARKER in names and (entry := read_record(f"{folder}/{_MARKER}", Entry)):
-                self._held[entry.run, entry.step] = _Held(entry, Path(folder))
+        self._revised: set[Key] = set()
+        """Those whose entries `prepare` has yet to write."""
+        if self.root.is_symlink() and not self.root.resolve().parent.exists():
+            raise UserError(
+                f"the hold, {os.readlink(self.root)}, cannot be found",
+                f"mount its disk; or delete the link {self.root} to go on without what it holds",
+            )
+        entries, self._leftovers, self.strays = survey(self.root)
+        for folder, entry in entries.items():
+            if (entry.run, entry.step) in self._held:
+                self.strays.add(folder)
+            else:
+                self._held[entry.run, entry.step] = _Held(entry, folder)
         self._owners = {held.folder: key for key, held in self._held.items()}
 
     def keys(self) -> set[Key]:
@@ -93,6 +77,9 @@ class Hold:
     def folder(self, key: Key) -> Path:
         return self._held[key].folder
 
+    def entry(self, key: Key) -> Entry:
+        return self._held[key].actual
+
     def size(self, key: Key) -> int:
         return self._held[key].entry.size
 
@@ -102,7 +89,7 @@ class Hold:
         if held is None:
             return False
         needed = history.steps[step].needed_files
-        return all(held.entry.files.get(name) == needed[name] for name in needed)
+        return bool(needed) and all(held.entry.files.get(name) == needed[name] for name in needed)
 
     def is_copying(self, key: Key) -> bool:
         copying = self._held[key].copying if key in self._held else None
@@ -112,10 +99,39 @@ class Hold:
         """How many are under way or waiting."""
         return sum(map(self.is_copying, self._held))
 
-    def is_intact(self, key: Key) -> bool:
+    def changed_files(self, key: Key) -> list[str]:
         """A hard link follows its file, should the trainer write to that after all."""
         held = self._held[key]
-        return self.is_copying(key) or not changed_files(held.actual.stamps_in(held.folder))
+        stamps = {} if self.is_copying(key) else held.actual.stamps_in(held.folder)
+        return list(changed_files(stamps))
+
+    def accept_new_times(self, key: Key, sighting: Sighting) -> bool:
+        """Whether the held files seem to have the same content, as after `cp -r` of the output."""
+        folder, entry = self.folder(key), self.entry(key)
+        now = {name: stamp(folder / name) for name in entry.files}
+        copies = {n: each for n, each in now.items() if each and each[0] == entry.files[n][0]}
+        if len(copies) < len(now) or not sighting.seems_copied_to(str(folder)):
+            return False
+        self._revise(key, copies=copies)
+        return True
+
+    def mark_best(self, key: Key) -> None:
+        if not (self.entry(key).was_best or self.is_copying(key)):
+            self._revise(key, was_best=True)
+
+    def _revise(self, key: Key, **changes: object) -> None:
+        self._held[key] = _Held(self.entry(key).model_copy(update=changes), self.folder(key))
+        self._revised.add(key)
+
+    def reclaim(self, history: History) -> None:
+        """Give entries to the run's folders that have lost theirs. Their files are checked next."""
+        for step, sighting in history.steps.items() if self.strays else ():
+            key, folder = (history.run, step), self._folder_for(history, step)
+            within = {each for each in self.strays if each.is_relative_to(folder)}
+            if within and sighting.layout and key not in self._held:
+                self.strays -= within
+                self._held[key], self._owners[folder] = _Held(_entry(history, step), folder), key
+                self._revise(key, was_best=None)
 
     def as_held(self, key: Key, stamps: dict[str, Stamp]) -> dict[str, Stamp]:
         """The stamps that a job will find, given absolute paths and their originals' stamps."""
@@ -134,41 +150,47 @@ class Hold:
         }
         for step, held in taken.items():
             if displaced := self._held.get((run, step)):
-                self._leftovers.append(displaced.folder)
+                self.strays.add(displaced.folder)
             self._held[run, step] = _Held(
                 held.actual.model_copy(update={"step": step}), held.folder
             )
             self._owners[held.folder] = run, step
-            self._renumbered.add((run, step))
+            self._revised.add((run, step))
 
     def prepare(self, elsewhere: str | None) -> None:
         """Clear away interrupted copies. `elsewhere` takes effect once the hold is empty."""
         while self._leftovers:
             shutil.rmtree(self._leftovers.pop(), ignore_errors=True)
-        for held in map(self._held.__getitem__, self._renumbered & self.keys()):
-            write_atomically(held.folder / _MARKER, held.entry.to_json())
-        self._renumbered.clear()
+        self.save()
+        self.strays = {folder for folder in self.strays if folder.exists()}
         self._elsewhere = elsewhere
-        if not self._held:
+        if not (self._held or self.strays):
             if self.root.is_symlink():
                 with contextlib.suppress(OSError):
                     self.root.resolve().rmdir()
                 self.root.unlink()
             shutil.rmtree(self.root, ignore_errors=True)
 
-    def link(self, history: History, step: int) -> None:
+    def save(self) -> None:
+        for key in self._revised & self.keys():
+            if self.folder(key).exists():
+                write_atomically(self.folder(key) / MARKER, self.entry(key).to_json())
+        self._revised.clear()
+        list_link(self.root, is_in_use=bool(self._held or self.strays))
+
+    def link(self, history: History, step: int, tasks: list[str]) -> None:
         """Raises OSError where links are not to be had, as between file systems."""
-        entry, source, folder = self._describe(history, step)
+        entry, source, folder = self._describe(history, step, tasks)
         with _building(folder, entry) as draft:
             for name in entry.files:
                 os.link(os.path.realpath(f"{source}/{name}"), _made_for(draft / name))
             _require_unchanged(changed_files(entry.stamps_in(draft)))
-            (draft / _MARKER).write_bytes(entry.to_json())
+            (draft / MARKER).write_bytes(entry.to_json())
         self._held[history.run, step] = _Held(entry, folder)
 
-    def copy(self, history: History, step: int, *, is_new: bool) -> None:
+    def copy(self, history: History, step: int, tasks: list[str], *, is_new: bool) -> None:
         """In the background. `failed_copies` reports the outcome."""
-        entry, source, folder = self._describe(history, step)
+        entry, source, folder = self._describe(history, step, tasks)
         copying = self._copiers["new" if is_new else "backlog"].submit(
             _copy_checkpoint, source, folder, entry
         )
@@ -229,6 +251,8 @@ class Hold:
         """Remove the small files of those of these runs that have nothing held any more."""
         for run in sorted(runs - {run for run, _ in self._held}, reverse=True):
             folder = self.run_dir(run)
+            if any(each.is_relative_to(folder) for each in self.strays):
+                continue
             with contextlib.suppress(OSError):
                 for entry in folder.iterdir():
                     if entry.is_file():
@@ -241,8 +265,7 @@ class Hold:
         owner = self._owners.get(folder, key)
         return owner != key and owner in self._held and self._held[owner].folder == folder
 
-    def _describe(self, history: History, step: int) -> tuple[Entry, str, Path]:
-        sighting = history.steps[step]
+    def _describe(self, history: History, step: int, tasks: list[str]) -> tuple[Entry, str, Path]:
         if self._elsewhere is not None and not self.root.exists():
             # A folder of its own, since outputs may share one; hidden, so that no search finds it.
             target = (
@@ -250,6 +273,13 @@ class Hold:
             )
             target.mkdir(parents=True)
             _made_for(self.root).symlink_to(target)
+        folder = self._folder_for(history, step)
+        self._owners[folder] = history.run, step
+        entry = _entry(history, step).model_copy(update={"tasks": tasks, "was_best": False})
+        return entry, history.steps[step].folder, folder
+
+    def _folder_for(self, history: History, step: int) -> Path:
+        sighting = history.steps[step]
         in_step_folder = os.path.abspath(sighting.folder) != os.path.abspath(history.run_dir) and (
             is_step_folder(os.path.basename(sighting.folder))
         )
@@ -262,24 +292,17 @@ class Hold:
         parent = self.run_dir(history.run) / place.parent
         while self._is_anothers(folder := parent / safe_name(name), (history.run, step)):
             name = f"{name}-{step}"
-        self._owners[folder] = history.run, step
-        files = sighting.needed_files
-        beside = list(run_files(history.run_dir)) if sighting.folder == history.run_dir else []
-        return (
-            Entry(run=history.run, step=step, files=files, beside=beside),
-            sighting.folder,
-            folder,
-        )
+        return folder
+
+
+def _entry(history: History, step: int) -> Entry:
+    sighting = history.steps[step]
+    beside = list(run_files(history.run_dir)) if sighting.folder == history.run_dir else []
+    return Entry(run=history.run, step=step, files=sighting.needed_files, beside=beside)
 
 
 def size_to_hold(history: History, step: int) -> int:
     return sum(size for size, _ in history.steps[step].needed_files.values())
-
-
-def _raise_unless_gone(error: OSError) -> None:
-    """A hold that cannot be read for the moment must not pass for empty, and be cleared."""
-    if not isinstance(error, FileNotFoundError | NotADirectoryError):
-        raise error
 
 
 def _require_unchanged(changed: Collection[str]) -> None:
@@ -322,7 +345,7 @@ def _copy_checkpoint(source: str, folder: Path, entry: Entry) -> Entry:
             set_time(draft / name, status.st_mtime_ns)
             copies[name] = status.st_size, (draft / name).stat().st_mtime_ns
         entry = entry.model_copy(update={"copies": copies})
-        (draft / _MARKER).write_bytes(entry.to_json())
+        (draft / MARKER).write_bytes(entry.to_json())
     return entry
 
 

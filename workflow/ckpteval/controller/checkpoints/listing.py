@@ -23,6 +23,11 @@ def _list_once(folder: str) -> tuple[dict[str, Stamp], list[str]]:
                 status = retry_stale(partial(os.stat, entry.path))
             except FileNotFoundError:
                 continue
+            except OSError:
+                if not entry.is_symlink():
+                    raise
+                subfolders.append(entry.name)  # whoever goes into it learns why it leads nowhere
+                continue
             if stat.S_ISDIR(status.st_mode):
                 subfolders.append(entry.name)
             elif stat.S_ISREG(status.st_mode) and entry.name.isprintable():

@@ -57,6 +57,12 @@ def mirrored_stamps(folder: Path) -> dict[tuple[str, Stamp], Stamp]:
     return {(os.path.abspath(folder / n), original): copy for n, (original, copy) in pairs if copy}
 
 
+def damaged_copies(folder: Path) -> list[Path]:
+    """Those that are missing, or have another size than they were given."""
+    sizes = {folder / name: copy[0] for name, (_, copy) in _recorded(folder).items() if copy}
+    return [path for path, size in sizes.items() if (stamp(path) or (None,))[0] != size]
+
+
 def set_time(path: Path, nanoseconds: int) -> None:
     """As far as the file system allows: Lustre keeps whole seconds, and some mounts refuse."""
     with contextlib.suppress(OSError):

@@ -6,6 +6,7 @@ from enum import IntEnum
 from itertools import pairwise
 
 from ckpteval.controller.checkpoints.hold import Hold, Key, size_to_hold
+from ckpteval.controller.checkpoints.only_copies import doubts, is_only_copy, warnings_about
 from ckpteval.controller.checkpoints.runs import Run
 from ckpteval.controller.checkpoints.scan import Scan
 from ckpteval.controller.config.schema import Config
@@ -31,13 +32,20 @@ def update_hold(hold: Hold, scan: Scan, statuses: list[CheckpointStatus]) -> set
     hold.prepare(config.hold.dir)
     before, keep, warnings = hold.keys(), set[Key](), set()
     saving = {name for name, run in scan.runs.items() if _is_saving(run)}
-    room, to_take = config.hold.max_gb * 1e9, []
-    for claim, status in _claims(config, statuses, saving):
+    best = best_checkpoints(config, statuses)
+    claims = _claims(best, statuses, saving)
+    doubted = doubts(hold, scan, statuses, before - {status.key for _, status in claims})
+    room, to_take = config.hold.max_gb * 1e9 - sum(map(hold.size, doubted)), []
+    for claim, status in claims:
         run, step = status.run, status.step
+        is_last = step in run.held and is_only_copy(run, step)
+        must_stay = claim == _Claim.IN_USE or (
+            is_last and (claim == _Claim.BEST or _may_still_be_best(hold, status, config))
+        )
         size = hold.size((run.name, step)) if step in run.held else size_to_hold(run.history, step)
         if config.hold.mode == "none" and step not in run.held:
             run.history.steps[step].not_held = "hold.mode is none"
-        elif size > room and claim != _Claim.IN_USE:
+        elif size > room and not must_stay:
             run.history.steps[
                 step
             ].not_held = f"the hold was full (hold.max_gb: {config.hold.max_gb:g})"
@@ -50,17 +58,26 @@ def update_hold(hold: Hold, scan: Scan, statuses: list[CheckpointStatus]) -> set
             room -= size
             keep |= {(run.name, step)} if step in run.held else set()
             to_take += [] if step in run.held else [(claim, status)]
-    for key in before - keep:
+    for key in before - keep - doubted.keys():
         hold.release(key)
     for claim, status in to_take:
         may_copy = config.hold.mode == "copy" or status.run.name in saving or claim == _Claim.BEST
         _take(hold, status, may_link=config.hold.mode == "auto", may_copy=may_copy)
+    for key in best & hold.keys():
+        hold.mark_best(key)
+    hold.save()
     for name in {name for name, _ in hold.keys()} & scan.runs.keys():  # noqa: SIM118
         hold.mirror_run_files(scan.runs[name].history)
     hold.forget_empty_runs({name for name, _ in before})
     for run in scan.runs.values():
-        run.held = {step for step in run.history.steps if hold.has(run.history, step)}
-    return warnings
+        held = {step for step in run.history.steps if hold.has(run.history, step)}
+        run.held = {step for step in held if step in run.held or (run.name, step) not in doubted}
+    return warnings | warnings_about(hold, doubted)
+
+
+def _may_still_be_best(hold: Hold, status: CheckpointStatus, config: Config) -> bool:
+    """Whether it was the best, and has no rank for now because it is being evaluated again."""
+    return bool(hold.entry(status.key).was_best) and not best_first(config, [status])
 
 
 def best_checkpoints(config: Config, statuses: list[CheckpointStatus]) -> set[Key]:
@@ -76,9 +93,9 @@ def best_checkpoints(config: Config, statuses: list[CheckpointStatus]) -> set[Ke
 
 
 def _claims(
-    config: Config, statuses: list[CheckpointStatus], saving: set[str]
+    best: set[Key], statuses: list[CheckpointStatus], saving: set[str]
 ) -> list[tuple[_Claim, CheckpointStatus]]:
-    best, claims = best_checkpoints(config, statuses), []
+    claims = []
     for status in statuses:
         run, step = status.run, status.step
         owed = {o.state for o in status.outcomes.values() if o.work == "evaluate"}
@@ -88,7 +105,7 @@ def _claims(
             claims.append((_Claim.IN_USE, status))
         elif (run.name, step) in best or step in run.best_so_far:
             claims.append((_Claim.BEST, status))
-        elif owed and step not in run.present:
+        elif status.has_work and step not in run.present and (owed or step in run.held):
             claims.append((_Claim.ONLY_COPY, status))
         elif owed:
             claims.append((_Claim.MAY_BE_ROTATED if run.name in saving else _Claim.OWED, status))
@@ -105,14 +122,15 @@ def _take(hold: Hold, status: CheckpointStatus, *, may_link: bool, may_copy: boo
     if hold.copy_has_just_failed(history, step):
         return
     sighting.not_held = None
+    tasks = [name for name, outcome in status.outcomes.items() if outcome.work]
     if may_link and sighting.contents.may_link:
         try:
-            hold.link(history, step)
+            hold.link(history, step, tasks)
             return
         except OSError as error:
             sighting.not_held = f"it could not be linked ({error.strerror or error})"
     if may_copy:
-        hold.copy(history, step, is_new=status.run.has_news)
+        hold.copy(history, step, tasks, is_new=status.run.has_news)
     else:
         sighting.not_held = "its run seemed to have ended, so it was not copied (see hold.mode)"
 

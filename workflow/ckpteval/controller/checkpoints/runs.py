@@ -41,6 +41,7 @@ class Run(Intake):
     """Those that such a task will get unless a result that is still to come is better."""
     recipes: dict[int, Recipe] = field(default_factory=dict)
     newly_hashed: list[int] = field(default_factory=list)
+    dtype_was_lost: bool = False
 
     @property
     def name(self) -> str:
@@ -92,11 +93,12 @@ class Run(Intake):
         """
         found, self.misread = reread(self.history, found, self.sources)
         steps, on_disk = self.history.steps, {item.candidate.path for item, _ in found}
+        hold.reclaim(self.history)
         moves, before = dict[int, int](), dict(steps)
         for old, (_, new) in self.misread.items():
             is_free = new not in moves.values() and (new not in steps or new in self.misread)
             has_weights = before[old].path in on_disk or hold.has(self.history, old)
-            if new is not None and is_free and (has_weights or not store.results(self.name, old)):
+            if new is not None and is_free and (has_weights or not store.readings(self.name, old)):
                 moves[old] = new
         for old, new in moves.items():
             steps[new] = before[old].model_copy(deep=True)
@@ -106,7 +108,7 @@ class Run(Intake):
 
     def settle_accounts(self, config: Config, store: Store, hold: Hold) -> None:
         """Work out what is gone, what each checkpoint would be evaluated with, and what for."""
-        for step in [step for step in self.misread if not store.results(self.name, step)]:
+        for step in [step for step in self.misread if not store.readings(self.name, step)]:
             del self.history.steps[step], self.misread[step]
         for step, sighting in self.history.steps.items():
             if self.sources and step not in self.present:
@@ -120,9 +122,7 @@ class Run(Intake):
                     self.gone.add(step)
                     if step not in self.misread:
                         self.unfinished.pop(step, None)
-                if is_held and not hold.is_intact((self.name, step)):
-                    is_held, sighting.not_held = False, "its held files were changed"
-            if is_held:
+            if is_held and self._is_held_whole(step, hold):
                 self.held.add(step)
                 if sighting.left_out is None and sighting.layout == "distributed":
                     self.history.read_meta(step, hold.folder((self.name, step)))
@@ -138,8 +138,26 @@ class Run(Intake):
         self.read_dtype(store)
         self._select(config)
 
+    def _is_held_whole(self, step: int, hold: Hold) -> bool:
+        sighting, key = self.history.steps[step], (self.name, step)
+        if sighting.held_weights != "changed" and not hold.changed_files(key):
+            return True
+        if step in self.present:  # it will be held afresh
+            sighting.held_weights = None
+            return False
+        if sighting.held_weights != "changed" and hold.accept_new_times(key, sighting):
+            sighting.held_weights = "unproved" if sighting.hashed else None
+            return True
+        sighting.not_held = "its held files were changed"
+        return False
+
     def learn_digest(self, step: int, store: Store) -> None:
         sighting = self.history.steps[step]
+        if sighting.held_weights == "unproved" and (
+            found := store.weights_digest(self.history.weights_stamp(step))
+        ):
+            sighting.held_weights = None if found == sighting.version.digest else "changed"
+            self.newly_hashed.append(step)
         if not sighting.hashed and (
             known := store.weights_digest(self.history.weights_stamp(step))
         ):
@@ -159,6 +177,17 @@ class Run(Intake):
 
     def read_dtype(self, store: Store) -> None:
         self.dtype = self.history.dtype or store.fixed_dtype(self.name)
+
+    def recover_dtype(self, store: Store) -> None:
+        """The run's first result fixed its precision, so it tells what a lost file held."""
+        results = (
+            result
+            for step in self.history.steps
+            for result in store.results(self.name, step, damaged_too=True)
+            if "dtype" in result.inputs
+        )
+        if first := min(results, key=lambda result: result.provenance.finished, default=None):
+            self.dtype, self.dtype_was_lost = first.inputs["dtype"], True
 
     def inputs(self, step: int) -> dict[str, str]:
         """What a result for this step must have read to be current."""

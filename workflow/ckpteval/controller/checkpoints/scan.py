@@ -1,12 +1,12 @@
 """Looking at the file system: every run that the config names or that has results."""
 
+import contextlib
+import json
 import os
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-
-from pydantic import BaseModel
 
 from ckpteval.controller.checkpoints.discovery import Found, discover, why_nothing
 from ckpteval.controller.checkpoints.history import History, Sighting
@@ -17,17 +17,12 @@ from ckpteval.controller.config.sources import Reference, Source
 from ckpteval.controller.layouts.naming import is_step_folder
 from ckpteval.controller.project import Project
 from ckpteval.controller.scheduling.requests import standing_requests
+from ckpteval.controller.task_names import TaskNames
 from ckpteval.core.errors import UserError, some_of
-from ckpteval.core.files import write_if_changed
+from ckpteval.core.files import read_if_present, write_if_changed
 from ckpteval.core.store import Store, read_record
 
 _MOST_NAMED = 8
-
-
-class TaskNames(BaseModel):
-    """Every key that each task name has stood for, to tell an outdated result from none."""
-
-    keys: dict[str, list[str]] = {}
 
 
 @dataclass
@@ -40,6 +35,8 @@ class Scan:
     missed: dict[str, str] = field(default_factory=dict)
     """Those skipped that look like checkpoints. The warnings name them."""
     warnings: list[str] = field(default_factory=list)
+    events: list[str] = field(default_factory=list)
+    """The warnings that only one look can find. Later scans of the same command repeat them."""
 
     def require_checkpoints(self) -> None:
         if not any(run.steps() for run in self.runs.values()):
@@ -49,10 +46,14 @@ class Scan:
         """Only the holder of the controller's lock may call this."""
         store = self.project.store
         write_if_changed(store.task_names_file(), self.task_names.model_dump_json().encode())
+        store.reader.save()
         for run in self.runs.values():
+            if run.dtype_was_lost and run.dtype:
+                store.fix_dtype(run.name, run.dtype)
             if run.history.steps:
                 content = run.history.model_dump_json().encode()
                 write_if_changed(store.history_file(run.name), content, durable=True)
+                write_if_changed(store.spare_history_file(run.name), content)
             for step in run.newly_hashed:
                 store.forget_hash(run.history.weights_stamp(step))
             run.newly_hashed.clear()
@@ -61,9 +62,18 @@ class Scan:
 def scan(project: Project, hold: Hold, previous: Scan | None = None) -> Scan:
     """Writes nothing. The histories of a `previous` scan are taken over in place of the files'."""
     store = project.store
-    result = Scan(project, _task_names(project), standing_requests(store))
+    warnings, unusable = list[str](), list[str]()
+    events = list(previous.events) if previous else _lost_corrections(store)
+    names, requests = TaskNames.of(project), standing_requests(store, warnings)
+    result = Scan(project, names, requests, warnings=warnings, events=events)
     found = _discover_all(project, result)
-    stored, runs_of = store.stored_runs(), defaultdict[tuple[int, str], set[str]](set)
+    stored, runs_of = store.stored_runs(unusable), defaultdict[tuple[int, str], set[str]](set)
+    warnings += [f"{path} cannot be read, so a run may be missing" for path in unusable]
+    if left := names.take_up(project, stored):
+        events.append(
+            f"the config no longer has {some_of(left, 50)}, which left the tables; the results "
+            f"are kept under {store.output}, and come back with the task"
+        )
     for name, each in found.items():
         for item, sources in each.values():
             for source in sources:
@@ -72,7 +82,7 @@ def scan(project: Project, hold: Hold, previous: Scan | None = None) -> Scan:
         found.keys() | stored.keys() | (previous.runs.keys() if previous else set())
     ):
         earlier = previous.runs.get(name) if previous else None
-        history = earlier.history if earlier else _history(store, name, stored.get(name, []))
+        history = earlier.history if earlier else _history(store, name, stored.get(name), events)
         entries = list(found.get(name, {}).values())
         if entries:
             history.run_dir = entries[0][0].run_dir
@@ -102,6 +112,7 @@ def scan(project: Project, hold: Hold, previous: Scan | None = None) -> Scan:
             result.warnings.append(f"`select` goes by epoch, and {name} has none at step {steps}")
     _describe_empty_sources(result)
     _name_the_missed(result)
+    result.warnings += events
     return result
 
 
@@ -180,25 +191,32 @@ def _names_run(source: Source, history: History, entries: list[tuple[Found, list
     return source.path in history.sources and prefixed
 
 
-def _history(store: Store, run: str, stored_steps: list[int]) -> History:
-    history = read_record(store.history_file(run), History) or History(run=run)
-    for step in stored_steps:
-        if step not in history.steps and (results := store.results(run, step)):
+def _history(store: Store, run: str, stored_steps: list[int] | None, events: list[str]) -> History:
+    """`stored_steps` is None for a run that is new, or whose folder was deleted to drop it."""
+    history = read_record(store.history_file(run), History)
+    if history is None and stored_steps is not None:
+        history = read_record(store.spare_history_file(run), History)
+        outcome = (
+            "its second copy is used"
+            if history
+            else "it is rebuilt from the results, which tell neither the arguments of deleted "
+            "checkpoints nor whether the run started over"
+        )
+        events.append(f"{store.history_file(run)} was damaged or missing, so {outcome}")
+    history = history or History(run=run)
+    for step in stored_steps or ():
+        if step not in history.steps and (results := store.results(run, step, damaged_too=True)):
             sighting = history.steps[step] = Sighting.from_results(results)
             history.run_dir = history.run_dir or str(Path(sighting.path).parent)
-            if store.fixed_dtype(run) is None and history.dtype is None:
-                history.dtype = next(
-                    (r.inputs["dtype"] for r in results if "dtype" in r.inputs), None
-                )
     return history
 
 
-def _task_names(project: Project) -> TaskNames:
-    names = read_record(project.store.task_names_file(), TaskNames) or TaskNames()
-    for name, task in project.tasks.items():
-        if task.key not in names.keys.setdefault(name, []):
-            names.keys[name].append(task.key)
-    return names
+def _lost_corrections(store: Store) -> list[str]:
+    content = read_if_present(store.corrections_file())
+    with contextlib.suppress(ValueError):
+        json.loads(b"{}" if content is None else content)
+        return []
+    return [f"{store.corrections_file()} was damaged, so earlier results are checked again"]
 
 
 def _describe_empty_sources(result: Scan) -> None:

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from ckpteval.controller.checkpoints.listing import list_folder
@@ -37,9 +37,14 @@ _MOST_LEVELS = 3  # between a step's folder and its model
 
 def paths_matching(base: Path, pattern: str) -> list[str]:
     if not pattern:
-        return [str(base)] if base.exists() else []
+        return [str(base)] if os.path.exists(base) else []
     found = glob.glob(pattern, root_dir=base, recursive=True)
     return sorted(os.path.normpath(os.path.join(base, match)) for match in found)
+
+
+def _open_folder(folder: str) -> None:
+    """The dot makes it need the permission to enter the folder, besides that to list it."""
+    os.scandir(f"{folder}/.").close()
 
 
 class Search:
@@ -55,6 +60,7 @@ class Search:
         """What looks like a checkpoint and cannot be evaluated, each with the reason."""
 
     def candidates(self, base: Path, pattern: str) -> list[Candidate]:
+        self._name_unreadable(base, pattern)
         found = [self._with_outer_files(each) for each in self._matching(base, pattern)]
         whole = {each.named_by for each in found}
         self.missed = {
@@ -63,6 +69,19 @@ class Search:
             if whole.isdisjoint(map(str, (path, *Path(path).parents)))
         }
         return found
+
+    def _name_unreadable(self, base: Path, pattern: str) -> None:
+        """Globbing passes over the folders that it cannot list, without a word."""
+        parts = Path(pattern).parts
+        above = (paths_matching(base, str(Path(*parts[:n]))) for n in range(1, len(parts)))
+        for folder in (str(base), *(path for level in above for path in level)):
+            try:
+                retry_stale(partial(_open_folder, folder))
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except OSError as error:
+                if not is_excluded(self._source, folder):
+                    self.missed[folder] = error.strerror or str(error)
 
     def _with_outer_files(self, candidate: Candidate) -> Candidate:
         """In checkpoint-1/sft/, the tokenizer and the Trainer's own files lie one level up."""
@@ -107,7 +126,7 @@ class Search:
     def _file(self, path: str) -> Iterator[Candidate]:
         folder, name = os.path.dirname(path) or ".", os.path.basename(path)
         try:
-            files = self._listing(folder)[0]
+            files, subfolders = self._listing(folder)
         except OSError:
             return
         # The weights inside a checkpoint's folder stand for the folder.
@@ -116,6 +135,8 @@ class Search:
             outer = os.path.dirname(folder)
             holds_step = inner and is_step_folder(os.path.basename(outer))
             yield from self._visit(outer if holds_step else folder, _MAX_DEPTH)
+        elif name in subfolders:  # a link that cannot be followed
+            yield from self._visit(path, 0)
         elif name not in files:
             self._skipped[ascii(path).strip("'")] = _UNKNOWN
         else:

@@ -37,7 +37,9 @@ class InFlight:
         if pack.id not in self._landed and (receipt := self._store.receipt(pack)):
             self._store.hashes_reported |= receipt.hashes
             waited = time.monotonic() - self._receipt_seen.setdefault(pack.id, time.monotonic())
-            if all(map(os.path.exists, receipt.files)) or waited > _LONGEST_LAG:
+            # A result that was read and is now missing is not late: someone has deleted it.
+            unread = (file for file in receipt.files if not self._store.reader.has_read(file))
+            if all(map(os.path.exists, unread)) or waited > _LONGEST_LAG:
                 self._landed.add(pack.id)
         return pack.id in self._landed
 

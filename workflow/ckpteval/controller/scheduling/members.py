@@ -18,6 +18,9 @@ def member_for(hold: Hold, status: CheckpointStatus) -> Member:
         held = _location(run, step, str(hold.folder(status.key)), str(hold.run_dir(run.name)))
         stamps = hold.as_held(status.key, held.stamps)
         locations.insert(0, held.model_copy(update={"stamps": stamps}))
+    inputs = run.inputs(step)
+    if sighting.held_weights == "unproved":  # the job then hashes what it reads
+        inputs.pop("weights", None)
     recipe = run.recipes.get(step)  # a run that the config no longer names is only scored again
     return Member(
         run=run.name,
@@ -29,7 +32,7 @@ def member_for(hold: Hold, status: CheckpointStatus) -> Member:
         base=recipe.base if recipe else None,
         locations=locations,
         weights_stamp=run.history.weights_stamp(step),
-        inputs=run.inputs(step),
+        inputs=inputs,
         state=failure_state(run, step),
         logged=sighting.contents.logged,
         only_trainable=sighting.contents.only_trainable,

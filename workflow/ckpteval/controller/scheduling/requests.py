@@ -42,9 +42,14 @@ class Request(Record):
         write_atomically(store.request_file(self.run, self.step), self.to_json())
 
 
-def standing_requests(store: Store) -> set[tuple[str, int]]:
-    requests = (read_record(path, Request) for path in store.request_files())
-    return {(request.run, request.step) for request in requests if request}
+def standing_requests(store: Store, warnings: list[str]) -> set[tuple[str, int]]:
+    standing = set()
+    for path in store.request_files():
+        if request := read_record(path, Request):
+            standing.add((request.run, request.step))
+        elif path.exists():
+            warnings.append(f"{path} is damaged; delete it, and ask again with `ckpteval eval`")
+    return standing
 
 
 def forget_served(store: Store, statuses: "list[CheckpointStatus]") -> None:

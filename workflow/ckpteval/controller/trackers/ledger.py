@@ -1,9 +1,11 @@
 """What each destination has been sent of each run. Only the holder of its lock writes it."""
 
+from functools import lru_cache
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, JsonValue
 
+from ckpteval.controller.terminal.console import warn
 from ckpteval.controller.trackers.base import Point, Target, Training
 from ckpteval.controller.trackers.naming import run_id
 from ckpteval.core.digest import digest
@@ -11,6 +13,8 @@ from ckpteval.core.files import write_atomically
 from ckpteval.core.locks import Lock
 from ckpteval.core.records import FORMAT
 from ckpteval.core.store import read_record
+
+_warn_once = lru_cache(maxsize=256)(warn)
 
 
 class Account(BaseModel):
@@ -104,6 +108,11 @@ class Ledger:
 
     def page(self, training: Training) -> Page:
         stored = read_record(self._file(training.name), Page)
+        if stored is None and self._file(training.name).exists():
+            _warn_once(
+                f"{self._file(training.name)} is damaged, so the points of {training.name} are "
+                "sent again, and W&B may show them twice"
+            )
         return stored or Page(run=training.name, run_id=run_id(training))
 
     def save(self, page: Page) -> None:
