@@ -219,7 +219,8 @@ class History(BaseModel):
     ) -> None:
         """Note a whole checkpoint whose files are new or have changed."""
         before = self.steps.get(step)
-        names = candidate.files.keys() | candidate.nested.keys()
+        files = candidate.files | candidate.nested
+        names = set(files)
         # What was left out stays so while the trainer deletes the files one by one.
         left_out = training_state(names) | (names & set(before.left_out or () if before else ()))
         sighting = Sighting(
@@ -231,11 +232,11 @@ class History(BaseModel):
             nested=candidate.nested,
             left_out=sorted(left_out),
             contents=contents,
-            own=parts_among(candidate.folder, candidate.files),
+            own=parts_among(candidate.folder, files),
             versions=before.versions if before else [],
         )
         if inner := inner_folder(candidate.path, candidate.folder, candidate.files):
-            sighting.inner = parts_among(candidate.path, files_within(inner, candidate.files))
+            sighting.inner = parts_among(candidate.path, files_within(inner, files))
         sighting.hash_other_files(before)
         if "run_args" in sighting.own.digests:
             self.arguments[sighting.own.digests["run_args"]] = sighting.own.run_args

@@ -17,6 +17,7 @@ from pathlib import Path
 from ckpteval.controller.checkpoints.held_folders import MARKER, Entry, list_link, survey
 from ckpteval.controller.checkpoints.history import History, Sighting
 from ckpteval.controller.checkpoints.mirror import mirror, mirrored_stamps, run_files, set_time
+from ckpteval.controller.checkpoints.model_files import TEMPLATES_FOLDER
 from ckpteval.controller.layouts.naming import is_step_folder
 from ckpteval.core.errors import UserError
 from ckpteval.core.files import Stamp, changed_files, partial_path, stamp, write_atomically
@@ -257,6 +258,7 @@ class Hold:
                 for entry in folder.iterdir():
                     if entry.is_file():
                         entry.unlink()
+                shutil.rmtree(folder / TEMPLATES_FOLDER, ignore_errors=True)
                 while folder != self.root:
                     folder.rmdir()
                     folder = folder.parent

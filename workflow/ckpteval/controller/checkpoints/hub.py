@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from ckpteval.controller.checkpoints.model_files import MODEL_FILES
+from ckpteval.controller.checkpoints.model_files import MODEL_FILES, NAMED_TEMPLATE
 from ckpteval.controller.layouts.weight_sets import PRETRAINED, has_pretrained_files
 from ckpteval.core.errors import UserError
 from ckpteval.core.files import names_in
@@ -83,4 +83,5 @@ def _fetch(repository: str, revision: str | None, weights: bool) -> list[str]:
     names += [name for name in saved if ".safetensors" in name] or saved
     if not names:
         raise FileNotFoundError("the repository has no config or tokenizer")
+    names += filter(NAMED_TEMPLATE.fullmatch, there)  # last, as the first path gives the folder
     return [hub.hf_hub_download(repository, name, revision=revision) for name in names]

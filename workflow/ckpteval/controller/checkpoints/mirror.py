@@ -10,7 +10,7 @@ import yaml
 
 from ckpteval.controller.checkpoints.listing import list_folder
 from ckpteval.controller.checkpoints.model_files import MODEL_FILES
-from ckpteval.controller.checkpoints.parts import PART_FILES, arguments_of
+from ckpteval.controller.checkpoints.parts import PART_FILES, arguments_of, named_templates
 from ckpteval.controller.layouts.naming import WEIGHT_SUFFIXES
 from ckpteval.core.files import Stamp, partial_path, stamp, write_atomically
 from ckpteval.core.records import Record
@@ -41,7 +41,7 @@ def mirror(run_dir: str, folder: Path) -> None:
     """Copy those of the run's files into `folder` that have changed since the last time."""
     before = _recorded(folder)
     now = dict(before)
-    for name, original in run_files(run_dir).items():
+    for name, original in (run_files(run_dir) | named_templates(run_dir)).items():
         if before.get(name) != (original, stamp(folder / name)):
             with contextlib.suppress(OSError):  # the run may be gone, or a file unreadable
                 _copy(f"{run_dir}/{name}", folder / name, original[1])

@@ -1,5 +1,7 @@
 """The names of the small files that make up a model."""
 
+import re
+
 from ckpteval.controller.layouts.weight_sets import ADAPTER_CONFIG
 
 VOCABULARIES = frozenset(
@@ -16,6 +18,9 @@ VOCABULARIES = frozenset(
     }
 )
 TEMPLATES = frozenset({"chat_template.jinja", "chat_template.json"})
+TEMPLATES_FOLDER = "additional_chat_templates"
+# transformers picks one of these by the input: tool_use.jinja for a row with tools.
+NAMED_TEMPLATE = re.compile(rf"{TEMPLATES_FOLDER}/[^/]+\.jinja")
 TOKENIZER = VOCABULARIES | {"added_tokens.json", "merges.txt", "special_tokens_map.json"}
 FILES_OF = {
     "config": frozenset({"config.json", "generation_config.json", "params.json"}),

@@ -11,10 +11,13 @@ from ckpteval.controller.checkpoints.listing import list_folder
 from ckpteval.controller.checkpoints.model_files import (
     FILES_OF,
     MODEL_FILES,
+    NAMED_TEMPLATE,
     TEMPLATES,
+    TEMPLATES_FOLDER,
     TOKENIZER,
     VOCABULARIES,
 )
+from ckpteval.controller.checkpoints.other_files import nested_files
 from ckpteval.controller.layouts.weight_sets import ADAPTER_CONFIG
 from ckpteval.core.digest import digest, digest_files
 from ckpteval.core.files import Stamp, read_whole
@@ -56,12 +59,23 @@ class Parts(Record):
         return f"{self.folder}/{min(self.files)}" if self.is_one_file else self.folder
 
     def stamps(self, names: frozenset[str]) -> dict[str, Stamp]:
-        own = self.files.keys() if self.is_one_file else names & self.files.keys()
+        own = {*self.files} if self.is_one_file else names & self.files.keys()
+        if names >= TEMPLATES:
+            own |= set(filter(NAMED_TEMPLATE.fullmatch, self.files))
         return {f"{self.folder}/{name}": self.files[name] for name in own}
 
 
+def _is_part(name: str) -> bool:
+    return name in PART_FILES or bool(NAMED_TEMPLATE.fullmatch(name))
+
+
+def named_templates(folder: str) -> dict[str, Stamp]:
+    nested = nested_files(folder, [TEMPLATES_FOLDER])
+    return {name: each for name, each in nested.items() if _is_part(name)}
+
+
 def parts_among(folder: str, files: dict[str, Stamp]) -> Parts:
-    relevant = {name: files[name] for name in sorted(PART_FILES & files.keys())}
+    relevant = {name: files[name] for name in sorted(filter(_is_part, files))}
     parts = Parts(folder=folder, files=relevant, digests={})
     digests, base = {}, None
     # Decoding ignores the generation config, except for the tokens that end a text.
@@ -101,8 +115,8 @@ def parts_among(folder: str, files: dict[str, Stamp]) -> Parts:
 def parts_in(folder: str) -> Parts | None:
     """None if there is no such folder."""
     try:
-        files = list_folder(folder)[0]
-        return _remembered(folder, tuple(item for item in files.items() if item[0] in PART_FILES))
+        files = list_folder(folder)[0] | named_templates(folder)
+        return _remembered(folder, tuple(item for item in files.items() if _is_part(item[0])))
     except OSError:
         return None
 
@@ -137,7 +151,7 @@ def _settings_in(parts: Parts, name: str) -> dict[str, Any]:
 
 
 def _digests_of(parts: Parts, names: frozenset[str]) -> dict[str, str]:
-    return {os.path.basename(path): digest_files([path]) for path in parts.stamps(names)}
+    return {os.path.relpath(p, parts.folder): digest_files([p]) for p in parts.stamps(names)}
 
 
 def _without(settings: dict[str, Any], keys: set[str]) -> dict[str, Any]:
