@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from typing import NamedTuple
 
 from ckpteval.controller.layouts.naming import is_alias
 from ckpteval.controller.layouts.numbers import Kind, Name, Number, split_name
+from ckpteval.core.bounded import step_in
 from ckpteval.core.errors import UserError
 
 _OF_BATCHES = ("batch", "b", "s", "global")
@@ -84,8 +84,8 @@ def read_alone(path: str, step_pattern: str | None = None) -> Reading:
     if step_pattern is None:
         return read_together({path: 0})[path]
     name = os.path.basename(path)
-    step = re.search(step_pattern, name) or re.search(step_pattern, path)
-    digits = step and next(filter(None, step.groups() or [step[0]]), "")
+    digits = step_in(step_pattern, name)
+    digits = step_in(step_pattern, path) if digits is None else digits
     if digits is not None and not digits.isdecimal():
         raise UserError(f'`step` finds "{digits}" in {path}', r"it must capture digits: 'it_(\d+)'")
     return Reading(int(digits) if digits else None, split_name(name).epoch)
