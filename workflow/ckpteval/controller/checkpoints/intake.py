@@ -114,7 +114,7 @@ class Intake:
         averaged = {
             step
             for step, each in history.steps.items()
-            if is_averaged(os.path.relpath(each.path, history.run_dir))
+            if is_averaged(each.path) and is_averaged(os.path.relpath(each.path, history.run_dir))
         }
         if self.misread or averaged:  # a series may have lost to one that should not have won
             history.passed_over = list(filter(is_averaged, history.passed_over))

@@ -90,7 +90,10 @@ def _misread(history: History, readings: dict[int, Reading]) -> dict[int, Misrea
 
 def _named_by(sighting: Sighting, run_dir: str) -> str | None:
     """The part of its path that lies directly in the run. None if the run has moved since."""
-    path, run = Path(sighting.path), os.path.normpath(run_dir)
+    run = os.path.normpath(run_dir)
+    if os.path.dirname(sighting.path) == run != ".":  # most are, and making Paths is slow
+        return sighting.path
+    path = Path(sighting.path)
     for each in (path, *path.parents):
         if str(each.parent) in (run, os.path.normpath(f"{run}/checkpoints")):
             return str(each)

@@ -237,11 +237,13 @@ def _named_by(folder: str, files: Collection[str]) -> str:
     is_inner = is_step_folder(outer) and not outer.isdecimal() and last_number(name) is None
     if is_inner or is_adapter or name in CONSOLIDATED:
         return parent
-    for above in (Path(folder), *Path(folder).parents[:_MOST_LEVELS]):
+    above = Path(folder)
+    for _ in range(1 + _MOST_LEVELS):
         if names_only_a_step(above.name):
             return str(above)
         if above.name == "checkpoints" or is_step_folder(above.name) or last_number(above.name):
             break
+        above = above.parent
     return folder
 
 
