@@ -16,6 +16,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ckpteval.controller import commands
 from ckpteval.controller.project import Project
 from ckpteval.core import bounded, limits, text
 from ckpteval.core.errors import UserError
@@ -25,7 +26,7 @@ from ckpteval.tasks import TASK_TYPES, data
 from ckpteval.tasks.data import read_rows
 from ckpteval.tasks.rows import Row
 from ckpteval.tasks.templates import render
-from support.inprocess import CONFIG
+from support.inprocess import CONFIG, evaluate
 
 CAPPED = """
 import resource, sys
@@ -136,6 +137,30 @@ def test_much_text_from_a_small_file(project, monkeypatch, more):
     project.configure(tasks={"t": PAIRS | {"data": "d.jsonl"} | more})
     with pytest.raises(UserError, match="texts come to more than the limit of 1 MiB"):
         Project.load(CONFIG)
+
+
+@pytest.mark.parametrize("part", ["{{", "{{ q }}"])
+def test_a_very_long_template(project, impatient, part):
+    project.write_rows("d.jsonl", [{"q": "x", "a": "y"}])
+    with pytest.raises(UserError, match=r"not a valid template|the limit|RecursionError|recursion"):
+        prepare(PAIRS, data="d.jsonl", prompt=part * 140_000)
+
+
+def test_an_endless_step_pattern(project, impatient):
+    project.save(1, run="a_long_name_of_a_run_with_many_words_in_it")
+    project.configure(checkpoints=[{"path": "runs", "step": r"(\w+\s?)+=(\d+)"}])
+    with pytest.raises(UserError, match=r"`step` .* longer than the limit"):
+        evaluate()
+
+
+def test_a_run_with_too_large_arguments_is_evaluated_with_a_warning(project, capsys):
+    project.save(1)
+    project.write("runs/a/hparams.yaml", ALIASES)
+    project.configure()
+    evaluate()
+    commands.check(Project.load(CONFIG))
+    assert re.search("warning: runs/a/hparams.yaml .* limit of 4 MiB", capsys.readouterr().out)
+    assert project.values() == {1: 1}
 
 
 def test_an_endless_chat_template(impatient):
@@ -258,11 +283,13 @@ def test_small_files_that_unpack_past_a_limit(project):
     pq.write_table(pa.table({"text": repeats}), "a.parquet", compression="zstd", store_schema=False)
     pq.write_table(pa.table({"text": ["x" * (70 << 20)]}), "b.parquet", compression="zstd")
     project.write("c.json.gz", gzip.compress(b'[{},\n{"text": "%s"}]' % (b"x" * (70 << 20)), 1))
-    names = ("a.parquet", "b.parquet", "c.json.gz")
+    listed = pa.table({"text": pa.ListArray.from_arrays([0, 2000], repeats)})
+    pq.write_table(listed, "d.parquet", compression="zstd", store_schema=False)
+    names = ("a.parquet", "b.parquet", "c.json.gz", "d.parquet")
     project.configure(tasks={name: {"type": "perplexity", "data": name} for name in names})
     said = check_under_caps(project, 1500, status=1)
     assert "a.parquet holds more than the limit of 1,024 MiB" in said
-    assert len(re.findall("(row 1|line 2): a row is over the limit of 64 MiB", said)) == 2
+    assert len(re.findall("(row 1|line 2): a row is over the limit of 64 MiB", said)) == 3
 
 
 def test_too_little_memory_is_said_plainly(project):

@@ -49,3 +49,10 @@ def test_no_escape_sequence_reaches_the_terminal(project):
     for each in said:
         assert not RAW.search(each) and "]0;title" in each, each
     assert r"Evaluating r\x1b]0;title\x07\x9b2J\u202e@" in said[0]
+
+
+def test_the_training_console_spells_out_what_it_echoes(capsys):
+    from ckpteval.training.ranks import Ranks
+
+    Ranks().say(f'ignored "{ESCAPE}"')
+    assert capsys.readouterr().err == '[ckpteval] ignored "\\x1b]0;title\\x07\\x9b2J\\u202e"\n'

@@ -13,12 +13,12 @@ from ckpteval.core.limits import DEEPEST_NESTING, LARGEST_FILE, LARGEST_ROW, MOS
 from ckpteval.core.settings import Settings
 from ckpteval.core.text import read_text
 from ckpteval.tasks.json_files import read_json, read_json_lines
+from ckpteval.tasks.parquet_files import read_parquet
 from ckpteval.tasks.rows import Row
-from ckpteval.tasks.tables import Expected, read_delimited, read_workbook, seekable
+from ckpteval.tasks.tables import Expected, read_delimited, read_workbook
 
 _KEPT_UNCHECKED = 128 << 20
 _ROW_OVERHEAD = 512
-_LARGEST_BATCH = 128 << 20
 
 Columns = list[str] | None
 
@@ -107,42 +107,6 @@ def _txt(path: Path, expected: Expected) -> Iterator[Row]:
     yield Row({"text": read_text(path, LARGEST_ROW, encoding=expected.encoding)}, str(path))
 
 
-def _parquet(path: Path, expected: Expected) -> Iterator[Row]:
-    import pyarrow
-    import pyarrow.parquet
-
-    number = 0
-    try:
-        with pyarrow.parquet.ParquetFile(
-            seekable(path), buffer_size=1 << 20, pre_buffer=False
-        ) as file:
-            for group in range(file.num_row_groups):
-                size = _batch_size(file.metadata.row_group(group), f"{path}, from row {number + 1}")
-                for batch in file.iter_batches(size, [group], use_threads=False):
-                    for value in batch.to_pylist():
-                        yield Row(value, f"{path}, row {(number := number + 1)}")
-    except MemoryError:
-        raise
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"{path} is not a whole Parquet file: {error}") from None
-
-
-def _batch_size(group: Any, place: str) -> int:
-    """How many rows to unpack at once. Each row could repeat all that its row group stores."""
-    chunks = list(map(group.column, range(group.num_columns)))
-    stored = sum(chunk.total_uncompressed_size for chunk in chunks)
-    # A list of equal numbers is stored in a few bytes, however long it is.
-    size = stored + 8 * sum(max(0, chunk.num_values - group.num_rows) for chunk in chunks)
-    if size > LARGEST_ROW * max(1, group.num_rows):
-        raise UserError(f"{place}: a row is over the limit of {mebibytes(LARGEST_ROW)}")
-    if size > LARGEST_FILE:
-        raise UserError(
-            f"{place}: a row group holds more than the limit of {mebibytes(LARGEST_FILE)}",
-            "save it with a smaller `row_group_size`",
-        )
-    return int(min(1024, max(1, _LARGEST_BATCH // max(1, size))))
-
-
 def _hub(data: HubData) -> Iterator[Row]:
     try:
         import datasets
@@ -166,6 +130,6 @@ _READERS: dict[str, Callable[[Path, Expected], Iterator[Row]]] = {
     ".csv": partial(read_delimited, usual=","),
     ".tsv": partial(read_delimited, usual="\t"),
     ".xlsx": read_workbook,
-    ".parquet": _parquet,
+    ".parquet": read_parquet,
     ".txt": _txt,
 }

@@ -69,7 +69,7 @@ def names_in_settings(settings: Iterable[Any]) -> frozenset[str]:
     """The fields that these templates and bare names may refer to, `loosely`."""
     names = set()
     for text in (each for each in settings if isinstance(each, str)):
-        code = " ".join(re.findall(r"\{[{%](.*?)[%}]\}", text, re.DOTALL))
+        code = " ".join(re.findall(r"\{[{%](.*?)(?:[%}]\}|\Z)", text, re.DOTALL))
         names |= {
             text,
             text.partition(".")[0],

@@ -26,13 +26,15 @@ def _printable(value: Any) -> Any:
 _ENVIRONMENT = ImmutableSandboxedEnvironment(
     undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_printable
 )
+_SHORT = 4096
 _MISSING_NAME = re.compile(r"'([^']*)'(?: is undefined)?$")
 
 
 class _Template:
     def __init__(self, source: str) -> None:
         self._source, self._allowance = source, Allowance()
-        self._only_prints = not _is_template(source) or bool(names_in_template(source))
+        only_prints = not _is_template(source) or bool(names_in_template(source))
+        self._is_quick = only_prints and len(source) < _SHORT
 
     @cached_property
     def _compiled(self) -> tuple[jinja2.Template, set[str]]:
@@ -41,7 +43,7 @@ class _Template:
         return _ENVIRONMENT.from_string(self._source), names
 
     def render(self, row: Row) -> str:
-        if self._only_prints:  # as most do, and the bound costs more than they
+        if self._is_quick:  # as most are, and the bound costs more than they
             return self._render(row)
         with capped_memory():
             return self._allowance.run(partial(self._render, row))
@@ -80,7 +82,9 @@ def render_template(template: str, row: Row, setting: str) -> str:
         return _template_of(template).render(row)
     except jinja2.TemplateSyntaxError as error:
         meant = (
-            name for name in re.findall(r"\{\{\s*(.*?)\s*\}\}", template) if name in row.fields
+            name
+            for name in map(str.strip, re.findall(r"\{\{([^{}]*)\}\}", template))
+            if name in row.fields
         )
         awkward = next((name for name in meant if not name.isidentifier()), None)
         raise UserError(

@@ -20,7 +20,7 @@ from ckpteval.controller.analysis.seeds import settings_of
 from ckpteval.controller.project import Project
 from ckpteval.controller.terminal.console import warn
 from ckpteval.controller.values import run_arguments
-from ckpteval.core.errors import UserError, count
+from ckpteval.core.errors import UserError, count, printable
 from ckpteval.core.files import write_atomically
 
 _FORMATS = (".png", ".svg", ".pdf")
@@ -161,4 +161,4 @@ def _draw(axes: Axes, line: _Line, index: int, total: int) -> Line2D:
 
 def _literal(text: str) -> str:
     """Matplotlib takes what lies between dollar signs for mathematics."""
-    return text.replace("$", r"\$")
+    return printable(text).replace("$", r"\$")
