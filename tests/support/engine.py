@@ -86,7 +86,7 @@ def logprobs_alone(model, ids):
 
 def score_alone(model, request):
     if isinstance(request, Document):
-        ids, first = [0, *TOKENIZER.encode(request.text)], 1
+        ids, first = TOKENIZER.encode(request.text), 1
     else:
         ids, first = (
             TOKENIZER.encode(request.prompt + request.text),
@@ -117,7 +117,7 @@ def long_documents(seed):
 
 def assert_windows_right(engine, documents, tolerance=2e-5):
     for document, got in zip(documents, engine.score(documents, WINDOW), strict=True):
-        ids, expected = [0, *TOKENIZER.encode(document.text)], 0
+        ids, expected = TOKENIZER.encode(document.text), 0
         for first in range(1, len(ids), WINDOW):
             window = ids[: first + WINDOW][-WINDOW - 1 :]
             rows = logprobs_alone(engine.model.module, window[:-1])
