@@ -127,6 +127,32 @@ def test_a_job_that_is_killed_leaves_no_process_and_keeps_its_log(project, numbe
     assert "probe: value 1" in second.read_text()
 
 
+DAEMON = """
+if (child := os.fork()) == 0:
+    os.setsid()
+    if (daemon := os.fork()) == 0:
+        time.sleep(120)
+        Path("outlived").touch()
+    else:
+        Path("pids").write_text(str(daemon))
+    os._exit(0)
+os.waitpid(child, 0)
+"""
+
+
+@pytest.mark.parametrize("is_noticed", [False, True])
+def test_a_daemon_of_a_job_that_is_killed_does_not_hold_up_the_retry(project, is_noticed):
+    first_try = f"{DAEMON}time.sleep({5 * is_noticed})\nos.kill(os.getppid(), 9)\ntime.sleep(60)"
+    with_hooks(project, [f"if not Path('pids').exists(): exec({first_try!r})"])
+    try:
+        project.run()
+        assert project.values() == {1: 1} and not Path("outlived").exists()
+        assert not (is_noticed and still_running())
+    finally:
+        for daemon in still_running():
+            daemon.kill()
+
+
 def test_a_result_over_the_file_size_limit_fails_alone(project):
     for step in (1, 2, 3):
         project.save(step)
@@ -139,3 +165,12 @@ def test_a_result_over_the_file_size_limit_fails_alone(project):
     assert project.states() == {1: "done", 2: "failed", 3: "done"}
     assert "ulimit -f" in project.states(column="reason")[2]
     assert os.listdir(project.output / ".ckpteval/drafts") == []
+
+
+def test_a_task_that_ignores_its_children_does_not_hide_a_commands_failure(project):
+    with_hooks(project, ["import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN)"])
+    project.write("fails.sh", """echo '{"v": 1}' > "$1"; exit 3""")
+    fails = {"type": "command", "command": ["sh", "fails.sh", "{{ metrics_file }}"]}
+    project.configure(tasks={"probe": probe_task(), "fails": fails})
+    project.run(status=1)
+    assert "exited with status 3" in project.states("fails", "reason")[1]

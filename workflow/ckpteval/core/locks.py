@@ -14,6 +14,8 @@ from ckpteval.core.files import retry_stale
 _ENOTSUPP = 524  # the kernel's internal code, which Cray's DVS passes on
 _UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, _ENOTSUPP)
 
+_held: "set[Lock]" = set()
+
 
 class Lock:
     """An exclusive lock whose file says what its holder is doing."""
@@ -40,6 +42,7 @@ class Lock:
         finally:
             if taken:
                 self._descriptor = descriptor
+                _held.add(self)
             else:
                 os.close(descriptor)
         return taken
@@ -61,9 +64,15 @@ class Lock:
         if self._descriptor is not None:
             if self.is_held():  # otherwise the file is another holder's
                 retry_stale(lambda: self.path.unlink(missing_ok=True))
+            self.close()
+
+    def close(self) -> None:
+        """Give up this process's share. The lock lasts while another process has inherited it."""
+        descriptor, self._descriptor = self._descriptor, None
+        _held.discard(self)
+        if descriptor is not None:
             with _unless_stale():
-                os.close(self._descriptor)
-            self._descriptor = None
+                os.close(descriptor)
 
     @contextmanager
     def to_hand_over(self) -> Iterator[int]:
@@ -73,8 +82,7 @@ class Lock:
         try:
             yield self._descriptor
         finally:
-            os.close(self._descriptor)
-            self._descriptor = None
+            self.close()
 
     def holder(self) -> str | None:
         """What the holder last announced; None if nobody holds the lock. Writes nothing."""
@@ -100,6 +108,16 @@ class Lock:
 
     def __exit__(self, *_: object) -> None:
         self.release()
+
+
+def keep_locks_from_forks() -> None:
+    """From now on a fork inherits no lock, since one that outlived us would hold it for ever."""
+
+    def close_all() -> None:
+        for lock in list(_held):
+            lock.close()
+
+    os.register_at_fork(after_in_child=close_all)
 
 
 @contextmanager

@@ -157,7 +157,7 @@ def exit_now(status: int) -> NoReturn:
 def _own_process_only() -> Iterator[None]:
     """A process that users' code forks ends with that code, and is never a second worker."""
     pid, status = os.getpid(), 0
-    alarm = signal.getitimer(signal.ITIMER_REAL)
+    alarm, on_child = signal.getitimer(signal.ITIMER_REAL), signal.getsignal(signal.SIGCHLD)
     try:
         yield
     except BaseException as error:
@@ -171,6 +171,9 @@ def _own_process_only() -> Iterator[None]:
             exit_now(status)
         # Nor may an alarm that it has set go off in a later task.
         signal.setitimer(signal.ITIMER_REAL, *alarm)
+        # While SIGCHLD is ignored, every later command would seem to exit with 0.
+        if signal.getsignal(signal.SIGCHLD) != on_child:
+            signal.signal(signal.SIGCHLD, on_child)
 
 
 def _module_file(root: Path, module: str) -> Path | None:

@@ -4,12 +4,15 @@ import contextlib
 import ctypes
 import faulthandler
 import os
+import select
 import signal
 import time
 from collections.abc import Callable
+from functools import partial
 
 import psutil
 
+from ckpteval.core.locks import keep_locks_from_forks
 from ckpteval.tasks.user_code import exit_now
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -17,6 +20,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _PR_SET_CHILD_SUBREAPER = 36
 _PRINT_STACK = signal.SIGUSR2
 _POLL = 0.02
+_SECONDS_BETWEEN_LISTINGS = 2.0
 _SECONDS_TO_CLEAN_UP = 1.0
 _SECONDS_TO_DIE = 30.0  # freeing a large model's memory takes a while
 
@@ -29,7 +33,7 @@ class WorkerProcess:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self.pid = _fork(lambda: _as_worker(work))
         pipe, self._lifeline = os.pipe()
-        _fork(lambda: self._outlast_supervisor(pipe))
+        _fork(partial(self._outlast_supervisor, psutil.Process(), pipe))
         os.close(pipe)
 
     def __enter__(self) -> "WorkerProcess":
@@ -59,14 +63,19 @@ class WorkerProcess:
         os.kill(self.pid, _PRINT_STACK)
         time.sleep(10 * _POLL)
 
-    def _outlast_supervisor(self, pipe: int) -> int:
+    def _outlast_supervisor(self, supervisor: psutil.Process, pipe: int) -> int:
         """Should the supervisor be killed outright, a retry must not find its worker still busy."""
         os.setpgid(0, 0)
         os.close(self._lifeline)
-        worker = psutil.Process(self.pid)
-        os.read(pipe, 1)  # returns when the supervisor is gone
-        with contextlib.suppress(psutil.Error):
-            _end([worker, *worker.children(recursive=True)], 0)
+        worker, children = psutil.Process(self.pid), set[psutil.Process]()
+        # The supervisor adopts daemons, and they cannot be traced once it is gone.
+        while not select.select([pipe], [], [], _SECONDS_BETWEEN_LISTINGS)[0]:
+            with contextlib.suppress(psutil.Error):
+                listed = {*children, *supervisor.children()} - {worker, psutil.Process()}
+                children = set(filter(_is_alive, listed))
+        for child in (worker, *children):
+            with contextlib.suppress(psutil.Error):
+                _end([child, *child.children(recursive=True)], 0)
         os.killpg(self.pid, signal.SIGKILL)
         return 0
 
@@ -75,6 +84,7 @@ def _as_worker(work: Callable[[], int]) -> int:
     # In a group of its own, so that users' code that signals its group reaches nothing of ours.
     os.setpgid(0, 0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    keep_locks_from_forks()
     faulthandler.enable()
     faulthandler.register(_PRINT_STACK)
     return work()
