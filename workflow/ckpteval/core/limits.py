@@ -19,6 +19,8 @@ MOST_SHOTS = 5_000_000
 """Few-shot examples, over all the rows of a task."""
 DEEPEST_NESTING = 64
 LARGEST_CONFIG = 1 << 20
+LARGEST_CHECKPOINT_JSON = 256 << 20
+"""A trainer_state.json with a million logged steps takes about 170 MiB."""
 LARGEST_SETTINGS = 4 << 20
 """Of the texts in a config or in a trainer's arguments, with every alias written out."""
 MOST_SETTINGS = 100_000

@@ -21,6 +21,7 @@ from ckpteval.controller.checkpoints.other_files import nested_files
 from ckpteval.controller.layouts.weight_sets import ADAPTER_CONFIG
 from ckpteval.core.digest import digest, digest_files
 from ckpteval.core.files import Stamp, read_whole
+from ckpteval.core.limits import LARGEST_CHECKPOINT_JSON
 from ckpteval.core.records import Record
 from ckpteval.formats.arguments import CHECKPOINT_FILES, RUN_FILES, read_run_args
 from ckpteval.formats.inert import Damaged
@@ -143,7 +144,10 @@ def _arguments_in(parts: Parts) -> tuple[RunArgs, list[str]]:
 def _settings_in(parts: Parts, name: str) -> dict[str, Any]:
     if name not in parts.files:
         return {}
-    content = read_whole(os.path.join(parts.folder, name))
+    path = os.path.join(parts.folder, name)
+    if parts.files[name][0] > LARGEST_CHECKPOINT_JSON:
+        return {"unread": digest_files([path])}
+    content = read_whole(path)
     try:
         return dict(json.loads(content))
     except (ValueError, TypeError, RecursionError):  # the worker reports it

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from pydantic import Field
 
 from ckpteval.core.files import Stamp, read_whole
+from ckpteval.core.limits import LARGEST_CHECKPOINT_JSON, mebibytes
 from ckpteval.core.records import Record
 
 _FOR_RESUMING = re.compile(
@@ -38,6 +39,9 @@ class Candidate:
         return max((modified for _, modified in self.files.values()), default=0)
 
     def read_json(self, name: str) -> dict[str, Any]:
+        if name in self.files and self.files[name][0] > LARGEST_CHECKPOINT_JSON:
+            limit = mebibytes(LARGEST_CHECKPOINT_JSON)
+            raise Incomplete(f"{name} is larger than the limit of {limit}; shorten it")
         try:
             content = json.loads(read_whole(os.path.join(self.folder, name)))
         except (ValueError, RecursionError):
