@@ -11,6 +11,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import ckpteval
+from ckpteval.controller.scheduling.requests import Request
 from ckpteval.controller.session import OutputGone
 from ckpteval.core.errors import UserError
 from ckpteval.core.files import write_atomically
@@ -117,6 +118,75 @@ def test_each_file_in_turn_is_emptied_cut_and_deleted(request, capfd, state, exp
                 assert BEST.read_bytes() == one_number(40), case
             if path == BEST:
                 assert str(path) in said and path.exists() == bool(damage), case
+
+
+@pytest.mark.parametrize("how", ["emptied", "cut", "deleted"])
+@pytest.mark.parametrize("kind", ["plans", "receipts", "failures", "requests", "examples"])
+def test_what_a_killed_run_left_is_emptied_cut_and_deleted(project, capfd, kind, how):
+    for step in (1, 2):
+        project.save(step)
+    project.write("hook-2.py", "raise ValueError")
+    project.configure()
+    with contextlib.closing(open_session()) as session:
+        (pack,) = session.plan(session.statuses)
+        run_packs(session, [pack])
+        receipt = receipt_for(pack, session.store)
+        write_atomically(session.store.receipt_of(pack), receipt.to_json())
+        project.save(3)
+        session.look()
+        session.plan(session.statuses)
+        Request(run="a", step=3).leave(session.store)
+        shutil.copytree("results", "killed", symlinks=True)
+    copy_over("killed", shutil.copy2)
+    shutil.rmtree("runs/a/checkpoint-3")
+    paths = damage_all(kind, how)
+    said = run(capfd)
+    assert project.values() == {1: 1, 3: 3} and project.states()[2] == "failed"
+    assert kind != "requests" or how == "deleted" or str(paths[0]) in said
+
+
+def damage_all(kind, how):
+    paths = list(Path("results/.ckpteval", kind).iterdir())
+    assert paths
+    for path in paths:
+        if damage := DAMAGES[how]:
+            path.write_bytes(damage(path.read_bytes()))
+        else:
+            path.unlink()
+    return paths
+
+
+@pytest.mark.parametrize("how", ["emptied", "cut", "deleted"])
+def test_examples_that_are_damaged_under_a_watcher_are_written_again(project, how):
+    project.save(1)
+    project.configure()
+    with contextlib.closing(open_session()) as session:
+        damage_all("examples", how)
+        run_packs(session, session.plan(session.statuses))
+        session.look()
+        session.publish()
+    assert project.values() == {1: 1}
+
+
+@pytest.mark.parametrize("cause", ["a lower limit", "a folder kept in doubt", "a new best"])
+def test_a_full_hold_keeps_an_only_copy_until_it_is_evaluated(kept, cause):
+    room_for_two = KEEPING | {"hold": {"keep_best": 1, "max_gb": 2.5e-9 * len(one_number(0))}}
+    kept.configure(**room_for_two)
+    kept.save(4, 5)
+    open_session().close()
+    shutil.rmtree("runs/a/checkpoint-4")
+    if cause == "a lower limit":
+        kept.configure(**KEEPING | {"hold": {"keep_best": 1, "max_gb": 1e-9}})
+    elif cause == "a folder kept in doubt":
+        BEST.write_bytes(b"")
+    else:
+        kept.save(1, 7, run="b")
+        with contextlib.closing(open_session()) as session:
+            run_packs(session, session.plan(s for s in session.statuses if s.run.name == "b"))
+    open_session().close()
+    assert len(list(BEST.parents[2].glob("*/checkpoint-*"))) == 2
+    evaluate()
+    assert kept.values("t", "acc")[4] == 0.1 and "a/checkpoint-4" not in kept.held()
 
 
 def test_damaged_samples_are_never_read_in_part(released):

@@ -28,6 +28,8 @@ class Project:
     """The files that all this was read from."""
     notes: dict[str, Notes] = field(default_factory=dict)
     """What came up in reading each task's data."""
+    _frozen: dict[Path, Stamp | None] = field(default_factory=dict, init=False)
+    """The files of examples, as `freeze_examples` left them."""
 
     @cached_property
     def correction_log(self) -> CorrectionLog:
@@ -74,8 +76,10 @@ class Project:
     def freeze_examples(self) -> None:
         """Store the rendered examples, so that an edit to the data cannot reach a queued job."""
         for name, task in self.tasks.items():
-            content = json.dumps(self.examples[name]).encode()
-            write_if_changed(self.store.examples_file(task.key), content)
+            file = self.store.examples_file(task.key)
+            if file not in self._frozen or stamp(file) != self._frozen[file]:
+                write_if_changed(file, json.dumps(self.examples[name]).encode())
+                self._frozen[file] = stamp(file)
 
 
 def store_of(config: Config) -> Store:

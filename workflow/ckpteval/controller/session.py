@@ -129,6 +129,8 @@ class Session:
         pending = [s for s in statuses if s.tasks_in(State.PENDING) and not self.pack_of(s)]
         if not pending:
             return []
+        if not self.read_only:
+            self.project.freeze_examples()  # again, should they have been damaged under a watcher
         packs = make_packs(
             self.scan, self.hold, self.machine, pending, Timings(self.statuses), most
         )

@@ -36,16 +36,14 @@ def update_hold(hold: Hold, scan: Scan, statuses: list[CheckpointStatus]) -> set
     claims = _claims(best, statuses, saving)
     doubted = doubts(hold, scan, statuses, before - {status.key for _, status in claims})
     room, to_take = config.hold.max_gb * 1e9 - sum(map(hold.size, doubted)), []
-    for claim, status in claims:
+    staying = {status.key for claim, status in claims if _must_stay(hold, claim, status, config)}
+    # Those that stay in any case get their room first, so that no other overfills the hold.
+    for claim, status in sorted(claims, key=lambda pair: pair[1].key not in staying):
         run, step = status.run, status.step
-        is_last = step in run.held and is_only_copy(run, step)
-        must_stay = claim == _Claim.IN_USE or (
-            is_last and (claim == _Claim.BEST or _may_still_be_best(hold, status, config))
-        )
         size = hold.size((run.name, step)) if step in run.held else size_to_hold(run.history, step)
         if config.hold.mode == "none" and step not in run.held:
             run.history.steps[step].not_held = "hold.mode is none"
-        elif size > room and not must_stay:
+        elif size > room and status.key not in staying:
             run.history.steps[
                 step
             ].not_held = f"the hold was full (hold.max_gb: {config.hold.max_gb:g})"
@@ -73,6 +71,14 @@ def update_hold(hold: Hold, scan: Scan, statuses: list[CheckpointStatus]) -> set
         held = {step for step in run.history.steps if hold.has(run.history, step)}
         run.held = {step for step in held if step in run.held or (run.name, step) not in doubted}
     return warnings | warnings_about(hold, doubted)
+
+
+def _must_stay(hold: Hold, claim: _Claim, status: CheckpointStatus, config: Config) -> bool:
+    """A full hold keeps what a job is reading, and an only copy that is best or awaits its turn."""
+    if claim == _Claim.IN_USE:
+        return True
+    is_last = status.step in status.run.held and is_only_copy(status.run, status.step)
+    return is_last and (claim <= _Claim.ONLY_COPY or _may_still_be_best(hold, status, config))
 
 
 def _may_still_be_best(hold: Hold, status: CheckpointStatus, config: Config) -> bool:
