@@ -172,7 +172,7 @@ def _own_process_only() -> Iterator[None]:
         # Nor may an alarm that it has set go off in a later task.
         signal.setitimer(signal.ITIMER_REAL, *alarm)
         # While SIGCHLD is ignored, every later command would seem to exit with 0.
-        if signal.getsignal(signal.SIGCHLD) != on_child:
+        if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN != on_child:
             signal.signal(signal.SIGCHLD, on_child)
 
 
