@@ -20,6 +20,7 @@ class HigherPrecision(TorchFunctionMode):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
         self._narrow, self._wide = dtype, WIDER[dtype]
+        self._buffers: dict[torch.device, torch.Tensor] = {}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -29,7 +30,7 @@ class HigherPrecision(TorchFunctionMode):
             return self._linear(*args, **kwargs)
         if name in _SELECTING:
             selected = func(*args, **kwargs)
-            return selected if name == "__get__" else self._widened(selected)
+            return self._widened(selected) if name == "embedding" else selected
         result = func(*self._widened(args), **{k: self._widened(v) for k, v in kwargs.items()})
         return result.to(self._wide) if name == "float" else result
 
@@ -37,8 +38,16 @@ class HigherPrecision(TorchFunctionMode):
         self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
         """A slice of the weight at a time: a whole output layer may take gigabytes."""
-        slices = torch.split(weight, max(1, _VALUES_AT_ONCE // weight.shape[1]))
-        output = torch.cat([F.linear(*self._widened((input, each))) for each in slices], -1)
+        input, height = self._widened(input), max(1, _VALUES_AT_ONCE // weight.shape[1])
+        if weight.dtype != self._narrow:
+            return F.linear(input, weight, self._widened(bias))
+        # One buffer for all slices: new ones would leave holes in the heap, as large as the layer.
+        if weight.device not in self._buffers:
+            self._buffers[weight.device] = weight.new_empty(_VALUES_AT_ONCE, dtype=self._wide)
+        buffer, outputs = self._buffers[weight.device], []
+        for each in torch.split(weight, height):
+            outputs.append(F.linear(input, buffer[: each.numel()].view(each.shape).copy_(each)))
+        output = torch.cat(outputs, -1)
         return output if bias is None else output.add_(bias)
 
     def _widened(self, value: Any) -> Any:

@@ -52,7 +52,7 @@ class HuggingFaceLoader(Loader):
         self, kind: Any, config: Any, tensors: Tensors, dtype: str
     ) -> tuple[Any, Collection[str], Collection[str]]:
         """The model, its weights that were not given, and those given that it does not have."""
-        tensors = _without_tied_copies(tensors, self._outline(kind, config).tied)
+        tensors = _without_tied_copies(tensors, self._outline(kind, config))
         values = sum(tensor.numel() for tensor in tensors.values())
         # Quantised values may be packed, or widened as they load, so their count gives no size.
         size = None if _quantisation(config) else values * getattr(torch, dtype).itemsize
@@ -139,11 +139,16 @@ def _avoid_hub_kernels(config: Any) -> None:
         quantisation["dequantize"] = True  # as transformers does by itself on a CPU
 
 
-def _without_tied_copies(tensors: Tensors, tied: dict[str, str]) -> Tensors:
-    """transformers would read both of two tied weights, and only then find them equal."""
-    pairs = ((name, source) for name, source in tied.items() if {name, source} <= tensors.keys())
-    copies = {name for name, source in pairs if tensors[name].is_copy_of(tensors[source])}
-    return {name: tensor for name, tensor in tensors.items() if name not in copies}
+def _without_tied_copies(tensors: Tensors, outline: _Outline) -> Tensors:
+    """Each tied weight once, under its source's name. Else transformers allocates it twice."""
+    kept = dict(tensors)
+    for name, source in outline.tied.items():
+        if name in kept and source in kept and kept[name].is_copy_of(kept[source]):
+            del kept[name]
+        # Only where no name is to be converted, or the source might be there under another.
+        elif name in kept and source not in kept and kept.keys() <= set(outline.names):
+            kept[source] = kept.pop(name)
+    return kept
 
 
 def _own_classes(auto_map: dict[str, str]) -> list[str]:
