@@ -1,5 +1,6 @@
 """What the rules `all` and `complete` call, in the Snakemake process that the user started."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -26,10 +27,13 @@ from ckpteval.jobs import CONFIG_VARIABLE, Jobs
 # Snakemake's scheduling is quadratic in its jobs. Past this many, the packs alone are targets.
 _MOST_TARGETS = 200
 _MOST_CAUSES = 3
+# A look makes many lasting objects. At Python's default of 700, they are searched again and again.
+_ALLOCATIONS_PER_COLLECTION = 100_000
 
 
 class Pipeline(Jobs):
     def __init__(self, workflow: Any, config: dict[str, Any]) -> None:
+        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         self._environment = dict(os.environ)
         self._source = _config_source(workflow, config)
         with user_errors():

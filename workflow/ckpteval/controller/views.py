@@ -22,7 +22,7 @@ _warn_once = lru_cache(maxsize=256)(warn)
 def update_view(store: Store, status: CheckpointStatus, *, even_if_empty: bool = False) -> None:
     folder = store.results_dir(status.run.name, status.step)
     results = status.results()
-    _update_problems(folder / PROBLEMS, status)
+    _update_problems(f"{folder}/{PROBLEMS}", status)
     if any(source.results_in_run for source in status.run.sources):
         try:
             _update_view_in_run(store, status)
@@ -76,13 +76,14 @@ def _tasks_named_in(metrics_json: bytes | None) -> list[str]:
         return []
 
 
-def _update_problems(log: Path, status: CheckpointStatus) -> None:
+def _update_problems(log: str, status: CheckpointStatus) -> None:
     failures = [(task, status.outcomes[task]) for task in status.tasks_in(State.FAILED)]
     if failures:
         text = "\n".join(f"{task}: {each.reason}\n{each.details}" for task, each in failures)
-        write_if_changed(log, text.encode(errors="backslashreplace"))
+        write_if_changed(Path(log), text.encode(errors="backslashreplace"))
     else:
-        log.unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(log)
 
 
 def _metrics_json(store: Store, status: CheckpointStatus) -> bytes:

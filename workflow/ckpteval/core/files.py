@@ -95,8 +95,8 @@ def read_whole(path: str | Path) -> bytes:
     """The content of a file that another node may replace meanwhile."""
 
     def read() -> bytes:
-        with open(path, "rb") as file:
-            return file.read()
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
 
     return retry_stale(read)
 

@@ -212,7 +212,12 @@ def _without_idle_guesses(found: Entries) -> Entries:
     """A guess counts only in a run that has nothing better."""
     if all(item.reading.step is None and item.reading.epoch is None for item, _ in found):
         return found
-    return [(replace(i, reading=replace(i.reading, guess=None)), each) for i, each in found]
+    return [(_without_guess(item), sources) for item, sources in found]
+
+
+def _without_guess(item: Found) -> Found:
+    reading = item.reading
+    return item if reading.guess is None else replace(item, reading=replace(reading, guess=None))
 
 
 def _is_placed(whole: _Whole) -> bool:

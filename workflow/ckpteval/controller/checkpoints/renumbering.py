@@ -5,7 +5,6 @@ histories of releases that read names less well.
 """
 
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,7 +61,10 @@ def reread(
         # Of a checkpoint that is gone, it is not known which source named it.
         readings = {n: read_alone(n, *patterns) for n in times} if len(patterns) == 1 else {}
         readings |= {item.candidate.named_by: item.reading for item, _ in found}
-    found = [(replace(i, reading=readings[i.candidate.named_by]), each) for i, each in found]
+    found = [
+        (Found(i.candidate, i.run, i.run_dir, readings[i.candidate.named_by]), each)
+        for i, each in found
+    ]
     return found, _misread(history, {s: readings[n] for s, n in known.items() if n in readings})
 
 

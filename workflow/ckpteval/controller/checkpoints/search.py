@@ -237,6 +237,8 @@ def _named_by(folder: str, files: Collection[str]) -> str:
     is_inner = is_step_folder(outer) and not outer.isdecimal() and last_number(name) is None
     if is_inner or is_adapter or name in CONSOLIDATED:
         return parent
+    if names_only_a_step(name):  # most are, and making Paths is slow
+        return folder
     above = Path(folder)
     for _ in range(1 + _MOST_LEVELS):
         if names_only_a_step(above.name):

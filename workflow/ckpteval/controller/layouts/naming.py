@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import lru_cache
 
 WEIGHT_SUFFIXES = (".safetensors", ".sft", ".bin", ".pt", ".pth", ".ckpt", ".pth.tar")
 
@@ -16,6 +17,7 @@ ALIAS = re.compile(r"(?<![a-z])(best|last|latest|final)(?![a-z])")
 AVERAGED = re.compile(r"(?<![a-z])((model)?ema(only|model|weights)?|swa)(?![a-z])")
 
 
+@lru_cache(maxsize=1 << 16)
 def words_of(name: str) -> str:
     """In lower case, with the words of modelEMA parted."""
     return _CAMEL_CASE.sub("_", name).lower()
@@ -35,6 +37,7 @@ def is_alias(path: str) -> bool:
     return bool(ALIAS.search(words_of(os.path.basename(path))))
 
 
+@lru_cache(maxsize=1 << 16)
 def is_averaged(name: str) -> bool:
     """Whether the name says that these are a moving average of the trained weights."""
     return bool(AVERAGED.search(words_of(name)))

@@ -82,13 +82,19 @@ def _with_scales_compared(
 def read_alone(path: str, step_pattern: str | None = None) -> Reading:
     """`step_pattern` is the source's `step` key."""
     if step_pattern is None:
-        return read_together({path: 0})[path]
+        return _read_name(os.path.basename(path))
     name = os.path.basename(path)
     digits = step_in(step_pattern, name)
     digits = step_in(step_pattern, path) if digits is None else digits
     if digits is not None and not digits.isdecimal():
         raise UserError(f'`step` finds "{digits}" in {path}', r"it must capture digits: 'it_(\d+)'")
     return Reading(int(digits) if digits else None, split_name(name).epoch)
+
+
+@lru_cache(maxsize=1 << 16)
+def _read_name(name: str) -> Reading:
+    """Runs share their checkpoints' names."""
+    return read_together({name: 0})[name]
 
 
 def numbers_in(path: str) -> tuple[int | None, float | None]:
@@ -179,7 +185,8 @@ class _Series:
             # In sft_steps1000_5.pt the first number is a setting.
             if column.varies or not (varying and (word.endswith("s") or word in _AMBIGUOUS)):
                 # Lightning's is the global step, even where a restart has moved the epochs.
-                return column if "step=" in self._paths[0] or self._rises(column) else None
+                is_stated = "step=" in os.path.basename(self._paths[0])
+                return column if is_stated or self._rises(column) else None
         if self._columns[Kind.EPOCH]:
             return self._beside_epoch(plain)
         if varying:
