@@ -86,7 +86,8 @@ def logprobs_alone(model, ids):
 
 def score_alone(model, request):
     if isinstance(request, Document):
-        ids, first = TOKENIZER.encode(request.text), 1
+        # The harness puts a start token before the tokenizer's own.
+        ids, first = [0] * request.as_harness + TOKENIZER.encode(request.text), 1
     else:
         ids, first = (
             TOKENIZER.encode(request.prompt + request.text),
