@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 
 import ckpteval.worker
-from ckpteval.controller.config.file import ConfigSource
-from ckpteval.controller.project import Project
-from ckpteval.controller.scheduling.machine import Machine, visible_gpus
-from ckpteval.controller.session import Session
+from ckpteval.config.file import ConfigSource
+from ckpteval.config.project import Project
+from ckpteval.control.session import Session
+from ckpteval.planning.machine import Machine, visible_gpus
 
 
 def main(config):

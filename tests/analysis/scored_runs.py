@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import ckpteval.cli.analysis  # noqa: F401 (it adds its commands)
 from ckpteval.cli.app import app
-from ckpteval.controller.terminal.console import console
+from ckpteval.core.console import console
 from ckpteval.tasks.generation import Generation
 from support.inprocess import open_session
 

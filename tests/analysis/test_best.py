@@ -10,16 +10,16 @@ import pytest
 import scipy.stats
 from scored_runs import TASK, configure, hits, republished, save
 
-from ckpteval.controller.analysis.curves import Curve, Point
-from ckpteval.controller.analysis.directions import Direction
-from ckpteval.controller.analysis.verdicts import judge
-from ckpteval.controller.config.schema import Config
-from ckpteval.controller.report import page
-from ckpteval.controller.terminal.summary import print_summary
-from ckpteval.controller.values import values_of
+from ckpteval.config.directions import Direction
+from ckpteval.config.schema import Config
+from ckpteval.control.terminal.summary import print_summary
 from ckpteval.core.errors import UserError
 from ckpteval.core.records import Metric
 from ckpteval.core.store import Store
+from ckpteval.results.analysis.curves import Curve, Point
+from ckpteval.results.analysis.verdicts import judge
+from ckpteval.results.report import page
+from ckpteval.results.values import values_of
 from ckpteval.tasks.python import PythonTask
 from support.inprocess import CONFIG, evaluate
 
@@ -232,7 +232,7 @@ def test_a_rerun_imports_no_slow_library(project):
     script = (
         "import sys, pathlib, ckpteval\n"
         "assert 'numpy' not in sys.modules\n"
-        "import ckpteval.controller.pipeline as p\n"
+        "import ckpteval.control.pipeline as p\n"
         "config = p.ConfigSource([pathlib.Path('configs/config.yaml')])\n"
         "p.Session(p.Project.load(config), p.Machine(1), read_only=False).publish()\n"
         "print(sorted({'scipy', 'matplotlib', 'torch'} & set(sys.modules)))"

@@ -5,7 +5,7 @@ import signal
 import pytest
 from scored_runs import command
 
-from ckpteval.controller.analysis.bisection import Search
+from ckpteval.control.bisection import Search
 from ckpteval.core.errors import UserError
 from support.inprocess import evaluate
 from support.project import probe_task, wait_until

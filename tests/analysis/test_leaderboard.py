@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scored_runs import configure, hits, republished, save
 
-from ckpteval.controller.analysis.seeds import settings_of
-from ckpteval.controller.terminal.summary import print_summary
+from ckpteval.control.terminal.summary import print_summary
 from ckpteval.formats.arguments import flattened, read_run_args
+from ckpteval.results.analysis.seeds import settings_of
 from support.inprocess import evaluate
 
 

@@ -14,9 +14,9 @@ from PIL import Image
 from scored_runs import TASK, command, configure, generation_task, hits, republished, save
 
 import ckpteval
-from ckpteval.controller.checkpoints.runs import Run
-from ckpteval.controller.terminal.console import console
-from ckpteval.controller.terminal.summary import print_summary
+from ckpteval.checkpoints.runs import Run
+from ckpteval.control.terminal.summary import print_summary
+from ckpteval.core.console import console
 from ckpteval.core.errors import UserError
 from ckpteval.tasks import estimates
 from ckpteval.tasks.base import Scores
@@ -101,7 +101,7 @@ def test_results_of_other_examples_are_never_paired(evaluated, monkeypatch):
     save(evaluated, 11, acc=hits(5, n=10))
     evaluate()
     assert compared("a@1", "a@11")["acc"]["p_value"] is None
-    monkeypatch.setattr("ckpteval.controller.analysis.compare._WIDTH_FOR_WORDS", 999)
+    monkeypatch.setattr("ckpteval.results.analysis.compare._WIDTH_FOR_WORDS", 999)
     assert "t/acc is not tested: not the same examples" in command("compare", "a@1", "a@11").output
     with pytest.raises(UserError, match="10, 60 examples at different steps"):
         command("export", "--run", "a", "--task", "t", "--metric", "acc", "o.npz")

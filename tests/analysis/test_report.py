@@ -12,7 +12,7 @@ from scipy.stats import binomtest
 from scored_runs import TASK, configure, generation_task, hits, republished, save
 
 from browser import open_report
-from ckpteval.controller.report import content
+from ckpteval.results.report import content
 from ckpteval.tasks import estimates
 from ckpteval.tasks.base import Scores
 from ckpteval.tasks.python import PythonTask

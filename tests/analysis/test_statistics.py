@@ -8,8 +8,8 @@ import pytest
 import scipy.optimize
 import scipy.stats
 
-from ckpteval.controller.analysis import paired
-from ckpteval.controller.analysis.paired import Contributions
+from ckpteval.results.analysis import paired
+from ckpteval.results.analysis.paired import Contributions
 from ckpteval.tasks import estimates
 from ckpteval.tasks.estimates import FORMULAS
 

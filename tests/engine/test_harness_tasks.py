@@ -9,10 +9,10 @@ import pytest
 import transformers
 import yaml
 
-from ckpteval.controller.analysis.flips import flips_between
-from ckpteval.controller.analysis.lookup import Lookup
-from ckpteval.controller.project import Project
+from ckpteval.config.project import Project
 from ckpteval.core.errors import UserError
+from ckpteval.results.analysis.flips import flips_between
+from ckpteval.results.analysis.lookup import Lookup
 from support.inprocess import CONFIG, evaluate
 from support.models import SENTENCES, VOCABULARY, hub_model, save_model, tiny_tokenizer
 

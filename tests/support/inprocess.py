@@ -3,11 +3,11 @@
 import contextlib
 from pathlib import Path
 
-from ckpteval.controller.config.file import ConfigSource
-from ckpteval.controller.project import Project
-from ckpteval.controller.scheduling.machine import Machine
-from ckpteval.controller.session import Session
-from ckpteval.worker.pack import Cursor, PackRunner
+from ckpteval.config.file import ConfigSource
+from ckpteval.config.project import Project
+from ckpteval.control.session import Session
+from ckpteval.planning.machine import Machine
+from ckpteval.worker.runner import Cursor, JobRunner
 
 CONFIG = ConfigSource([Path("configs/config.yaml")])
 
@@ -16,9 +16,9 @@ def open_session(machine=None, *, read_only=False):
     return Session(Project.load(CONFIG), machine or Machine(cores=1), read_only=read_only)
 
 
-def run_packs(session, packs):
+def run_jobs(session, packs):
     for pack in packs:
-        PackRunner(pack, session.store, Cursor(), set()).run()
+        JobRunner(pack, session.store, Cursor(), set()).run()
 
 
 def evaluate(before_jobs=lambda: None):
@@ -26,7 +26,7 @@ def evaluate(before_jobs=lambda: None):
     with contextlib.closing(open_session()) as session:
         packs = session.plan(session.statuses)
         before_jobs()
-        run_packs(session, packs)
+        run_jobs(session, packs)
         session.look()
         session.publish()
     return packs

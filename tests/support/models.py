@@ -116,7 +116,7 @@ def text_task(project, **settings):
 def hub_model(name):
     """The local folder of a public model. Tests are otherwise offline."""
     script = (
-        "import sys; from ckpteval.controller.checkpoints import hub\n"
+        "import sys; from ckpteval.checkpoints import hub\n"
         "print(hub.local_folder(sys.argv[1], 'model', weights=True))"
     )
     environment = {key: value for key, value in os.environ.items() if key != "HF_HUB_OFFLINE"}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from ckpteval.controller.trackers.base import Target, TrackerSection, Training
+from ckpteval.trackers.base import Target, TrackerSection, Training
 
 
 class Notebook(TrackerSection):

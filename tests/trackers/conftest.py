@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from ckpteval.controller import commands
-from ckpteval.controller.project import Project
+from ckpteval.config.project import Project
+from ckpteval.control import commands
 from support.inprocess import CONFIG, evaluate
 from support.wandb_server import KEY, WandbServer, kept_at_home
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from ckpteval.controller.config.schema import Config
-from ckpteval.controller.trackers.publisher import Publisher
-from ckpteval.controller.trackers.survey import survey_all
-from support.inprocess import evaluate, open_session, run_packs
+from ckpteval.config.schema import Config
+from ckpteval.results.publishing.publisher import Publisher
+from ckpteval.results.publishing.survey import survey_all
+from support.inprocess import evaluate, open_session, run_jobs
 from support.notebook import Notebook
 from support.project import ROOT, probe_task, snapshot, wait_until
 
@@ -264,6 +264,6 @@ def test_a_new_training_is_known_by_its_first_result(project, shelf, arrive, pub
         project.save(step, 100 + step)
     project.configure(resources={"checkpoints_per_job": 1})
     with contextlib.closing(open_session()) as session:
-        run_packs(session, session.plan(session.statuses)[:1])
+        run_jobs(session, session.plan(session.statuses)[:1])
     publish()
     assert shelf.news("id", "step") == [(f"{first}-2", 0), (f"{first}-2", 20)]

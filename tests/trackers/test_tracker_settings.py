@@ -6,12 +6,12 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from ckpteval.controller import commands
-from ckpteval.controller.project import Project
-from ckpteval.controller.trackers.mlflow import Mlflow, accepted_name
-from ckpteval.controller.trackers.naming import without_credentials
-from ckpteval.controller.trackers.sender import explain
+from ckpteval.config.project import Project
+from ckpteval.control import commands
 from ckpteval.core.errors import UserError
+from ckpteval.results.publishing.sender import explain
+from ckpteval.trackers.mlflow import Mlflow, accepted_name
+from ckpteval.trackers.naming import without_credentials
 from support.inprocess import CONFIG
 
 START = "checkpoints: [runs]\ntasks: {t: {type: perplexity, data: a.txt}}\n"

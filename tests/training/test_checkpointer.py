@@ -13,9 +13,9 @@ import pytest
 import torch
 import yaml
 
-from ckpteval.controller.checkpoints.hold import Hold
-from ckpteval.controller.checkpoints.scan import scan
-from ckpteval.controller.project import Project
+from ckpteval.checkpoints.hold import Hold
+from ckpteval.checkpoints.scan import scan
+from ckpteval.config.project import Project
 from ckpteval.training import Checkpointer, CheckpointError, Console
 from support.inprocess import CONFIG, evaluate
 from support.loop import Loop

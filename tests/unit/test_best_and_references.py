@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from ckpteval.controller.project import Project
+from ckpteval.config.project import Project
 from ckpteval.core.errors import UserError
 from support.inprocess import CONFIG, evaluate
 from support.project import probe_task
@@ -25,13 +25,13 @@ def test_one_command_finds_the_best_and_then_tests_them(project):
 
 
 def test_the_best_so_far_is_held_until_the_rest_are_in(project):
-    from support.inprocess import open_session, run_packs
+    from support.inprocess import open_session, run_jobs
 
     for step, value in {1: 1, 2: 2, 3: 8, 4: 9}.items():
         project.save(step, value)
     project.configure(tasks=TASKS, primary="probe/value", resources={"checkpoints_per_job": 2})
     session = open_session()
-    run_packs(session, session.plan(session.statuses)[:1])
+    run_jobs(session, session.plan(session.statuses)[:1])
     session.look()
     assert not any("test" in status.outcomes for status in session.statuses)
     session.close()

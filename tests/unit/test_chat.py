@@ -11,8 +11,8 @@ import pytest
 import torch
 import transformers
 
-from ckpteval.controller import commands
-from ckpteval.controller.project import Project
+from ckpteval.config.project import Project
+from ckpteval.control import commands
 from ckpteval.core.errors import UserError
 from ckpteval.tasks.completion import Completion
 from ckpteval.tasks.requests import Message

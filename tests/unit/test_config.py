@@ -6,8 +6,8 @@ import jsonschema
 import pytest
 import yaml
 
-from ckpteval.controller.config.file import ConfigSource
-from ckpteval.controller.config.schema import Config
+from ckpteval.config.file import ConfigSource
+from ckpteval.config.schema import Config
 from ckpteval.core.errors import UserError
 from support.inprocess import CONFIG
 from support.project import ROOT

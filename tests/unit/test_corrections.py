@@ -12,11 +12,11 @@ import sys
 
 import pytest
 
-from ckpteval.controller import commands
-from ckpteval.controller.notices import notices
-from ckpteval.controller.project import Project
+from ckpteval.config.project import Project
+from ckpteval.control import commands
+from ckpteval.control.notices import notices
 from support.chats import CALLS, TOOLS, assistant, chat_tokenizer, user
-from support.inprocess import CONFIG, evaluate, open_session, run_packs
+from support.inprocess import CONFIG, evaluate, open_session, run_jobs
 from support.models import CHAT_TEMPLATE, text_task, tiny_model
 from support.project import ROOT
 
@@ -104,7 +104,7 @@ def test_only_the_results_that_were_wrong_are_outdated(project, capsys):
     os.utime("runs/plain/checkpoint-2/model.safetensors")  # a job must look at every result here
 
     with contextlib.closing(open_session()) as session:
-        run_packs(session, session.plan(session.statuses))
+        run_jobs(session, session.plan(session.statuses))
         session.look()
         session.publish()
         said = "\n".join(notices(session.scan, session.statuses))

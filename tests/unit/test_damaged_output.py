@@ -11,12 +11,12 @@ import pytest
 from safetensors.numpy import save_file
 
 import ckpteval
-from ckpteval.controller.scheduling.requests import Request
-from ckpteval.controller.session import OutputGone
+from ckpteval.control.requests import Request
+from ckpteval.control.session import OutputGone
 from ckpteval.core.errors import UserError
 from ckpteval.core.files import write_atomically
-from ckpteval.worker.pack import receipt_for
-from support.inprocess import evaluate, open_session, run_packs
+from ckpteval.worker.runner import receipt_for
+from support.inprocess import evaluate, open_session, run_jobs
 from support.project import ROOT, one_number, probe_task
 
 SCORED = """
@@ -41,7 +41,7 @@ DAMAGES = {
 def run(capfd):
     """Returns all that the command would warn of."""
     with contextlib.closing(open_session()) as session:
-        run_packs(session, session.plan(session.statuses))
+        run_jobs(session, session.plan(session.statuses))
         session.look()
         session.publish()
         return "\n".join([*session.scan.warnings, capfd.readouterr().err])
@@ -129,7 +129,7 @@ def test_what_a_killed_run_left_is_emptied_cut_and_deleted(project, capfd, kind,
     project.configure()
     with contextlib.closing(open_session()) as session:
         (pack,) = session.plan(session.statuses)
-        run_packs(session, [pack])
+        run_jobs(session, [pack])
         receipt = receipt_for(pack, session.store)
         write_atomically(session.store.receipt_of(pack), receipt.to_json())
         project.save(3)
@@ -162,7 +162,7 @@ def test_examples_that_are_damaged_under_a_watcher_are_written_again(project, ho
     project.configure()
     with contextlib.closing(open_session()) as session:
         damage_all("examples", how)
-        run_packs(session, session.plan(session.statuses))
+        run_jobs(session, session.plan(session.statuses))
         session.look()
         session.publish()
     assert project.values() == {1: 1}
@@ -182,7 +182,7 @@ def test_a_full_hold_keeps_an_only_copy_until_it_is_evaluated(kept, cause):
     else:
         kept.save(1, 7, run="b")
         with contextlib.closing(open_session()) as session:
-            run_packs(session, session.plan(s for s in session.statuses if s.run.name == "b"))
+            run_jobs(session, session.plan(s for s in session.statuses if s.run.name == "b"))
     open_session().close()
     assert len(list(BEST.parents[2].glob("*/checkpoint-*"))) == 2
     evaluate()
@@ -306,7 +306,7 @@ def test_a_session_shows_the_result_that_replaces_a_deleted_one(project):
         shutil.rmtree("results/a/eval-results-1")
         project.write("hook-1.py", "ctx.options['factor'] = 7")
         session.look()
-        run_packs(session, session.plan(session.statuses))
+        run_jobs(session, session.plan(session.statuses))
         session.look()
         session.publish()
     assert project.values() == {1: 7}
@@ -317,7 +317,7 @@ def test_a_result_that_is_deleted_as_its_job_ends_is_not_waited_for(project):
     project.configure()
     with contextlib.closing(open_session()) as session:
         (pack,) = session.plan(session.statuses)
-        run_packs(session, [pack])
+        run_jobs(session, [pack])
         receipt = receipt_for(pack, session.store)
         shutil.rmtree("results/a/eval-results-1")
         write_atomically(session.store.receipt_of(pack), receipt.to_json())

@@ -6,9 +6,9 @@ import time
 import pytest
 import torch
 
-from ckpteval.controller.checkpoints.hold import Hold
-from ckpteval.controller.checkpoints.scan import scan
-from ckpteval.controller.project import Project
+from ckpteval.checkpoints.hold import Hold
+from ckpteval.checkpoints.scan import scan
+from ckpteval.config.project import Project
 from ckpteval.core.errors import UserError
 from ckpteval.core.names import run_folder
 from support.inprocess import CONFIG

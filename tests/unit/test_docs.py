@@ -8,7 +8,7 @@ import typer.main
 import yaml
 
 from ckpteval.cli import app
-from ckpteval.controller.config.file import ConfigSource
+from ckpteval.config.file import ConfigSource
 from support.inprocess import evaluate
 from support.models import SENTENCES
 from support.project import ROOT

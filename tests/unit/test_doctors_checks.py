@@ -8,12 +8,12 @@ import time
 
 import pytest
 
-from ckpteval.controller.doctor.plan import make_pack
-from ckpteval.controller.project import Project
-from ckpteval.controller.scheduling.machine import Machine
-from ckpteval.controller.scheduling.slurm import remedy_for
+from ckpteval.config.project import Project
+from ckpteval.control.doctor.plan import make_pack
+from ckpteval.control.slurm import remedy_for
 from ckpteval.core.diagnosis import LOGIN_NODE
 from ckpteval.core.store import Store
+from ckpteval.planning.machine import Machine
 from ckpteval.worker.doctor.file_system import check_output, check_shared
 from support.inprocess import CONFIG
 

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 
-from ckpteval.controller.checkpoints import hold, hub
+from ckpteval.checkpoints import hold, hub
 from ckpteval.core.errors import UserError
-from support.inprocess import evaluate, open_session, run_packs
+from support.inprocess import evaluate, open_session, run_jobs
 from support.models import reference_loss, save_model, text_task, tiny_tokenizer
 
 
@@ -42,7 +42,7 @@ def save_run(project):
 def test_a_copy_with_coarser_times_stands_in_for_its_original(project, monkeypatch, tick, restart):
     expected = save_run(project)
     keep_times(monkeypatch, tick)
-    monkeypatch.setattr("ckpteval.controller.session._QUICK_COPY", None)
+    monkeypatch.setattr("ckpteval.control.session._QUICK_COPY", None)
     if restart:
         open_session().close()
         shutil.rmtree("runs/a/checkpoint-1")
@@ -61,7 +61,7 @@ def test_a_job_that_is_planned_during_the_copy_finds_it(project, monkeypatch):
         go_on.set()
         session.hold.await_copies(None)
         shutil.rmtree("runs")
-        run_packs(session, packs)
+        run_jobs(session, packs)
         session.look()
         session.publish()
     assert project.values("t", "loss") == {1: expected}

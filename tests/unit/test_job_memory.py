@@ -8,12 +8,12 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from ckpteval.controller import commands
-from ckpteval.controller.project import Project
-from ckpteval.controller.scheduling import memory
-from ckpteval.controller.scheduling.machine import Machine
+from ckpteval.config.project import Project
+from ckpteval.control import commands
 from ckpteval.core.gpus import Gpu
 from ckpteval.core.settings import Resources
+from ckpteval.planning import memory
+from ckpteval.planning.machine import Machine
 from support.inprocess import CONFIG, open_session
 from support.models import tiny_model
 
@@ -40,7 +40,8 @@ def save_large(project, folder="runs/a/checkpoint-1", values=VALUES):
 def asked_for(project, **config):
     project.configure(**config)
     session = open_session(CLUSTER, read_only=True)
-    return {pack.members[0].run: pack.resources.mem_mb for pack in session.plan(session.statuses)}
+    jobs = session.plan(session.statuses)
+    return {job.checkpoints[0].run: job.resources.mem_mb for job in jobs}
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ckpteval.controller import commands
-from ckpteval.controller.project import Project
+from ckpteval.config.project import Project
+from ckpteval.control import commands
 from ckpteval.core import bounded, limits, text
 from ckpteval.core.errors import UserError
 from ckpteval.formats.arguments import cleaned, read_run_args

@@ -6,11 +6,11 @@ import shutil
 import pytest
 import torch
 
-from ckpteval.controller.checkpoints.hold import Hold
-from ckpteval.controller.checkpoints.scan import scan
-from ckpteval.controller.layouts.steps import last_number, numbers_in
-from ckpteval.controller.project import Project
+from ckpteval.checkpoints.hold import Hold
+from ckpteval.checkpoints.scan import scan
+from ckpteval.config.project import Project
 from ckpteval.formats.arguments import cleaned
+from ckpteval.layouts.steps import last_number, numbers_in
 from support import savers
 from support.inprocess import CONFIG, evaluate
 from support.models import reference_loss, text_task, tiny_model, tiny_tokenizer

@@ -9,8 +9,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ckpteval.controller.layouts.steps import read_together
 from ckpteval.core.errors import UserError
+from ckpteval.layouts.steps import read_together
 from support.inprocess import evaluate, open_session
 from support.project import one_number
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from ckpteval.controller.project import Project
+from ckpteval.config.project import Project
 from ckpteval.core.errors import UserError
 from ckpteval.tasks import user_code
 from support import nanogpt

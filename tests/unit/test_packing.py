@@ -1,6 +1,6 @@
 import pytest
 
-from ckpteval.controller.scheduling.machine import Machine
+from ckpteval.planning.machine import Machine
 from support.inprocess import evaluate, open_session
 
 
@@ -14,7 +14,7 @@ def plan(project, machine, steps=10, **resources):
 
 
 def steps_of(packs):
-    return [[member.step for member in pack.members] for pack in packs]
+    return [[member.step for member in pack.checkpoints] for pack in packs]
 
 
 def test_every_slot_starts_on_the_newest(project):

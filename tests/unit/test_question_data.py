@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from ckpteval.controller import commands
-from ckpteval.controller.project import Project
+from ckpteval.config.project import Project
+from ckpteval.control import commands
 from ckpteval.core.errors import UserError
 from ckpteval.core.notes import collected
 from ckpteval.core.text import read_text

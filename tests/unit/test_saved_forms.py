@@ -9,7 +9,7 @@ import sys
 import openpyxl
 import pytest
 
-from ckpteval.controller.project import Project
+from ckpteval.config.project import Project
 from ckpteval.core.errors import UserError
 from ckpteval.tasks import TASK_TYPES
 from support.inprocess import CONFIG

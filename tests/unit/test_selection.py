@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ckpteval.controller.checkpoints.selection import select
 from ckpteval.core.settings import Select
+from ckpteval.planning.selection import select
 
 
 def chosen(steps, /, **rule):

@@ -7,8 +7,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from ckpteval.controller.analysis.compare import compare
-from ckpteval.controller.project import Project
+from ckpteval.config.project import Project
+from ckpteval.results.analysis.compare import compare
 from ckpteval.tasks.requests import Continuation, Document
 from ckpteval.worker.engine.encoding import Encoder
 from support.inprocess import CONFIG, evaluate

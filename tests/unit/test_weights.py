@@ -15,12 +15,12 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
-from ckpteval.controller.checkpoints.parts import arguments_of
-from ckpteval.controller.layouts import LAYOUTS
-from ckpteval.controller.layouts.base import Candidate, Incomplete, NotACheckpoint
+from ckpteval.checkpoints.parts import arguments_of
 from ckpteval.core.errors import UserError
 from ckpteval.core.files import stamp
 from ckpteval.core.settings import ModelSettings
+from ckpteval.layouts import LAYOUTS
+from ckpteval.layouts.base import Candidate, Incomplete, NotACheckpoint
 from ckpteval.worker.weights.hashing import digest_weights
 from ckpteval.worker.weights.reading import open_tensors, read_all
 from support.inprocess import evaluate

@@ -43,7 +43,7 @@ def test_init_writes_a_project_that_runs_and_overwrites_nothing(project, trained
 
 
 def test_init_for_a_model_that_is_unknown_and_for_no_runs(project):
-    from ckpteval.controller.starter import init
+    from ckpteval.control.starter import init
 
     assert (
         "nowhere does not exist" in project.command("ckpteval", "init", "nowhere", status=1).stdout

@@ -179,7 +179,7 @@ def test_controller_never_imports_torch(project, trained):
     project.configure(tasks={"text": text_task(project), "probe": probe_task()})
     project.write("probe.py", "import torch\ndef evaluate(ctx): pass")
     script = (
-        "import sys, ckpteval.cli, ckpteval.controller.pipeline as p, pathlib\n"
+        "import sys, ckpteval.cli, ckpteval.control.pipeline as p, pathlib\n"
         "config = p.ConfigSource([pathlib.Path('configs/config.yaml')])\n"
         "session = p.Session(p.Project.load(config), p.Machine(1), read_only=False)\n"
         "assert session.plan(session.statuses); session.publish()\n"
@@ -192,7 +192,7 @@ def test_worker_imports_neither_the_controller_nor_needless_torch(project):
     project.save(1)
     project.configure()
     project.write(
-        "hook-1.py", "import sys; assert not {'torch', 'ckpteval.controller'} & set(sys.modules)"
+        "hook-1.py", "import sys; assert not {'torch', 'ckpteval.control'} & set(sys.modules)"
     )
     project.run()
     assert project.states() == {1: "done"}

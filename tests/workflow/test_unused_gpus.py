@@ -4,8 +4,8 @@ import socket
 
 import pytest
 
-from ckpteval.controller.scheduling.machine import Machine
-from support.inprocess import open_session, run_packs
+from ckpteval.planning.machine import Machine
+from support.inprocess import open_session, run_jobs
 from support.models import save_model, text_task
 from support.project import OLD_DRIVER, probe_task, wait_until
 
@@ -57,7 +57,7 @@ def test_results_from_the_cpu(project, machine, resources, is_told):
     tasks = {"text": text_task(project), "probe": probe_task()}
     project.configure(checkpoints=sources, tasks=tasks, resources=resources)
     session = open_session(machine)
-    run_packs(session, session.plan(session.statuses))
+    run_jobs(session, session.plan(session.statuses))
     session.look()
     session.close()
     if session.store.results("a", 1)[0].provenance.device != "cpu":

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ckpteval.controller.analysis.frames import read_metrics, read_samples
+    from ckpteval.results.analysis.frames import read_metrics, read_samples
 
 __version__ = "0.1.0"
 __all__ = ["SNAKEFILE", "__version__", "read_metrics", "read_samples"]
@@ -18,6 +18,6 @@ def __getattr__(name: str) -> object:
     """pandas is slow to import, and every job imports this package."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from ckpteval.controller.analysis import frames
+    from ckpteval.results.analysis import frames
 
     return getattr(frames, name)

@@ -11,7 +11,7 @@ from typing import Any
 
 from ckpteval import SNAKEFILE
 from ckpteval.core.files import read_whole
-from ckpteval.core.records import Pack
+from ckpteval.core.records import Job
 from ckpteval.core.settings import Resources
 from ckpteval.core.store import Store
 
@@ -49,12 +49,12 @@ def workflow_root() -> Path:
 def connect(workflow: Any, config: dict[str, Any]) -> "Jobs":
     if not workflow.is_main_process:
         return Jobs(workflow, Store(os.environ[OUTPUT_VARIABLE]), _SITE_KEYS)
-    from ckpteval.controller.terminal.snakemake_log import keep_printable
+    from ckpteval.control.terminal.snakemake_log import keep_printable
 
     keep_printable()
     if given := os.environ.pop(JOBS_VARIABLE, None):
         return GivenJobs(workflow, Store(os.environ[OUTPUT_VARIABLE]), given.split())
-    from ckpteval.controller.pipeline import Pipeline
+    from ckpteval.control.pipeline import Pipeline
 
     return Pipeline(workflow, config)
 
@@ -66,11 +66,11 @@ class Jobs:
         self._workflow, self.store = workflow, store
         self._site_keys = [key for key in _SITE_KEYS if key in resource_keys]
         self._read_plan = cache(
-            lambda job: Pack.model_validate_json(read_whole(store.plan_file(job)))
+            lambda job: Job.model_validate_json(read_whole(store.plan_file(job)))
         )
         os.environ[OUTPUT_VARIABLE] = str(store.output)
 
-    def pack(self, job: str) -> Pack:
+    def pack(self, job: str) -> Job:
         return self._read_plan(job)
 
     def targets(self, wildcards: Any) -> list[str]:
@@ -101,7 +101,7 @@ class Jobs:
         # `run:` rules then share this process, in place of a new Snakemake for each.
         workflow.execution_settings.use_threads = True
         if workflow.executor_plugin and workflow.executor_plugin.name == "slurm":
-            from ckpteval.controller.scheduling import executor
+            from ckpteval.control import executor
 
             executor.install(workflow)
         # Snakemake's exit waits a second for the timer of its default limit on submissions,
@@ -119,7 +119,7 @@ class Jobs:
             setattr(workflow, name, partial(_in_turn, ours, getattr(workflow, name)))
 
     def describe(self, wildcards: Any) -> str:
-        members = self.pack(wildcards.job).members
+        members = self.pack(wildcards.job).checkpoints
         if not members:
             return "the site"
         first = f"{members[0].run}@{members[0].step}"
@@ -155,7 +155,7 @@ class Jobs:
             *(_CONDA_PYTHON if "CONDA" in methods else [sys.executable]),
             "-P",
             str(_PACKAGE / "worker/launch.py"),
-            *([] if self.pack(wildcards.job).members else ["--doctor"]),
+            *([] if self.pack(wildcards.job).checkpoints else ["--doctor"]),
             str(self.store.plan_file(wildcards.job)),
         ]
 

@@ -32,7 +32,7 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Test whether two checkpoints differ on the same examples. Differences are B less A."""
-    from ckpteval.controller.analysis.compare import compare
+    from ckpteval.results.analysis.compare import compare
 
     compare(load_project(config), (a, b), tasks or [], as_json=as_json, flips=limit * flips)
 
@@ -46,7 +46,7 @@ def export(
     metric: Annotated[str, typer.Option("--metric", metavar="METRIC", help="The metric's name.")],
 ) -> None:
     """Write a metric's per-example scores as a matrix of checkpoints by examples."""
-    from ckpteval.controller.analysis.export import export
+    from ckpteval.results.analysis.export import export
 
     exported = export(load_project(config), run, f"{task}/{metric}", file)
     print(printable(f"Wrote {file}: {exported}."))
@@ -69,7 +69,7 @@ def bisect(
 
     It assumes one crossing. Other options go to Snakemake, as for `run`.
     """
-    from ckpteval.controller.analysis.bisection import Question, bisect
+    from ckpteval.control.bisection import Question, bisect
 
     question = Question(run, metric, threshold, first, last)
     bisect(load_project(config), question, context.args, as_json=as_json)
@@ -98,7 +98,7 @@ def plot(
     ] = False,
 ) -> None:
     """Draw a metric against the step, with its 95% interval, as a figure."""
-    from ckpteval.controller.report.plot import Look, plot
+    from ckpteval.results.report.plot import Look, plot
 
     plot(
         load_project(config),

@@ -8,7 +8,7 @@ import typer
 import ckpteval
 
 if TYPE_CHECKING:
-    from ckpteval.controller.project import Project
+    from ckpteval.config.project import Project
 
 app = typer.Typer(
     help=ckpteval.__doc__,
@@ -38,7 +38,7 @@ def _options(
 
 
 def load_project(config: Path) -> "Project":
-    from ckpteval.controller.config.file import ConfigSource
-    from ckpteval.controller.project import Project
+    from ckpteval.config.file import ConfigSource
+    from ckpteval.config.project import Project
 
     return Project.load(ConfigSource([config]))

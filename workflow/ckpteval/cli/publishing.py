@@ -15,7 +15,7 @@ def publish(
     ] = False,
 ) -> None:
     """Send W&B and MLflow the results that they lack. Evaluates nothing."""
-    from ckpteval.controller import commands
+    from ckpteval.control import commands
 
     if not commands.publish(load_project(config), again=again):
         raise typer.Exit(1)

@@ -10,13 +10,13 @@ from ckpteval.cli.app import PASS_ON, ConfigFile, app, load_project
 from ckpteval.core.errors import count, printable
 
 if TYPE_CHECKING:
-    from ckpteval.controller.project import Project
+    from ckpteval.config.project import Project
 
 
 @app.command(context_settings=PASS_ON)
 def run(context: typer.Context, config: ConfigFile) -> None:
     """Evaluate what is pending. Other options go to Snakemake: --cores 4, --profile slurm, -n."""
-    from ckpteval.controller.scheduling.launch import run_workflow
+    from ckpteval.control.launch import run_workflow
 
     run_workflow(config, context.args)
 
@@ -24,7 +24,7 @@ def run(context: typer.Context, config: ConfigFile) -> None:
 @app.command()
 def check(config: ConfigFile) -> None:
     """Validate the config, data and templates, and list what would run. Writes nothing."""
-    from ckpteval.controller import commands
+    from ckpteval.control import commands
 
     commands.check(load_project(config))
 
@@ -37,7 +37,7 @@ def status(
     ] = False,
 ) -> None:
     """Show the state of every result."""
-    from ckpteval.controller import commands
+    from ckpteval.control import commands
 
     commands.status(load_project(config), as_json=as_json)
 
@@ -45,7 +45,7 @@ def status(
 @app.command(context_settings=PASS_ON)
 def retry(context: typer.Context, config: ConfigFile) -> None:
     """Try the failed results again. Other options go to Snakemake, as for `run`."""
-    from ckpteval.controller import commands
+    from ckpteval.control import commands
 
     project = load_project(config)
     print(f"{count(commands.forget_failures(project), 'failed result')} will be tried again.")
@@ -59,7 +59,7 @@ def evaluate(
     checkpoint: Annotated[str, typer.Argument(metavar="RUN@STEP")],
 ) -> None:
     """Evaluate one checkpoint, whatever the selection and ahead of the backlog."""
-    from ckpteval.controller import commands
+    from ckpteval.control import commands
 
     project = load_project(config)
     if target := commands.request(project, checkpoint):
@@ -80,8 +80,8 @@ def watch(
     ] = None,
 ) -> None:
     """Keep evaluating as checkpoints appear. Other options go to Snakemake, as for `run`."""
-    from ckpteval.controller.config.file import ConfigSource
-    from ckpteval.controller.watcher import Watcher
+    from ckpteval.config.file import ConfigSource
+    from ckpteval.control.watcher import Watcher
     from ckpteval.core.settings import parse_duration
 
     try:
@@ -94,8 +94,8 @@ def watch(
 @app.command()
 def stop(config: ConfigFile) -> None:
     """End the watcher, once its running jobs have ended."""
-    from ckpteval.controller.config.file import ConfigSource
-    from ckpteval.controller.scheduling.requests import Holder
+    from ckpteval.config.file import ConfigSource
+    from ckpteval.control.requests import Holder
     from ckpteval.core.files import write_atomically
     from ckpteval.core.store import Store
 
@@ -110,15 +110,15 @@ def stop(config: ConfigFile) -> None:
 @app.command()
 def schema() -> None:
     """Print the config's JSON Schema."""
-    from ckpteval.controller.config.schema import Config
+    from ckpteval.config.schema import Config
 
     print(json.dumps(Config.model_json_schema(), indent=2))
 
 
 def _serve(project: "Project", config: Path, options: list[str]) -> None:
     """Run the workflow, unless a controller is at work that will see the request."""
-    from ckpteval.controller.scheduling.launch import run_workflow
-    from ckpteval.controller.scheduling.requests import Holder
+    from ckpteval.control.launch import run_workflow
+    from ckpteval.control.requests import Holder
 
     holder = Holder.of(project.store)
     if holder is None:

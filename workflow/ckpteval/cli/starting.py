@@ -33,7 +33,7 @@ def init(
     ] = None,
 ) -> None:
     """Look at your runs, and write a config, a Snakefile and the profiles here."""
-    from ckpteval.controller import starter
+    from ckpteval.control import starter
 
     starter.init(runs_dir)
 
@@ -49,8 +49,8 @@ def doctor(
     ] = False,
 ) -> None:
     """Send one small job, and say whether this site works. Other options go to Snakemake."""
-    from ckpteval.controller.config.file import DEFAULT_CONFIG, ConfigSource
-    from ckpteval.controller.doctor import command
+    from ckpteval.config.file import DEFAULT_CONFIG, ConfigSource
+    from ckpteval.control.doctor import command
 
     options = context.args
     if config and config.startswith("-"):  # with no config, click puts the first option here

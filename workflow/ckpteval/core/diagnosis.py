@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ckpteval.core.records import Pack, Record
+from ckpteval.core.records import Job, Record
 from ckpteval.core.store import Store
 
 LOGIN_NODE = "login-node"
@@ -31,7 +31,7 @@ class SharedPaths(Record):
     files: list[str]
 
 
-class DoctorPack(Pack):
+class DoctorJob(Job):
     """A pack with no checkpoints, so that its job is sent just as any other is."""
 
     shared: list[SharedPaths]

@@ -16,7 +16,7 @@ FORMAT = 1
 """The version of the stored format. docs/results.md describes it."""
 
 REVISION = 1
-"""Raised by each release that corrects how results are computed. See controller/corrections.py."""
+"""Raised by each release that corrects how results are computed. See corrections/faults.py."""
 
 ABSENT = "none"
 """In place of the digest of a part that a checkpoint does not have."""
@@ -120,7 +120,7 @@ class Failure(Record):
     """
 
     state: str
-    """The `Member.state` that failed. Any other is tried afresh."""
+    """The `PlannedCheckpoint.state` that failed. Any other is tried afresh."""
     reason: str
     details: str = ""
     limits: str | None = None
@@ -196,7 +196,7 @@ class Base(Record):
     """Names this version of the files until a worker has hashed them."""
 
 
-class Member(Record):
+class PlannedCheckpoint(Record):
     """One checkpoint's share of a pack."""
 
     run: str
@@ -230,9 +230,12 @@ class Member(Record):
         return next(intact, self.locations[-1])
 
 
-class Pack(Record):
-    """The frozen plan of one job."""
+class Job(Record):
+    """The plan of one job. It is a file, which a queued job may read after an upgrade."""
 
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
+    format: int = FORMAT
     id: str
     output: str
     rank: int
@@ -244,7 +247,7 @@ class Pack(Record):
     shared_gpus: list[str]
     """The devices to take turns on, where no scheduler assigns them."""
     tasks: dict[str, PlannedTask]
-    members: list[Member]
+    checkpoints: list[PlannedCheckpoint] = Field(alias="members")
     arguments: dict[str, dict[str, Any] | str]
     """The trainers' arguments, or why they cannot be read, by the members' input "run_args"."""
 
@@ -273,4 +276,4 @@ class Receipt(Record):
     files: list[str]
     """What the job wrote, for a reader whose file system lags behind."""
     hashes: dict[str, str]
-    """The weights' digests, by `Member.weights_stamp`."""
+    """The weights' digests, by `PlannedCheckpoint.weights_stamp`."""

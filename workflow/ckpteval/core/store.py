@@ -16,7 +16,7 @@ from ckpteval.core.locks import Lock
 from ckpteval.core.names import RESULTS_PREFIX, run_folder
 from ckpteval.core.record_files import Versioned
 from ckpteval.core.record_files import read_record as read_record
-from ckpteval.core.records import Failure, Failures, Pack, Receipt, Result
+from ckpteval.core.records import Failure, Failures, Job, Receipt, Result
 from ckpteval.core.result_files import (
     RESULT,
     SAMPLES,
@@ -297,10 +297,10 @@ class Store:
     def task_names_file(self) -> Path:
         return self.work / "task-names.json"
 
-    def receipt_of(self, pack: Pack) -> Path:
+    def receipt_of(self, pack: Job) -> Path:
         return self.receipt_file(pack.id, needs_weights=pack.needs_weights)
 
-    def receipt(self, pack: Pack) -> Receipt | None:
+    def receipt(self, pack: Job) -> Receipt | None:
         files.refresh(self.receipt_of(pack).parent)
         return read_record(self.receipt_of(pack), Receipt)
 
@@ -308,7 +308,7 @@ class Store:
         """The jobs whose plans have not been cleared away."""
         return [name.removesuffix(".json") for name in files.names_in(self.work / "plans")]
 
-    def clear_job(self, pack: Pack) -> None:
+    def clear_job(self, pack: Job) -> None:
         """Remove what a job that has ended left behind, except its log."""
         for draft in (self.work / "drafts").glob(f"{pack.id}-*"):
             shutil.rmtree(draft, ignore_errors=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from ckpteval.core.digest import digest
-from ckpteval.core.records import Member, Metric
+from ckpteval.core.records import Metric, PlannedCheckpoint
 from ckpteval.core.settings import Select, Settings
 from ckpteval.tasks.requests import Classifier, Embedder, Engine
 
@@ -28,7 +28,7 @@ class Scores:
 class Subject(Protocol):
     """The checkpoint under evaluation. It loads on demand, and notes what each task reads."""
 
-    member: Member
+    member: PlannedCheckpoint
     output_dir: Path
 
     def engine(self, *, chat: bool, generates: bool = False) -> Engine: ...
@@ -69,7 +69,7 @@ class Task(Settings):
     """
 
     VERSION: ClassVar[int] = 1
-    """Raise it to outdate every stored result. controller/corrections.py outdates only some."""
+    """Raise it to outdate every stored result. corrections/faults.py outdates only some."""
     NOT_IN_KEY: ClassVar[frozenset[str]] = frozenset({"type", "select", "higher_is_better"})
     """Settings that cannot change a score, or whose whole effect is in the examples."""
     RUNS_USER_CODE: ClassVar[bool] = False

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ckpteval.core.records import Location, Member, TokenFindings, TokenQuestion
+from ckpteval.core.records import Location, PlannedCheckpoint, TokenFindings, TokenQuestion
 from ckpteval.core.settings import Resources
 from ckpteval.tasks import TASK_TYPES
 from ckpteval.tasks.base import Example
@@ -114,7 +114,7 @@ def _end_texts(tokenizer: Any, folder: str) -> list[str]:
 
 def answer(question: TokenQuestion) -> TokenFindings:
     # Loading a tokenizer needs no more of a checkpoint than this.
-    member = Member.model_construct(model=question.model, inputs={})  # type: ignore[call-arg]
+    member = PlannedCheckpoint.model_construct(model=question.model, inputs={})  # type: ignore[call-arg]
     files = Location(path="", run_dir="", weights=[], parts=question.parts, stamps={})
     runtime = Runtime(Resources(), contextlib.nullcontext)
     tokenizer = MODEL_TYPES[question.model_type](member, files, runtime, dict).load_tokenizer()

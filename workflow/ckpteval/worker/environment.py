@@ -5,7 +5,7 @@ import ctypes
 import os
 
 from ckpteval.core import gpus
-from ckpteval.core.records import Pack
+from ckpteval.core.records import Job
 from ckpteval.worker.gpu_locks import take_gpus
 
 _DEFAULTS = {
@@ -23,7 +23,7 @@ _THREAD_VARIABLES = (
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def prepare(pack: Pack, stack: contextlib.ExitStack) -> None:
+def prepare(pack: Job, stack: contextlib.ExitStack) -> None:
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
     threads = pack.resources.threads

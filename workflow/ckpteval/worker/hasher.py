@@ -6,7 +6,7 @@ from functools import partial
 
 from ckpteval.core.errors import InputsChanged
 from ckpteval.core.files import Stamp, changed_files, write_atomically
-from ckpteval.core.records import Base, Member
+from ckpteval.core.records import Base, PlannedCheckpoint
 from ckpteval.core.store import Store
 from ckpteval.worker.weights.hashing import digest_weights
 
@@ -20,18 +20,18 @@ class Hasher:
         self._reader = ThreadPoolExecutor(1)  # apart, since nothing waits for its work
         self._started: dict[str, Future[str]] = {}
 
-    def start(self, member: Member) -> None:
+    def start(self, member: PlannedCheckpoint) -> None:
         for stamp, files in _unhashed(member).values():
             if stamp not in self._started:
                 self._started[stamp] = self._pool.submit(self._hash, stamp, files)
 
-    def read_ahead(self, members: list[Member]) -> None:
+    def read_ahead(self, members: list[PlannedCheckpoint]) -> None:
         """Read weights whose hash is known all the same, so that loading them later is quick."""
         while members:
             if "weights" in (member := members.pop()).inputs and member.tasks:
                 self._reader.submit(digest_weights, member.location().weights)
 
-    def digests(self, member: Member) -> dict[str, str]:
+    def digests(self, member: PlannedCheckpoint) -> dict[str, str]:
         """The inputs that the member lacks until they are hashed."""
         self.start(member)
         stamps = {name: stamp for name, (stamp, _) in _unhashed(member).items()}
@@ -52,7 +52,7 @@ class Hasher:
         return weights_digest
 
 
-def _unhashed(member: Member) -> dict[str, tuple[str, Files]]:
+def _unhashed(member: PlannedCheckpoint) -> dict[str, tuple[str, Files]]:
     wanted: dict[str, tuple[str, Files]] = {
         "weights": (member.weights_stamp, partial(_own, member))
     }
@@ -61,6 +61,6 @@ def _unhashed(member: Member) -> dict[str, tuple[str, Files]]:
     return {name: each for name, each in wanted.items() if name not in member.inputs}
 
 
-def _own(member: Member) -> dict[str, Stamp]:
+def _own(member: PlannedCheckpoint) -> dict[str, Stamp]:
     location = member.location()
     return {path: location.stamps[path] for path in location.weights}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ckpteval.core.digest import digest
 from ckpteval.core.errors import InputsChanged, UserError
 from ckpteval.core.files import changed_files
-from ckpteval.core.records import ABSENT, Member, Pack
+from ckpteval.core.records import ABSENT, Job, PlannedCheckpoint
 from ckpteval.core.store import Store
 from ckpteval.tasks.requests import Classifier, Embedder, Engine
 from ckpteval.worker.hasher import Hasher
@@ -26,7 +26,7 @@ class Checkpoint:
     progress: Callable[[float], None]
 
     def __init__(
-        self, member: Member, pack: Pack, runtime: Runtime, hasher: Hasher, store: Store
+        self, member: PlannedCheckpoint, pack: Job, runtime: Runtime, hasher: Hasher, store: Store
     ) -> None:
         self.member = member
         self.location = member.location()

@@ -16,13 +16,13 @@ from types import FrameType
 
 from ckpteval.core.errors import count
 from ckpteval.core.files import changed_files, read_whole, write_atomically
-from ckpteval.core.records import MAX_DEATHS, Failure, Pack
+from ckpteval.core.records import MAX_DEATHS, Failure, Job
 from ckpteval.core.store import Store
 from ckpteval.worker import environment
 from ckpteval.worker.cursor import Cursor, Work
 from ckpteval.worker.devices import JobError
-from ckpteval.worker.pack import PackRunner, receipt_for
 from ckpteval.worker.processes import STOP_SIGNALS, WorkerProcess
+from ckpteval.worker.runner import JobRunner, receipt_for
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +36,9 @@ def supervise(plan_file: Path, minutes: float = math.inf) -> int:
     """Returns 0 once every result is stored or has failed. Anything else asks for a retry."""
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", stream=sys.stderr)
     logging.getLogger("ckpteval").setLevel(logging.INFO)
-    pack = Pack.model_validate_json(read_whole(plan_file))
+    pack = Job.model_validate_json(read_whole(plan_file))
     store = Store(pack.output)
-    members = count(len(pack.members), "checkpoint")
+    members = count(len(pack.checkpoints), "checkpoint")
     log.info("job %s on %s: %s", pack.id, socket.gethostname(), members)
     with store.job_lock(pack.id), contextlib.ExitStack() as stack:
         kept_log = _keep_log(store, pack)
@@ -50,7 +50,7 @@ def supervise(plan_file: Path, minutes: float = math.inf) -> int:
     return 0
 
 
-def _keep_log(store: Store, pack: Pack) -> Path:
+def _keep_log(store: Store, pack: Job) -> Path:
     """Give this attempt's log a second name, since Snakemake deletes the first before a retry."""
     names = (store.log_file(f"{pack.id}-attempt{number}") for number in itertools.count(1))
     kept = next(name for name in names if not name.exists())
@@ -60,7 +60,7 @@ def _keep_log(store: Store, pack: Pack) -> Path:
 
 
 class _Supervisor:
-    def __init__(self, pack: Pack, store: Store, minutes: float) -> None:
+    def __init__(self, pack: Job, store: Store, minutes: float) -> None:
         self._pack, self._store = pack, store
         self._deadline = time.monotonic() + minutes * 60 * _NEARLY
         self._told_to_stop = False
@@ -113,7 +113,7 @@ class _Supervisor:
 
     def _work(self, cursor: Cursor, passed_over: set[Work]) -> int:
         try:
-            PackRunner(self._pack, self._store, cursor, passed_over).run()
+            JobRunner(self._pack, self._store, cursor, passed_over).run()
         except BaseException as error:
             cursor.take()  # tasks' errors are caught earlier, so this one is the job's
             cursor.has_stray_threads.value = False
@@ -131,7 +131,7 @@ class _Supervisor:
 
     def _note_death(self, work: Work, status: int | None) -> bool:
         """Returns whether another attempt, with more memory, may succeed."""
-        member, task = self._pack.members[work.member], self._pack.tasks[work.task]
+        member, task = self._pack.checkpoints[work.member], self._pack.tasks[work.task]
         before = self._store.failures(member.run, member.step).get(task.key)
         if before and before.deaths == 0:  # it has reported its own failure
             return False
@@ -168,7 +168,7 @@ class _Supervisor:
         """Change the failure that the worker wrote beforehand, in case it should die."""
         if work is None:
             return
-        member, task = self._pack.members[work.member], self._pack.tasks[work.task]
+        member, task = self._pack.checkpoints[work.member], self._pack.tasks[work.task]
         failure = self._store.failures(member.run, member.step).get(task.key)
         if failure and failure.deaths:
             self._store.set_failure(member.run, member.step, task.key, amend(failure))

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from ckpteval import __version__
-from ckpteval.core.diagnosis import Check, DoctorPack, Report, report_file
+from ckpteval.core.diagnosis import Check, DoctorJob, Report, report_file
 from ckpteval.core.errors import count
 from ckpteval.core.files import read_whole, write_atomically
 from ckpteval.core.records import Receipt
@@ -32,7 +32,7 @@ def examine_node(plan_file: Path) -> int:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", stream=sys.stderr)
     logging.getLogger("ckpteval").setLevel(logging.INFO)
     faulthandler.enable()
-    pack = DoctorPack.model_validate_json(read_whole(plan_file))
+    pack = DoctorJob.model_validate_json(read_whole(plan_file))
     store, checks = Store(pack.output), list[Check]()
     with contextlib.ExitStack() as stack:
         for check in _checks(pack, store, stack):
@@ -42,7 +42,7 @@ def examine_node(plan_file: Path) -> int:
     return 0
 
 
-def _checks(pack: DoctorPack, store: Store, stack: contextlib.ExitStack) -> Iterator[Check]:
+def _checks(pack: DoctorJob, store: Store, stack: contextlib.ExitStack) -> Iterator[Check]:
     log.info("checking the files on %s", socket.gethostname())
     yield from map(file_system.check_shared, pack.shared)
     yield from file_system.check_output(store, pack.settle)
@@ -79,7 +79,7 @@ def _versions() -> Iterator[Check]:
     yield Check(check="versions", ok=True, detail=detail)
 
 
-def _device(pack: DoctorPack, device: str) -> Iterator[Check]:
+def _device(pack: DoctorJob, device: str) -> Iterator[Check]:
     import torch
 
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from ckpteval.core.errors import InputsChanged, UserError
 from ckpteval.core.files import changed_files
-from ckpteval.core.records import ABSENT, Base, Location, Member
+from ckpteval.core.records import ABSENT, Base, Location, PlannedCheckpoint
 from ckpteval.core.settings import ModelSettings
 from ckpteval.worker.runtime import Runtime
 from ckpteval.worker.weights.names import renamed, unwrapped
@@ -25,7 +25,7 @@ class Loader(ABC):
     READS: ClassVar[frozenset[str]] = frozenset()
     """The inputs that go into the model, beyond its weights and its configs."""
 
-    member: Member
+    member: PlannedCheckpoint
     files: Location
     runtime: Runtime
     run_args: Callable[[], dict[str, Any]]

@@ -1,0 +1,99 @@
+"""Finding the checkpoints that a source names, and the run that each belongs to."""
+
+import glob
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ckpteval.checkpoints.hub import local_folder
+from ckpteval.checkpoints.search import Search, is_excluded, paths_matching
+from ckpteval.config.sources import Reference, Source
+from ckpteval.core.errors import UserError, some_of
+from ckpteval.core.files import names_in
+from ckpteval.core.text import what_is_near
+from ckpteval.layouts.base import Candidate
+from ckpteval.layouts.steps import Reading, read_alone
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    candidate: Candidate
+    run: str
+    run_dir: str
+    reading: Reading
+
+
+@dataclass
+class Discovery:
+    found: list[Found] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Paths that the pattern names but that cannot be evaluated, each with the reason."""
+    missed: dict[str, str] = field(default_factory=dict)
+    """Those of them that look like checkpoints."""
+
+
+def discover(source: Source) -> Discovery:
+    if isinstance(source, Reference):
+        return _reference(source)
+    discovery = Discovery()
+    base, pattern = _split(source.path)
+    runs: dict[str, tuple[str, str]] = {}
+    search = Search(source, discovery.skipped)
+    for candidate in search.candidates(base, pattern):
+        parent = os.path.dirname(candidate.named_by)
+        if parent not in runs:
+            runs[parent] = _run_of(Path(parent), base)
+        run, run_dir = runs[parent]
+        if not is_excluded(source, run):
+            name = f"{source.name}/{run}" if source.name else run
+            reading = read_alone(candidate.named_by, source.step)
+            discovery.found.append(Found(candidate, name, run_dir, reading))
+    discovery.missed = search.missed
+    discovery.skipped |= search.missed
+    return discovery
+
+
+def _reference(source: Reference) -> Discovery:
+    """A run of its own, with only the step 0."""
+    path, search = os.path.expanduser(source.path), Search(source, {})
+    if not os.path.isfile(path):
+        path = local_folder(path, "the model", weights=True)
+    found = next(search.itself(os.path.normpath(path)), None)
+    if found is None or source.name is None:
+        raise UserError(f"{source.path} is not a model of a known layout", what_is_near(Path(path)))
+    return Discovery([Found(found, source.name, found.folder, Reading(step=0))])
+
+
+def why_nothing(source: Source) -> str:
+    """Say what is there in place of checkpoints: the last level of the pattern that matches."""
+    base, pattern = _split(source.path)
+    parts = Path(pattern).parts
+    for depth in range(len(parts), 0, -1):
+        if matches := paths_matching(base, str(Path(*parts[:depth]))):
+            inside = f", which holds: {_contents(matches[0])}"
+            return f"{base / Path(*parts[:depth])} matches {matches[0]}{inside}"
+    return what_is_near(base)
+
+
+def _contents(folder: str) -> str:
+    try:
+        return some_of(names_in(folder), 10) or "nothing"
+    except OSError as error:
+        return f"nothing that can be read ({error.strerror})"
+
+
+def _split(path: str) -> tuple[Path, str]:
+    """The fixed part of a pattern, and the rest. A folder really called `a[1]` is fixed."""
+    parts = Path(path).expanduser().parts
+    for index, part in enumerate(parts):
+        if glob.has_magic(part) and not os.path.exists(Path(*parts[: index + 1])):
+            return Path(*parts[:index]), str(Path(*parts[index:]))
+    return Path(*parts), ""
+
+
+def _run_of(parent: Path, base: Path) -> tuple[str, str]:
+    """The name and folder of the run whose checkpoints lie in `parent`."""
+    folder = parent.parent if parent.name == "checkpoints" else parent
+    below = folder.relative_to(base).parts if folder.is_relative_to(base) else ()
+    name = "/".join(part for part in below if part != "checkpoints")
+    return name or Path(os.path.abspath(folder)).name or "run", str(folder)

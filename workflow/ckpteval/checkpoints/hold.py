@@ -1,0 +1,362 @@
+"""Keeping what evaluation needs of a checkpoint, so that the trainer is free to delete it."""
+
+import contextlib
+import fcntl
+import math
+import os
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Collection, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from ckpteval.checkpoints.held_folders import MARKER, Entry, list_link, survey
+from ckpteval.checkpoints.history import History, Sighting
+from ckpteval.checkpoints.mirror import mirror, mirrored_stamps, run_files, set_time
+from ckpteval.checkpoints.model_files import TEMPLATES_FOLDER
+from ckpteval.core.errors import UserError
+from ckpteval.core.files import Stamp, changed_files, partial_path, stamp, write_atomically
+from ckpteval.core.names import run_folder, safe_name
+from ckpteval.core.store import Store
+from ckpteval.layouts.naming import is_step_folder
+
+_FICLONE = 0x40049409
+_COPY_AGAIN_AFTER = 1800.0
+
+Key = tuple[str, int]
+"""A run's name and a step."""
+
+
+@dataclass(frozen=True)
+class _Held:
+    entry: Entry
+    folder: Path
+    copying: "Future[Entry] | None" = None
+
+    @property
+    def actual(self) -> Entry:
+        """Until a copy is made, its stamps can only be foreseen."""
+        is_made = self.copying and self.copying.done() and not self.copying.exception()
+        return self.copying.result() if self.copying and is_made else self.entry
+
+
+class Hold:
+    """Mirrors `<run>/<checkpoint>/`. Which checkpoints to keep is decided in `retention`."""
+
+    def __init__(self, store: Store) -> None:
+        self.root = store.hold_dir()
+        self._held: dict[Key, _Held] = {}
+        # Apart, so that a checkpoint that has just been saved never waits behind a backlog.
+        self._copiers = {"backlog": ThreadPoolExecutor(1), "new": ThreadPoolExecutor(4)}
+        self._failed: dict[Key, tuple[float, dict[str, Stamp]]] = {}
+        self._elsewhere: str | None = None
+        self._revised: set[Key] = set()
+        """Those whose entries `prepare` has yet to write."""
+        if self.root.is_symlink() and not self.root.resolve().parent.exists():
+            raise UserError(
+                f"the hold, {os.readlink(self.root)}, cannot be found",
+                f"mount its disk; or delete the link {self.root} to go on without what it holds",
+            )
+        entries, self._leftovers, self.strays = survey(self.root)
+        for folder, entry in entries.items():
+            if (entry.run, entry.step) in self._held:
+                self.strays.add(folder)
+            else:
+                self._held[entry.run, entry.step] = _Held(entry, folder)
+        self._owners = {held.folder: key for key, held in self._held.items()}
+
+    def keys(self) -> set[Key]:
+        return set(self._held)
+
+    def run_dir(self, run: str) -> Path:
+        return self.root / run_folder(run)
+
+    def folder(self, key: Key) -> Path:
+        return self._held[key].folder
+
+    def entry(self, key: Key) -> Entry:
+        return self._held[key].actual
+
+    def size(self, key: Key) -> int:
+        return self._held[key].entry.size
+
+    def has(self, history: History, step: int) -> bool:
+        """Whether the step is held as it was last seen, or is being copied."""
+        held = self._held.get((history.run, step))
+        if held is None:
+            return False
+        needed = history.steps[step].needed_files
+        return bool(needed) and all(held.entry.files.get(name) == needed[name] for name in needed)
+
+    def is_copying(self, key: Key) -> bool:
+        copying = self._held[key].copying if key in self._held else None
+        return copying is not None and not copying.done()
+
+    def copies(self) -> int:
+        """How many are under way or waiting."""
+        return sum(map(self.is_copying, self._held))
+
+    def changed_files(self, key: Key) -> list[str]:
+        """A hard link follows its file, should the trainer write to that after all."""
+        held = self._held[key]
+        stamps = {} if self.is_copying(key) else held.actual.stamps_in(held.folder)
+        return list(changed_files(stamps))
+
+    def accept_new_times(self, key: Key, sighting: Sighting) -> bool:
+        """Whether the held files seem to have the same content, as after `cp -r` of the output."""
+        folder, entry = self.folder(key), self.entry(key)
+        now = {name: stamp(folder / name) for name in entry.files}
+        copies = {n: each for n, each in now.items() if each and each[0] == entry.files[n][0]}
+        if len(copies) < len(now) or not sighting.seems_copied_to(str(folder)):
+            return False
+        self._revise(key, copies=copies)
+        return True
+
+    def mark_best(self, key: Key) -> None:
+        if not (self.entry(key).was_best or self.is_copying(key)):
+            self._revise(key, was_best=True)
+
+    def _revise(self, key: Key, **changes: object) -> None:
+        self._held[key] = _Held(self.entry(key).model_copy(update=changes), self.folder(key))
+        self._revised.add(key)
+
+    def reclaim(self, history: History) -> None:
+        """Give entries to the run's folders that have lost theirs. Their files are checked next."""
+        for step, sighting in history.steps.items() if self.strays else ():
+            key, folder = (history.run, step), self._folder_for(history, step)
+            within = {each for each in self.strays if each.is_relative_to(folder)}
+            if within and sighting.layout and key not in self._held:
+                self.strays -= within
+                self._held[key], self._owners[folder] = _Held(_entry(history, step), folder), key
+                self._revise(key, was_best=None)
+
+    def as_held(self, key: Key, stamps: dict[str, Stamp]) -> dict[str, Stamp]:
+        """The stamps that a job will find, given absolute paths and their originals' stamps."""
+        held, known = self._held[key], mirrored_stamps(self.run_dir(key[0]))
+        for name, copy in held.actual.copies.items():
+            known[os.path.abspath(held.folder / name), held.entry.files[name]] = copy
+        return {path: known.get((path, each), each) for path, each in stamps.items()}
+
+    def renumber(self, run: str, moves: dict[int, int]) -> None:
+        """Give held checkpoints their new steps. `prepare` writes that down."""
+        movable = [old for old in moves if (run, old) in self._held]
+        taken = {
+            moves[old]: self._held.pop((run, old))
+            for old in movable
+            if not self.is_copying((run, old))
+        }
+        for step, held in taken.items():
+            if displaced := self._held.get((run, step)):
+                self.strays.add(displaced.folder)
+            self._held[run, step] = _Held(
+                held.actual.model_copy(update={"step": step}), held.folder
+            )
+            self._owners[held.folder] = run, step
+            self._revised.add((run, step))
+
+    def prepare(self, elsewhere: str | None) -> None:
+        """Clear away interrupted copies. `elsewhere` takes effect once the hold is empty."""
+        while self._leftovers:
+            shutil.rmtree(self._leftovers.pop(), ignore_errors=True)
+        self.save()
+        self.strays = {folder for folder in self.strays if folder.exists()}
+        self._elsewhere = elsewhere
+        if not (self._held or self.strays):
+            if self.root.is_symlink():
+                with contextlib.suppress(OSError):
+                    self.root.resolve().rmdir()
+                self.root.unlink()
+            shutil.rmtree(self.root, ignore_errors=True)
+
+    def save(self) -> None:
+        for key in self._revised & self.keys():
+            if self.folder(key).exists():
+                write_atomically(self.folder(key) / MARKER, self.entry(key).to_json())
+        self._revised.clear()
+        list_link(self.root, is_in_use=bool(self._held or self.strays))
+
+    def link(self, history: History, step: int, tasks: list[str]) -> None:
+        """Raises OSError where links are not to be had, as between file systems."""
+        entry, source, folder = self._describe(history, step, tasks)
+        with _building(folder, entry) as draft:
+            for name in entry.files:
+                os.link(os.path.realpath(f"{source}/{name}"), _made_for(draft / name))
+            _require_unchanged(changed_files(entry.stamps_in(draft)))
+            (draft / MARKER).write_bytes(entry.to_json())
+        self._held[history.run, step] = _Held(entry, folder)
+
+    def copy(self, history: History, step: int, tasks: list[str], *, is_new: bool) -> None:
+        """In the background. `failed_copies` reports the outcome."""
+        entry, source, folder = self._describe(history, step, tasks)
+        copying = self._copiers["new" if is_new else "backlog"].submit(
+            _copy_checkpoint, source, folder, entry
+        )
+        tick = self._tick
+        foreseen = {name: (size, at - at % tick) for name, (size, at) in entry.files.items()}
+        entry = entry.model_copy(update={"copies": foreseen})
+        self._held[history.run, step] = _Held(entry, folder, copying)
+
+    @cached_property
+    def _tick(self) -> int:
+        """The nanoseconds to which the hold's file system rounds times down."""
+        probe, even_second = partial_path(self.root / "probe"), 1_600_000_000 * 10**9
+        with contextlib.suppress(OSError):
+            _made_for(probe).write_bytes(b"")
+            set_time(probe, even_second - 1)
+            kept = probe.stat().st_mtime_ns
+            probe.unlink()
+            return max(1, even_second - kept)
+        return 1
+
+    def await_copies(self, patience: float | None) -> None:
+        wait([held.copying for held in self._held.values() if held.copying], patience)
+
+    def failed_copies(self) -> dict[Key, str]:
+        """Forgets them, and says why each failed."""
+        done = {key: h.copying for key, h in self._held.items() if h.copying and h.copying.done()}
+        failed = {
+            key: str(copying.exception()) for key, copying in done.items() if copying.exception()
+        }
+        for key in failed:
+            self._failed[key] = time.monotonic(), self._held[key].entry.files
+            self.release(key)
+        return failed
+
+    def copy_has_just_failed(self, history: History, step: int) -> bool:
+        """If so, these very files are evaluated where they are, and the disk is left in peace."""
+        when, files = self._failed.get((history.run, step), (-math.inf, {}))
+        is_recent = time.monotonic() - when < _COPY_AGAIN_AFTER
+        return is_recent and files == history.steps[step].needed_files
+
+    def mirror_run_files(self, history: History) -> None:
+        """The run's tokenizer, arguments and other small files, for code that looks beside it."""
+        mirror(history.run_dir, self.run_dir(history.run))
+
+    def release(self, key: Key) -> None:
+        held = self._held[key]
+        if held.copying and not held.copying.cancel() and not held.copying.done():
+            return  # next time
+        del self._held[key]
+        _remove(held.folder)
+        with contextlib.suppress(OSError):
+            for parent in held.folder.parents:
+                if self.run_dir(key[0]) not in parent.parents:
+                    break
+                parent.rmdir()
+
+    def forget_empty_runs(self, runs: set[str]) -> None:
+        """Remove the small files of those of these runs that have nothing held any more."""
+        for run in sorted(runs - {run for run, _ in self._held}, reverse=True):
+            folder = self.run_dir(run)
+            if any(each.is_relative_to(folder) for each in self.strays):
+                continue
+            with contextlib.suppress(OSError):
+                for entry in folder.iterdir():
+                    if entry.is_file():
+                        entry.unlink()
+                shutil.rmtree(folder / TEMPLATES_FOLDER, ignore_errors=True)
+                while folder != self.root:
+                    folder.rmdir()
+                    folder = folder.parent
+
+    def _is_anothers(self, folder: Path, key: Key) -> bool:
+        owner = self._owners.get(folder, key)
+        return owner != key and owner in self._held and self._held[owner].folder == folder
+
+    def _describe(self, history: History, step: int, tasks: list[str]) -> tuple[Entry, str, Path]:
+        if self._elsewhere is not None and not self.root.exists():
+            # A folder of its own, since outputs may share one; hidden, so that no search finds it.
+            target = (
+                Path(self._elsewhere).expanduser().resolve() / f".ckpteval-{uuid.uuid4().hex[:8]}"
+            )
+            target.mkdir(parents=True)
+            _made_for(self.root).symlink_to(target)
+        folder = self._folder_for(history, step)
+        self._owners[folder] = history.run, step
+        entry = _entry(history, step).model_copy(update={"tasks": tasks, "was_best": False})
+        return entry, history.steps[step].folder, folder
+
+    def _folder_for(self, history: History, step: int) -> Path:
+        sighting = history.steps[step]
+        in_step_folder = os.path.abspath(sighting.folder) != os.path.abspath(history.run_dir) and (
+            is_step_folder(os.path.basename(sighting.folder))
+        )
+        place = Path(
+            os.path.relpath(sighting.folder if in_step_folder else sighting.path, history.run_dir)
+        )
+        # A path that is written again and again needs a name for each step.
+        has_step = step in map(int, re.findall(r"\d+", str(place)))
+        name = place.name if has_step else f"{place.stem}-{step}"
+        parent = self.run_dir(history.run) / place.parent
+        while self._is_anothers(folder := parent / safe_name(name), (history.run, step)):
+            name = f"{name}-{step}"
+        return folder
+
+
+def _entry(history: History, step: int) -> Entry:
+    sighting = history.steps[step]
+    beside = list(run_files(history.run_dir)) if sighting.folder == history.run_dir else []
+    return Entry(run=history.run, step=step, files=sighting.needed_files, beside=beside)
+
+
+def size_to_hold(history: History, step: int) -> int:
+    return sum(size for size, _ in history.steps[step].needed_files.values())
+
+
+def _require_unchanged(changed: Collection[str]) -> None:
+    if changed:
+        raise OSError(f"{os.path.basename(min(changed))} changed meanwhile")
+
+
+@contextlib.contextmanager
+def _building(folder: Path, entry: Entry) -> Iterator[Path]:
+    draft = partial_path(folder)
+    try:
+        yield draft
+        for name in entry.beside:
+            (draft / name).symlink_to(f"../{name}")
+        _remove(folder)
+        os.rename(draft, folder)
+    except BaseException:
+        shutil.rmtree(draft, ignore_errors=True)
+        raise
+
+
+def _copy_checkpoint(source: str, folder: Path, entry: Entry) -> Entry:
+    """Returns the entry with the stamps that the copies have."""
+    copies = {}
+    with contextlib.ExitStack() as stack, _building(folder, entry) as draft:
+        # All are opened first: an open file can be read to its end even after its deletion.
+        opened = {name: stack.enter_context(open(f"{source}/{name}", "rb")) for name in entry.files}
+        for name, original in opened.items():
+            with open(_made_for(draft / name), "wb") as copy:
+                try:
+                    fcntl.ioctl(copy, _FICLONE, original.fileno())
+                except OSError:
+                    shutil.copyfileobj(original, copy, 1 << 22)
+                copy.flush()
+                os.fsync(copy.fileno())
+            # If the original has changed by now, the copy may mix two versions.
+            status = os.fstat(original.fileno())
+            if (status.st_size, status.st_mtime_ns) != entry.files[name]:
+                _require_unchanged([name])
+            set_time(draft / name, status.st_mtime_ns)
+            copies[name] = status.st_size, (draft / name).stat().st_mtime_ns
+        entry = entry.model_copy(update={"copies": copies})
+        (draft / MARKER).write_bytes(entry.to_json())
+    return entry
+
+
+def _remove(folder: Path) -> None:
+    """Renamed first, so that a job never finds half of it."""
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(folder.rename(partial_path(folder)), ignore_errors=True)
+
+
+def _made_for(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path

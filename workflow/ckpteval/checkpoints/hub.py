@@ -1,0 +1,87 @@
+"""Turning a Hub id into a local folder, once, so that jobs need no network."""
+
+import re
+import time
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from ckpteval.checkpoints.model_files import MODEL_FILES, NAMED_TEMPLATE
+from ckpteval.core.errors import UserError
+from ckpteval.core.files import names_in
+from ckpteval.core.text import what_is_near
+from ckpteval.layouts.weight_sets import PRETRAINED, has_pretrained_files
+
+_FIRST_WAIT, _LONGEST_WAIT = 60.0, 3600.0
+
+
+class _Failure(NamedTuple):
+    error: Exception
+    at: float
+    wait: float
+
+
+_failures: dict[tuple[str, str | None, bool], _Failure] = {}
+"""With no network each attempt takes long, and a watcher asks at every poll."""
+
+
+def local_folder(reference: str, setting: str, *, weights: bool = False) -> str:
+    """The folder that `reference` names; for a Hub id, one that holds its files."""
+    path = Path(reference).expanduser()
+    if path.exists():
+        return str(path if path.is_dir() else path.parent)
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?", reference):
+        raise UserError(f'{setting}: "{reference}" does not exist', what_is_near(path))
+    try:
+        return _download(reference, weights)
+    except Exception as error:  # network errors come from several libraries
+        raise UserError(
+            f'{setting}: "{reference}" is not a folder, and cannot be had from the Hub',
+            f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0]}",
+            what_is_near(path),
+        ) from None
+
+
+@cache
+def _download(reference: str, weights: bool) -> str:
+    import huggingface_hub as hub
+
+    repository, _, named = reference.partition("@")
+    revision = named or None
+    try:
+        paths = _fetch_unless_waiting(repository, revision, weights)
+    except Exception:
+        cached = (hub.try_to_load_from_cache(repository, f, revision=revision) for f in MODEL_FILES)
+        paths = [path for path in cached if isinstance(path, str)]
+        if not paths or (weights and not has_pretrained_files(names_in(Path(paths[0]).parent))):
+            raise
+    return str(Path(paths[0]).parent)
+
+
+def _fetch_unless_waiting(repository: str, revision: str | None, weights: bool) -> list[str]:
+    """After a failure the Hub is left alone for a while, which doubles with each further one."""
+    key = repository, revision, weights
+    last = _failures.get(key)
+    if last and time.monotonic() - last.at < last.wait:
+        raise last.error.with_traceback(None)
+    try:
+        return _fetch(repository, revision, weights)
+    except Exception as error:
+        wait = min(2 * last.wait, _LONGEST_WAIT) if last else _FIRST_WAIT
+        _failures[key] = _Failure(error, time.monotonic(), wait)
+        raise
+
+
+def _fetch(repository: str, revision: str | None, weights: bool) -> list[str]:
+    import huggingface_hub as hub
+
+    info = hub.model_info(repository, revision=revision, timeout=15)
+    there = [file.rfilename for file in info.siblings or ()]
+    # Code is only fetched: it runs where `trust_remote_code` is set.
+    names = [name for name in there if name in MODEL_FILES or re.fullmatch(r"\w+\.py", name)]
+    saved = list(filter(PRETRAINED.fullmatch, there)) if weights else []
+    names += [name for name in saved if ".safetensors" in name] or saved
+    if not names:
+        raise FileNotFoundError("the repository has no config or tokenizer")
+    names += filter(NAMED_TEMPLATE.fullmatch, there)  # last, as the first path gives the folder
+    return [hub.hf_hub_download(repository, name, revision=revision) for name in names]

@@ -1,0 +1,255 @@
+"""Sorting what discovery found in one run: whole, unfinished, a second for its step, or neither."""
+
+import os
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ckpteval.checkpoints.discovery import Found
+from ckpteval.checkpoints.history import History
+from ckpteval.checkpoints.renumbering import Entries, Misread, epoch_of, step_of
+from ckpteval.checkpoints.rivals import outranked, precedence, series_of
+from ckpteval.config.sources import Source
+from ckpteval.core.errors import some_of
+from ckpteval.core.files import stamp
+from ckpteval.layouts import LAYOUTS
+from ckpteval.layouts.base import Candidate, Contents, Incomplete, NotACheckpoint
+from ckpteval.layouts.mistral import ADAPTER, LONE_ADAPTER
+from ckpteval.layouts.naming import is_alias, is_averaged
+from ckpteval.layouts.weight_sets import with_adapter
+
+# LLaVA and LongLoRA keep here what they train besides the adapter.
+_BESIDE_AN_ADAPTER = ("non_lora_trainables.bin", "trainable_params.bin")
+
+
+@dataclass(frozen=True, slots=True)
+class Unfinished:
+    path: str
+    epoch: float | None
+    reason: str
+
+
+class _Whole(NamedTuple):
+    item: Found
+    sources: list[Source]
+    contents: Contents
+    known_as: int | None
+    """The step under which these very files were proved whole before."""
+
+    @property
+    def step(self) -> int | None:
+        return step_of(self.item.reading, self.contents)
+
+    @property
+    def epoch(self) -> float | None:
+        return epoch_of(self.item.reading, self.contents)
+
+
+@dataclass
+class Intake:
+    present: dict[int, list[Source]] = field(default_factory=dict)
+    """The whole checkpoints on disk, each with the sources that name it."""
+    unfinished: dict[int, Unfinished] = field(default_factory=dict)
+    twins: dict[int, list[str]] = field(default_factory=dict)
+    """For a step that several checkpoints claim, those that are not used."""
+    skipped: dict[str, str] = field(default_factory=dict)
+    missed: dict[str, str] = field(default_factory=dict)
+    """What looks like a checkpoint and gets no row, each with the reason."""
+    misread: dict[int, Misread] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    has_news: bool = False
+    """Whether this scan found weights that an earlier one had not."""
+    paths_found: set[str] = field(default_factory=set)
+
+    def take_in(self, history: History, found: Entries, *, following: bool) -> None:
+        """`following`: this is not the first look."""
+        scan = history.scans + 1
+        found = sorted(_without_idle_guesses(found), key=lambda entry: precedence(entry[0]))
+        self._pass_over(history, [item for item, _ in found])
+        standing = {s: each for s, each in history.steps.items() if s not in self.misread}
+        known = {sighting.path: step for step, sighting in standing.items()}
+        wholes, others = list[_Whole](), list[tuple[Found, str]]()
+        earlier = None
+        for item, sources in found:
+            candidate = item.candidate
+            step = known.get(candidate.path)
+            before = standing.get(step) if step is not None else None
+            if (
+                before
+                and before.is_of(candidate)
+                and as_stated(before.contents, before.files, sources[0]) == before.contents
+            ):
+                wholes.append(_Whole(item, sources, before.contents, step))
+            else:
+                try:
+                    _refuse_if_being_deleted(history, item, sources[0], following=following)
+                    quiet = history.unchanged_for(candidate, following=following)
+                    contents = _inspect(candidate, earlier, sources[0], quiet)
+                    wholes.append(_Whole(item, sources, contents, None))
+                except NotACheckpoint as error:
+                    self.skipped[candidate.path] = f"not a checkpoint: {error}"
+                except Incomplete as error:
+                    others.append((item, str(error)))
+                except OSError as error:
+                    others.append((item, f"cannot be read: {error}"))
+            earlier = candidate
+        if history.counts is None and (placed := [w for w in wholes if _is_placed(w)]):
+            history.counts = "step" if any(w.step is not None for w in placed) else "epoch"
+        for whole in wholes:
+            try:
+                self._place(history, whole, scan)
+            except OSError as error:
+                others.append((whole.item, f"cannot be read: {error}"))
+        for item, reason in others:
+            self._note_unfinished(history, item, reason)
+        self._say_what_is_unclear(history, wholes)
+        self._say_what_adapters_leave_open(history)
+        self.has_news = following and history.scans == scan
+        self.paths_found = {item.candidate.path for item, _ in found}
+
+    def _pass_over(self, history: History, ordered: list[Found]) -> None:
+        """Note the series that are not to be used. An average leaves a curve that it has got on."""
+        averaged = {
+            step
+            for step, each in history.steps.items()
+            if is_averaged(each.path) and is_averaged(os.path.relpath(each.path, history.run_dir))
+        }
+        if self.misread or averaged:  # a series may have lost to one that should not have won
+            history.passed_over = list(filter(is_averaged, history.passed_over))
+        history.passed_over = sorted({*history.passed_over, *outranked(ordered)})
+        if any(map(is_averaged, history.passed_over)):
+            reason = "the checkpoint has averaged weights, and its run goes by the raw ones"
+            self.misread |= dict.fromkeys(averaged, Misread(reason))
+
+    def _place(self, history: History, whole: _Whole, scan: int) -> None:
+        candidate = whole.item.candidate
+        path, step = candidate.path, step_of(whole.item.reading, whole.contents, history.counts)
+        is_passed_over = whole.known_as is None and series_of(candidate) in history.passed_over
+        if step is None and _is_placed(whole):
+            self.missed[path] = f"it has no {history.counts}, and its run goes by those"
+        elif step is None:
+            self.missed[path] = "no step in its name or its files; see the `step` key"
+            if os.path.basename(path) == ADAPTER:
+                self.missed[path] += f". Also, {LONE_ADAPTER}"
+        elif step in self.present:
+            self.twins.setdefault(step, []).append(path)
+            if not is_alias(path):
+                self.missed[path] = "another checkpoint has its step; see `path` and the `step` key"
+        elif is_passed_over:
+            self.missed[path] = "its run goes by files of another name; see `path`"
+        else:
+            if whole.known_as != step:
+                history.observe(step, whole.epoch, candidate, whole.contents, scan)
+            self.present[step] = whole.sources
+            self.misread.pop(step, None)
+
+    def _say_what_is_unclear(self, history: History, wholes: list[_Whole]) -> None:
+        used = {history.steps[step].path: step for step in self.present}
+        doubts: dict[str, list[str]] = {}
+        for whole in wholes:
+            reading, step = whole.item.reading, used.get(whole.item.candidate.path)
+            is_by_name = step in (reading.step, reading.guess) and step != whole.contents.step
+            if reading.doubt and step is not None and is_by_name:
+                name = os.path.basename(whole.item.candidate.named_by)
+                doubts.setdefault(reading.doubt, []).append(f"{name} as step {step}")
+        for doubt, taken in doubts.items():
+            self.warnings.append(
+                f"{history.run}: took {some_of(taken, 3)}, but that is unclear, as {doubt}; "
+                "the `step` key says which number to take"
+            )
+
+    def _say_what_adapters_leave_open(self, history: History) -> None:
+        """Both cases are scored as PEFT would, which may not be the model that was trained."""
+        with_model, with_extras = list[str](), list[str]()
+        for step, sources in self.present.items():
+            sighting = history.steps[step]
+            if sighting.contents.model_type != "peft":
+                continue
+            if len(sighting.contents.weights) > 1 and sources[0].model.type is None:
+                with_model.append(sighting.path)
+            extras = (n for n in sighting.files if os.path.basename(n) in _BESIDE_AN_ADAPTER)
+            with_extras += (f"{sighting.folder}/{name}" for name in extras)
+        if with_model:
+            self.warnings.append(
+                f"{some_of(with_model, 3)}: the adapter is applied to the model beside it; set "
+                "model.type to hf if that model is already merged, or to peft if it is the base"
+            )
+        if with_extras:
+            self.warnings.append(
+                f"{some_of(with_extras, 3)}: the weights in this file are not applied, since PEFT "
+                "does not read it; if they were trained, merge the model with the trainer's script"
+            )
+
+    def _note_unfinished(self, history: History, item: Found, reason: str) -> None:
+        reading, path = item.reading, item.candidate.path
+        step = reading.guess if reading.step is None else reading.step
+        epoch = reading.epoch
+        if step not in history.steps and any(s.path == path for s in history.steps.values()):
+            step = None  # it is being rewritten, and its name's number is not its step
+        if history.counts != "step" and epoch is not None and (history.counts or step is None):
+            step = round(epoch)
+        if step is None:
+            self.skipped[path] = reason
+            self.warnings.append(f"{path} is incomplete, and its step is not known: {reason}")
+        elif step not in self.present:
+            self.unfinished[step] = unfinished = Unfinished(path, epoch, reason)
+            later = (s for s in history.steps if s > step and s not in self.misread)
+            written = item.candidate.last_change
+            if passed := [s for s in later if history.steps[s].version.saved_at >= written]:
+                reason = f"abandoned, since step {min(passed)} was saved after it: {reason}"
+                self.unfinished[step] = replace(unfinished, reason=reason)
+
+
+def as_stated(contents: Contents, file_names: Collection[str], source: Source) -> Contents:
+    """An adapter beside a full model is applied, unless the config names another type of model."""
+    stated = source.model.type or ("python" if source.model.factory else "peft")
+    return with_adapter(contents, file_names, applied=stated == "peft")
+
+
+def _without_idle_guesses(found: Entries) -> Entries:
+    """A guess counts only in a run that has nothing better."""
+    if all(item.reading.step is None and item.reading.epoch is None for item, _ in found):
+        return found
+    return [(_without_guess(item), sources) for item, sources in found]
+
+
+def _without_guess(item: Found) -> Found:
+    reading = item.reading
+    return item if reading.guess is None else replace(item, reading=replace(reading, guess=None))
+
+
+def _is_placed(whole: _Whole) -> bool:
+    return whole.step is not None or whole.epoch is not None
+
+
+def _inspect(
+    candidate: Candidate, earlier: Candidate | None, source: Source, quiet: float
+) -> Contents:
+    """`quiet`: the seconds for which it has been seen unchanged."""
+    contents = LAYOUTS[candidate.layout].inspect(candidate, earlier)
+    if not contents.proved and (quiet < source.settle or _is_recent(candidate.last_change, source)):
+        raise Incomplete(f"the trainer may still be writing it; waiting {source.settle:g} s")
+    return as_stated(contents, candidate.files, source)
+
+
+def _refuse_if_being_deleted(
+    history: History, item: Found, source: Source, *, following: bool
+) -> None:
+    """Rotation removes one file at a time, and what is left can pass for another model."""
+    known, candidate = history.steps, item.candidate
+    step = item.reading.step
+    before = known.get(step) if step is not None else None
+    if before is None or not (following or step != max(known)):
+        return
+    files = candidate.files | candidate.nested
+    if before.path == candidate.path and files.items() < (before.files | before.nested).items():
+        lost = {*before.needed_files, *before.own.private_files} - files.keys()
+        folders = {Path(candidate.folder, each) for name in lost for each in Path(name).parents}
+        if any(_is_recent(found[1], source) for found in map(stamp, folders) if found):
+            raise Incomplete("its files are being deleted")
+
+
+def _is_recent(nanoseconds: int, source: Source) -> bool:
+    return abs(time.time() - nanoseconds / 1e9) < source.settle

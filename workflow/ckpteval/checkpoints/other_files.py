@@ -1,0 +1,60 @@
+"""A checkpoint's files other than its weights: which of them evaluation may read."""
+
+import os
+import re
+from collections.abc import Collection, Iterable
+
+from ckpteval.checkpoints.listing import list_folder
+from ckpteval.core.digest import digest, digest_files
+from ckpteval.core.files import Stamp
+from ckpteval.core.names import RESULTS_PREFIX
+from ckpteval.core.records import ABSENT
+from ckpteval.layouts.tensor_files import sketch
+
+_LARGEST_HASHED = 1 << 24  # by the controller, which samples larger files
+_TEXT = (".json", ".yaml", ".yml", ".txt", ".py")
+_STATE = re.compile(
+    r"(optim|optimizer|rng_state|random_states|dl_state_dict|global_step\d+)((\b|_).*)?"
+    r"|(scheduler|sampler)((\b|_).*)?\.(pt|pth|bin)"
+    r"|.*_optim_states\.pt|.*\.distcp"
+    # Under FSDP the Trainer saves the weights twice: for `from_pretrained`, and for resuming.
+    r"|pytorch_model_fsdp(_0)?((_rank\d+)?\.bin)?"
+)
+_GRADIENT_SCALER = re.compile(r"scaler((\b|_).*)?\.(pt|pth|bin)")
+
+
+def training_state(names: Collection[str]) -> set[str]:
+    """Those of a checkpoint's files that only serve to resume training."""
+    found = {name for name in names if any(map(_is_state, name.split("/")))}
+    # A scaler is the model's own, for its inputs, unless the folder is one to resume from.
+    resumable = bool(found) or "trainer_state.json" in names
+    return found | {name for name in names if resumable and _GRADIENT_SCALER.fullmatch(name)}
+
+
+def _is_state(name: str) -> bool:
+    return bool(_STATE.fullmatch(name)) and not name.endswith(_TEXT)
+
+
+def nested_files(folder: str, subfolders: Iterable[str]) -> dict[str, Stamp]:
+    """The files in these subfolders and below, by their paths within the folder."""
+    found: dict[str, Stamp] = {}
+    for sub in subfolders:
+        path = f"{folder}/{sub}"
+        is_skipped = _is_state(sub) or sub.startswith((RESULTS_PREFIX, "__pycache__"))
+        if is_skipped or os.path.islink(path) or not sub.isprintable():
+            continue
+        try:
+            files, below = list_folder(path)
+        except OSError:  # being deleted, or another user's
+            continue
+        found |= {f"{sub}/{n}": each for n, each in (files | nested_files(path, below)).items()}
+    return found
+
+
+def digest_of_other_files(folder: str, files: dict[str, Stamp], rest: str | None) -> str:
+    """`rest` is the digest of what the weights' file holds besides tensors."""
+    found = {"": rest} if rest else {}
+    for name, (size, _) in files.items():
+        paths = [f"{folder}/{name}"]
+        found[name] = digest_files(paths) if size <= _LARGEST_HASHED else f"{size} {sketch(paths)}"
+    return digest(found) if found else ABSENT

@@ -1,0 +1,162 @@
+"""The small parts of a model that one folder offers: config, tokenizer, run arguments and more."""
+
+import json
+import os
+from functools import lru_cache
+from typing import Any
+
+from pydantic import Field
+
+from ckpteval.checkpoints.listing import list_folder
+from ckpteval.checkpoints.model_files import (
+    FILES_OF,
+    MODEL_FILES,
+    NAMED_TEMPLATE,
+    TEMPLATES,
+    TEMPLATES_FOLDER,
+    TOKENIZER,
+    VOCABULARIES,
+)
+from ckpteval.checkpoints.other_files import nested_files
+from ckpteval.core.digest import digest, digest_files
+from ckpteval.core.files import Stamp, read_whole
+from ckpteval.core.limits import LARGEST_CHECKPOINT_JSON
+from ckpteval.core.records import Record
+from ckpteval.formats.arguments import CHECKPOINT_FILES, RUN_FILES, read_run_args
+from ckpteval.formats.inert import Damaged
+from ckpteval.layouts.weight_sets import ADAPTER_CONFIG
+
+PART_FILES = MODEL_FILES | {*RUN_FILES, *CHECKPOINT_FILES}
+
+_NO_EFFECT = {
+    *("transformers_version", "_name_or_path", "name_or_path", "use_cache", "is_local"),
+    *("peft_version", "base_model_name_or_path", "inference_mode"),
+}
+
+RunArgs = dict[str, Any] | str
+"""The trainer's arguments, or why they cannot be read."""
+
+
+class Parts(Record):
+    folder: str
+    files: dict[str, Stamp]
+    digests: dict[str, str]
+    """By input name: those of `FILES_OF`, chat_template and run_args."""
+    base: str | None = None
+    """The model that training started from, where a config names it."""
+    end_tokens: str | None = None
+    """A digest of the tokens that end a text, where a config names them."""
+    private_files: list[str] = Field(default=[])
+    """Files of arguments that hold secrets."""
+    run_args: RunArgs = Field(default={}, exclude=True)
+    is_one_file: bool = False
+    """Whether the config named the file, which then need not have a known name."""
+
+    def at(self, folder: str) -> "Parts":
+        return self.model_copy(update={"folder": folder})
+
+    @property
+    def path(self) -> str:
+        return f"{self.folder}/{min(self.files)}" if self.is_one_file else self.folder
+
+    def stamps(self, names: frozenset[str]) -> dict[str, Stamp]:
+        own = {*self.files} if self.is_one_file else names & self.files.keys()
+        if names >= TEMPLATES:
+            own |= set(filter(NAMED_TEMPLATE.fullmatch, self.files))
+        return {f"{self.folder}/{name}": self.files[name] for name in own}
+
+
+def _is_part(name: str) -> bool:
+    return name in PART_FILES or bool(NAMED_TEMPLATE.fullmatch(name))
+
+
+def named_templates(folder: str) -> dict[str, Stamp]:
+    nested = nested_files(folder, [TEMPLATES_FOLDER])
+    return {name: each for name, each in nested.items() if _is_part(name)}
+
+
+def parts_among(folder: str, files: dict[str, Stamp]) -> Parts:
+    relevant = {name: files[name] for name in sorted(filter(_is_part, files))}
+    parts = Parts(folder=folder, files=relevant, digests={})
+    digests, base = {}, None
+    # Decoding ignores the generation config, except for the tokens that end a text.
+    ends = named_ends = _settings_in(parts, "generation_config.json").get("eos_token_id")
+    if name := next((each for each in ("config.json", "params.json") if each in files), None):
+        config = _settings_in(parts, name)
+        base = config.get("_name_or_path")
+        if "generation_config.json" not in files and ADAPTER_CONFIG not in files:
+            named_ends = config.get("eos_token_id")
+        digests["config"] = digest([_without(config, _NO_EFFECT), ends])
+    if ADAPTER_CONFIG in files:
+        config = _settings_in(parts, ADAPTER_CONFIG)
+        base, revision = config.get("base_model_name_or_path"), config.get("revision")
+        base = f"{base}@{revision}" if base and revision else base
+        if isinstance(targets := config.get("target_modules"), list):  # a set, in any order
+            config["target_modules"] = sorted(targets, key=str)
+        digests["adapter"] = digest(_without(config, _NO_EFFECT))
+    if not VOCABULARIES.isdisjoint(files):
+        settings = _settings_in(parts, "tokenizer_config.json")
+        vocabulary = _digests_of(parts, TOKENIZER - {"tokenizer_config.json"})
+        own = _without(settings, {"chat_template", *_NO_EFFECT})
+        digests["tokenizer"] = digest([vocabulary, own])
+        template = settings.get("chat_template")
+        digests["chat_template"] = digest([_digests_of(parts, TEMPLATES), template])
+    if processors := _digests_of(parts, FILES_OF["image_processor"]):
+        digests["image_processor"] = digest(processors)
+    run_args, private_files = _arguments_in(parts)
+    if run_args:
+        digests["run_args"] = digest(run_args)
+    found = {"digests": digests, "run_args": run_args, "private_files": private_files}
+    if named_ends is not None:
+        listed = named_ends if isinstance(named_ends, list) else [named_ends]
+        found["end_tokens"] = digest(sorted(listed, key=str))
+    return parts.model_copy(update=found | {"base": str(base) if base else None})
+
+
+def parts_in(folder: str) -> Parts | None:
+    """None if there is no such folder."""
+    try:
+        files = list_folder(folder)[0] | named_templates(folder)
+        return _remembered(folder, tuple(item for item in files.items() if _is_part(item[0])))
+    except OSError:
+        return None
+
+
+@lru_cache(maxsize=1024)
+def _remembered(folder: str, files: tuple[tuple[str, Stamp], ...]) -> Parts:
+    return parts_among(folder, dict(files))
+
+
+def arguments_of(path: str) -> tuple[RunArgs, bool]:
+    """And whether the file holds, or may hold, secrets."""
+    try:
+        return read_run_args(path)
+    except Damaged as error:
+        return f"{path} cannot be read: {error}", True
+
+
+def _arguments_in(parts: Parts) -> tuple[RunArgs, list[str]]:
+    names = [name for name in (*RUN_FILES, *CHECKPOINT_FILES) if name in parts.files]
+    found = {name: arguments_of(f"{parts.folder}/{name}") for name in names}
+    return found[names[0]][0] if names else {}, [name for name in names if found[name][1]]
+
+
+def _settings_in(parts: Parts, name: str) -> dict[str, Any]:
+    if name not in parts.files:
+        return {}
+    path = os.path.join(parts.folder, name)
+    if parts.files[name][0] > LARGEST_CHECKPOINT_JSON:
+        return {"unread": digest_files([path])}
+    content = read_whole(path)
+    try:
+        return dict(json.loads(content))
+    except (ValueError, TypeError, RecursionError):  # the worker reports it
+        return {"unreadable": content.hex()}
+
+
+def _digests_of(parts: Parts, names: frozenset[str]) -> dict[str, str]:
+    return {os.path.relpath(p, parts.folder): digest_files([p]) for p in parts.stamps(names)}
+
+
+def _without(settings: dict[str, Any], keys: set[str]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in keys}

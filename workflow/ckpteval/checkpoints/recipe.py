@@ -1,0 +1,221 @@
+"""What goes into a checkpoint's model besides its own weights, and where each thing comes from."""
+
+import os
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache
+from pathlib import Path
+
+from ckpteval.checkpoints.history import Sighting
+from ckpteval.checkpoints.hub import local_folder
+from ckpteval.checkpoints.listing import list_folder
+from ckpteval.checkpoints.model_files import FILES_OF
+from ckpteval.checkpoints.parts import (
+    Parts,
+    RunArgs,
+    arguments_of,
+    parts_in,
+)
+from ckpteval.core.digest import digest, digest_files
+from ckpteval.core.errors import UserError
+from ckpteval.core.files import Stamp, stamp
+from ckpteval.core.records import ABSENT, Base
+from ckpteval.core.settings import ModelSettings
+from ckpteval.formats.arguments import RUN_FILES
+from ckpteval.layouts import mistral
+from ckpteval.layouts.base import Candidate, Incomplete
+from ckpteval.layouts.tensor_files import sketch
+from ckpteval.layouts.weight_sets import weights_of
+from ckpteval.tasks.user_code import UserFunction
+
+_BY_ARGUMENT = {"math_operator": "grok", "vision_patch_size": "graphcore_clip"}
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    model_type: str
+    suppliers: dict[str, Parts]
+    run_args: RunArgs
+    base: Base | str | None
+    """For an adapter: its base, or why that cannot be had."""
+    code: dict[str, Stamp]
+    """The files of the user's factory."""
+    inputs: dict[str, str]
+    """A digest of each of these things that there is, but for the base's weights."""
+
+
+class RecipeFinder:
+    """For the checkpoints of one run."""
+
+    def __init__(
+        self, settings: ModelSettings, run_dir: str, arguments: dict[str, RunArgs]
+    ) -> None:
+        """`arguments` are those that have been seen in the run's checkpoints, by their digests."""
+        self._settings, self._run_dir, self._arguments = settings, run_dir, arguments
+        self._run = parts_in(run_dir)
+        self._tokenizer = _stated_tokenizer(settings.tokenizer)
+        self._base = _named(settings.base, "model.base", needs="config")
+        self._code, self._inputs = _stated_inputs(settings)
+        self._detected = cache(self._detect)
+        self._base_weights = cache(self._find_weights)
+
+    @cached_property
+    def run_offers(self) -> list[str]:
+        offered = set(self._run.digests if self._run else ()) - {"run_args"}
+        return sorted(offered | ({"run_args"} if self._run_args else set()))
+
+    def find(self, sighting: Sighting) -> Recipe:
+        """The run's folder supplies only what it offered while the checkpoint could be read."""
+        own, settings, contents = sighting.own, self._settings, sighting.contents
+        model_type = settings.type or ("python" if settings.factory else contents.model_type)
+        run_args = self._merged_arguments(sighting)
+        inner = sighting.inner
+        has_config = any(each and "config" in each.digests for each in (inner, own))
+        if model_type == "hf" and not (settings.type or self._base or has_config):
+            names = run_args if isinstance(run_args, dict) else {}
+            model_type = next((kind for key, kind in _BY_ARGUMENT.items() if key in names), "hf")
+        run = self._run if self._run and sighting.run_offered else None
+
+        def first(name: str, *order: Parts | None) -> dict[str, Parts]:
+            able = (p for p in order if p and name in p.digests)
+            allowed = (p for p in able if p is not run or name in sighting.run_offered)
+            return {name: found} if (found := next(allowed, None)) else {}
+
+        suppliers = first("adapter", inner, own, run) if model_type == "peft" else {}
+        reference = suppliers.get("adapter", inner or own).base
+        if model_type == "mistral" and isinstance(run_args, dict):
+            reference = str(run_args.get("model_id_or_path") or "") or None
+        base: Base | str | None = None
+        stated = self._base
+        has_own_base = bool(contents.full_weights) and len(contents.weights) > 1
+        needs_base = model_type == "peft" and not has_own_base
+        if needs_base or (model_type == "mistral" and mistral.ADAPTER in contents.weights):
+            base, stated = self._base_weights(settings.base or reference, model_type)
+        suppliers |= first("config", *([stated] if needs_base else [inner, own, stated, run]))
+        suppliers |= first("tokenizer", self._tokenizer, inner, own, run, stated)
+        suppliers |= first("image_processor", inner, own, run, stated, self._tokenizer)
+        if "tokenizer" not in suppliers and not stated and reference:
+            for name in {"tokenizer", "image_processor"} - suppliers.keys():
+                suppliers |= first(name, self._detected(reference))
+        inputs = {name: supplier.digests[name] for name, supplier in suppliers.items()}
+        if "tokenizer" in suppliers:
+            inputs["chat_template"] = suppliers["tokenizer"].digests.get("chat_template", ABSENT)
+        ends = suppliers["adapter"].end_tokens if "adapter" in suppliers else None
+        if ends and "config" in suppliers and ends != suppliers["config"].end_tokens:
+            inputs["end_tokens"] = ends
+        if model_type == "hf" and contents.weights == [mistral.ADAPTER]:
+            # As an adapter without a base, it fails only the tasks that need the model.
+            remedy = "restore those files; a PEFT adapter must be called adapter_model.safetensors"
+            model_type, base = "peft", str(UserError(mistral.LONE_ADAPTER, remedy))
+        if run_args:
+            inputs["run_args"] = self._digest_of(run_args)
+        if contents.logged:
+            inputs["logged"] = digest(contents.logged)
+        return Recipe(model_type, suppliers, run_args, base, self._code, inputs | self._inputs)
+
+    @cached_property
+    def _run_args(self) -> RunArgs:
+        """A training_args.bin in the run's folder appears only at the end, so it is not used."""
+        if self._run and not self._run.files.keys().isdisjoint(RUN_FILES):
+            return self._run.run_args
+        above = Path(self._run_dir).absolute().parent
+        of_valle = above.with_name("config.yaml") if above.name == "ckpt" else None
+        return arguments_of(str(of_valle))[0] if of_valle and of_valle.is_file() else {}
+
+    def _merged_arguments(self, sighting: Sighting) -> RunArgs:
+        of_run = self._run_args if "run_args" in sighting.run_offered else {}
+        beside = of_run or self._arguments.get(sighting.own.digests.get("run_args", ""), {})
+        within = self._arguments.get(sighting.embedded_args or "", {})
+        if isinstance(beside, dict) and isinstance(within, dict) and beside and within:
+            return beside | within
+        return within or beside
+
+    def _digest_of(self, run_args: RunArgs) -> str:
+        """Thousands of checkpoints may share one set of arguments."""
+        same = (key for key, each in reversed(self._arguments.items()) if each == run_args)
+        key = next(same, None) or digest(run_args)
+        self._arguments[key] = run_args
+        return key
+
+    def _detect(self, reference: str) -> Parts | None:
+        try:
+            return _named(self._as_trained(reference), "base model", needs="config")
+        except UserError:  # only a guess; the result then fails for want of a tokenizer
+            return None
+
+    def _as_trained(self, reference: str) -> str:
+        """A relative path starts where the trainer was started: most likely, above its run."""
+        run = Path(self._run_dir).absolute()
+        places = (folder / reference for folder in (run, *run.parents))
+        models = (p for p in places if any((p / name).is_file() for name in FILES_OF["config"]))
+        return str(next(models, reference))
+
+    def _find_weights(
+        self, reference: str | None, model_type: str
+    ) -> tuple[Base | str, Parts | None]:
+        remedy = "set model.base to the folder or Hub id of the model that it was trained on"
+        if reference is None:
+            return str(UserError("the adapter does not name its base model", remedy)), None
+        stated = self._settings.base is not None
+        try:
+            named = reference if stated else self._as_trained(reference)
+            folder = os.path.abspath(local_folder(named, "the base", weights=True))
+            files = list_folder(folder)[0]
+            if model_type != "mistral":
+                names = weights_of(Candidate(folder, "", folder, files, folder)).weights
+            elif not (names := [name for name in mistral.MERGED if name in files][:1]):
+                raise Incomplete(f"it has no {mistral.MERGED[0]}")
+        except UserError as error:
+            return f"{error}\n  {remedy}", None
+        except (Incomplete, OSError) as error:
+            return str(UserError(f"the base model {reference} is unusable: {error}", remedy)), None
+        weights = {f"{folder}/{name}": files[name] for name in names}
+        return Base(weights=weights, stamp=digest(weights)), parts_in(folder)
+
+
+def base_sketch(base: Base) -> str:
+    return _base_sketch(base.stamp, tuple(base.weights))
+
+
+@lru_cache(maxsize=64)
+def _base_sketch(_: str, paths: tuple[str, ...]) -> str:
+    return sketch(paths)
+
+
+def _stated_inputs(settings: ModelSettings) -> tuple[dict[str, Stamp], dict[str, str]]:
+    code, inputs = {}, {}
+    if settings.weights_key or settings.rename:
+        inputs["weight_names"] = digest([settings.weights_key, list(settings.rename.items())])
+    if settings.factory is not None:
+        try:
+            function = UserFunction.find(settings.factory)
+            function.check()
+            stamps = ((os.path.abspath(file), stamp(file)) for file in function.sources())
+            code = {path: each for path, each in stamps if each}
+            inputs["model_code"] = digest([function.name, function.digest()])
+        except UserError as error:
+            raise UserError(f"model.factory: {error}") from None
+    return code, inputs
+
+
+def _stated_tokenizer(reference: str | None) -> Parts | None:
+    path = Path(reference or "").expanduser()
+    if path.is_file() and path.name not in FILES_OF["tokenizer"] and (found := stamp(path)):
+        return _one_file(str(path), found)
+    return _named(reference, "model.tokenizer", needs="tokenizer")
+
+
+@lru_cache(maxsize=16)
+def _one_file(path: str, found: Stamp) -> Parts:
+    folder, name = os.path.split(os.path.abspath(path))
+    digests = {"tokenizer": digest_files([path])}
+    return Parts(folder=folder, files={name: found}, digests=digests, is_one_file=True)
+
+
+def _named(reference: str | None, setting: str, needs: str) -> Parts | None:
+    if reference is None:
+        return None
+    parts = parts_in(local_folder(reference, setting))
+    if parts is None or needs not in parts.digests:
+        wanted = "config.json" if needs == "config" else "tokenizer files, such as tokenizer.json"
+        raise UserError(f"{setting}: {reference} has no {wanted}")
+    return parts

@@ -1,0 +1,102 @@
+"""Reading a run's names together, and noticing the known steps that the names no longer give.
+
+That happens when further names show which number rises, when the `step` key changes, and to the
+histories of releases that read names less well.
+"""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from ckpteval.checkpoints.discovery import Found
+from ckpteval.checkpoints.history import History, Sighting
+from ckpteval.config.sources import Reference, Source
+from ckpteval.layouts.base import Contents
+from ckpteval.layouts.steps import Reading, read_alone, read_together
+
+Entries = list[tuple[Found, list[Source]]]
+
+
+class Misread(NamedTuple):
+    """A step in the history that is not its checkpoint's."""
+
+    reason: str
+    step: int | None = None
+    """The one that the checkpoint has now."""
+
+
+def epoch_of(reading: Reading, contents: Contents) -> float | None:
+    return contents.epoch if reading.epoch is None else reading.epoch
+
+
+def step_of(reading: Reading, contents: Contents, counts: str | None = "step") -> int | None:
+    """The checkpoint's place on the curve of a run that `counts` steps or epochs."""
+    epoch, named = epoch_of(reading, contents), reading.step
+    if counts == "epoch":
+        return None if epoch is None or epoch < 0 else round(epoch)
+    if reading.may_be_size and named is not None and contents.step is not None:
+        # Trainers differ by one in how they count.
+        agrees = (abs(named - own) <= 1 for own in (contents.step, epoch) if own is not None)
+        named = named if any(agrees) else None
+    guess = reading.guess if epoch is None else None
+    return next((n for n in (named, contents.step, guess) if n is not None), None)
+
+
+def reread(
+    history: History, found: Entries, sources: list[Source]
+) -> tuple[Entries, dict[int, Misread]]:
+    """What was found, with its readings made together; and the history's steps that are wrong.
+
+    The names of deleted checkpoints count too, so that a deletion changes no reading.
+    """
+    if not sources or isinstance(sources[0], Reference):
+        return found, {}
+    names = {step: _named_by(each, history.run_dir) for step, each in history.steps.items()}
+    known = {step: name for step, name in names.items() if name is not None}
+    times = {item.candidate.named_by: item.candidate.last_change for item, _ in found}
+    times |= {name: history.steps[step].version.saved_at for step, name in known.items()}
+    patterns = {source.step for source in sources}
+    readings = read_together(times)
+    if patterns != {None}:
+        # Of a checkpoint that is gone, it is not known which source named it.
+        readings = {n: read_alone(n, *patterns) for n in times} if len(patterns) == 1 else {}
+        readings |= {item.candidate.named_by: item.reading for item, _ in found}
+    found = [
+        (Found(i.candidate, i.run, i.run_dir, readings[i.candidate.named_by]), each)
+        for i, each in found
+    ]
+    return found, _misread(history, {s: readings[n] for s, n in known.items() if n in readings})
+
+
+def _misread(history: History, readings: dict[int, Reading]) -> dict[int, Misread]:
+    sightings = history.steps
+    if readings and history.counts == "epoch":
+        if all(reading.step is not None for reading in readings.values()):
+            history.counts = "step"
+    elif any(reading.epoch is not None for reading in readings.values()) and all(
+        sightings[step].layout and step_of(reading, sightings[step].contents) is None
+        for step, reading in readings.items()
+    ):
+        history.counts = "epoch"
+    misread = {}
+    for step, reading in readings.items():
+        sighting = sightings[step]
+        now = step_of(reading, sighting.contents, history.counts)
+        # Where only results tell of a checkpoint, its file may have had a step of its own.
+        is_sure = sighting.layout or (reading.step is not None and not reading.may_be_size)
+        if now != step and is_sure:
+            gives = "no step" if now is None else f"step {now}"
+            misread[step] = Misread(f"the name of {sighting.path} now gives {gives}", now)
+    return misread
+
+
+def _named_by(sighting: Sighting, run_dir: str) -> str | None:
+    """The part of its path that lies directly in the run. None if the run has moved since."""
+    run = os.path.normpath(run_dir)
+    if os.path.dirname(sighting.path) == run != ".":  # most are, and making Paths is slow
+        return sighting.path
+    path = Path(sighting.path)
+    for each in (path, *path.parents):
+        if str(each.parent) in (run, os.path.normpath(f"{run}/checkpoints")):
+            return str(each)
+    return None

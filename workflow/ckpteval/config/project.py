@@ -1,0 +1,89 @@
+"""A valid config with its tasks prepared: all that can be checked before any job starts."""
+
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from ckpteval.config.file import ConfigSource
+from ckpteval.config.schema import Config
+from ckpteval.core.errors import UserError, out_of_memory
+from ckpteval.core.files import Stamp, changed_files, stamp, write_if_changed
+from ckpteval.core.limits import text_of_one_task
+from ckpteval.core.notes import Notes, collected
+from ckpteval.core.records import PlannedTask
+from ckpteval.core.store import Store
+from ckpteval.corrections.log import CorrectionLog
+from ckpteval.tasks.base import Example
+
+
+@dataclass(frozen=True)
+class Project:
+    source: ConfigSource
+    config: Config
+    store: Store
+    tasks: dict[str, PlannedTask]
+    examples: dict[str, list[Example]]
+    stamps: dict[str, Stamp | None]
+    """The files that all this was read from."""
+    notes: dict[str, Notes] = field(default_factory=dict)
+    """What came up in reading each task's data."""
+    _frozen: dict[Path, Stamp | None] = field(default_factory=dict, init=False)
+    """The files of examples, as `freeze_examples` left them."""
+
+    @cached_property
+    def correction_log(self) -> CorrectionLog:
+        return CorrectionLog(self.store)
+
+    @classmethod
+    def load(cls, source: ConfigSource, in_use: Store | None = None) -> "Project":
+        """`in_use` is the store of a watcher, which a new config must leave as it is."""
+        stamps = {str(file): stamp(file) for file in source.files}
+        config = source.load()
+        store = in_use or store_of(config)
+        if store_of(config).output != store.output:
+            raise UserError(f"{source.locate(['output'])}: start the watcher again to change this")
+        tasks, examples, notes, problems = {}, {}, {}, []
+        for name, task in config.tasks.items():
+            try:
+                stamps |= {str(file): stamp(file) for file in task.files()}
+                with collected() as notes[name], text_of_one_task():
+                    examples[name] = task.prepare()
+                stamps |= {file: stamp(file) for file in task.files_named_in(examples[name])}
+                tasks[name] = PlannedTask(
+                    name=name,
+                    settings=task.model_dump(mode="json", exclude_defaults=True),
+                    key=task.key(examples[name]),
+                    outputs_key=task.outputs_key(examples[name]),
+                    earlier_key=task.earlier_key(examples[name]),
+                )
+            except (UserError, MemoryError) as error:
+                reason = error if isinstance(error, UserError) else out_of_memory()
+                problems.append((name, str(reason)))
+        if problems:
+            raise UserError("\n".join(f"{source.locate(('tasks', n))}: {p}" for n, p in problems))
+        return cls(source, config, store, tasks, examples, stamps, notes)
+
+    def changed_files(self) -> list[str]:
+        """Those that have been edited, deleted or added since this was loaded."""
+        changed = list(changed_files(self.stamps))
+        try:
+            named = (str(file) for task in self.config.tasks.values() for file in task.files())
+            return changed or [file for file in named if file not in self.stamps]
+        except UserError:
+            return changed
+
+    def freeze_examples(self) -> None:
+        """Store the rendered examples, so that an edit to the data cannot reach a queued job."""
+        for name, task in self.tasks.items():
+            file = self.store.examples_file(task.key)
+            if file not in self._frozen or stamp(file) != self._frozen[file]:
+                write_if_changed(file, json.dumps(self.examples[name]).encode())
+                self._frozen[file] = stamp(file)
+
+
+def store_of(config: Config) -> Store:
+    output = Path(config.output).expanduser()
+    if output.exists() and not output.is_dir():
+        raise UserError(f"output: {output} is a file", "name a folder; it need not exist yet")
+    return Store(output)

@@ -1,0 +1,209 @@
+"""The config's schema."""
+
+import re
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, Union
+
+from pydantic import (
+    BeforeValidator,
+    Discriminator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    Tag,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
+
+from ckpteval.config.directions import Direction, direction_of
+from ckpteval.config.sources import AnySource, References, Source
+from ckpteval.core.errors import did_you_mean
+from ckpteval.core.settings import (
+    Resources,
+    Seconds,
+    Settings,
+    Strings,
+)
+from ckpteval.tasks import TASK_TYPES
+from ckpteval.tasks.base import Task
+from ckpteval.trackers.settings import TrackerSettings
+
+
+class HoldSettings(Settings):
+    """Keeping checkpoints from the trainer's rotation until they are evaluated."""
+
+    mode: Literal["auto", "copy", "none"] = "auto"
+    """`auto` links where it can, and otherwise copies from runs that are still saving."""
+    max_gb: NonNegativeFloat = 200
+    keep_best: NonNegativeInt = 0
+    """Also keep each run's best few by `primary`."""
+    dir: str | None = None
+    """A folder on another disk. Jobs must be able to read it."""
+
+
+class WatchSettings(Settings):
+    poll: Annotated[Seconds, Field(gt=0)] = 10
+    """Seconds between looks at the runs. Keep it under half the time between two saves."""
+
+
+class ReportSettings(Settings):
+    samples: bool = True
+    """False keeps prompts, targets and generated text out of report.html."""
+
+
+def _sources(value: Any) -> Any:
+    return [value] if isinstance(value, str | dict) else value
+
+
+def _known_type(value: Any) -> Any:
+    kind = value.get("type") if isinstance(value, dict) else None
+    if not isinstance(value, Task) and not (isinstance(kind, str) and kind in TASK_TYPES):
+        problem = "a task needs a type" if kind is None else f'unknown task type "{kind}"'
+        context = {"key": "type", "hint": f"{problem}; {did_you_mean(kind or '', TASK_TYPES)}"}
+        raise PydanticCustomError("unknown_type", "{hint}", context)
+    return value
+
+
+def _type_tag(value: Any) -> str:
+    return f"<{value['type'] if isinstance(value, dict) else value.type}>"
+
+
+if TYPE_CHECKING:
+    AnyTask = Task
+else:
+    AnyTask = Annotated[
+        Union[tuple(Annotated[kind, Tag(f"<{name}>")] for name, kind in TASK_TYPES.items())],  # noqa: UP007
+        Discriminator(_type_tag),
+        BeforeValidator(_known_type),
+    ]
+
+
+class Config(TrackerSettings):
+    """A ckpteval config. Relative paths start at the working directory."""
+
+    output: Annotated[str, Field(min_length=1)] = "results"
+    """The folder for results and tables."""
+    checkpoints: Annotated[
+        list[AnySource],
+        Field(min_length=1),
+        BeforeValidator(_sources, json_schema_input_type=list[Source | str] | Source | str),
+    ]
+    tasks: Annotated[dict[str, AnyTask], Field(min_length=1)]
+    primary: str | None = None
+    """The task/metric by which a checkpoint is the best."""
+    references: References = Field(default={})
+    """Fixed models to compare with, by name: a Hub id, a folder, or a mapping with `path`."""
+    group_by: Strings | None = None
+    """Runs that agree on these columns of runs.csv are one setting. Default: all but the seed."""
+    report: ReportSettings = Field(default_factory=ReportSettings)
+    resources: Resources = Field(default_factory=Resources)
+    hold: HoldSettings = Field(default_factory=HoldSettings)
+    watch: WatchSettings = Field(default_factory=WatchSettings)
+
+    @field_validator("output")
+    @classmethod
+    def _no_wildcards(cls, output: str) -> str:
+        if re.search(r"[{}]", output):
+            raise ValueError("Snakemake takes braces for wildcards; choose a path without them")
+        return output
+
+    @model_validator(mode="after")
+    def _check_references(self) -> Self:
+        for name in self.tasks:
+            if "/" in name or not name.strip():
+                raise _at(("tasks", name), 'a task\'s name must not be empty or contain "/"')
+        for place, source in self.placed_sources():
+            for name in source.tasks or ():
+                self._require_task(name, (*place, "tasks"))
+            if source.select and source.select.best:
+                raise _at((*place, "select", "best"), "only a task's own `select` can have this")
+        for name, task in self.tasks.items():
+            stated = task.higher_is_better if task.type != "lm_eval" else None
+            for metric in stated if isinstance(stated, dict) else ():
+                if problem := self.why_no_metric(f"{name}/{metric}"):
+                    raise _at(("tasks", name, "higher_is_better"), problem)
+        if self.primary is not None and (problem := self.why_no_metric(self.primary)):
+            raise _at(("primary",), problem)
+        return self
+
+    @model_validator(mode="after")
+    def _check_that_best_is_defined(self) -> Self:
+        places: list[tuple[str | int, ...]] = [
+            ("tasks", name, "select", "best") for name in self.tasks_for_best()
+        ]
+        shown, _, metric = (self.primary or "").partition("/")
+        for place in (*places, *[("hold", "keep_best")] * bool(self.hold.keep_best)):
+            if self.primary is None or not self._can_rank_by(shown, metric):
+                needs = "`higher_is_better` on the primary task" if self.primary else "`primary`"
+                raise _at(place, f"to tell which is best, it needs {needs}")
+            if place[:2] == ("tasks", self.task_behind(shown)):
+                raise _at(place, "the primary task chooses the best, so it cannot wait for that")
+        return self
+
+    def _can_rank_by(self, task: str, metric: str) -> bool:
+        """The harness tells its metrics' directions with their results."""
+        by_harness = self.tasks[self.task_behind(task)].type == "lm_eval"
+        return by_harness or self.direction(task, metric) is not None
+
+    def placed_sources(self) -> list[tuple[tuple[str | int, ...], Source]]:
+        """Those of checkpoints and of references, each with its place in the config."""
+        return [
+            *((("checkpoints", index), source) for index, source in enumerate(self.checkpoints)),
+            *((("references", name), source) for name, source in self.references.items()),
+        ]
+
+    def sources(self) -> list[Source]:
+        return [source for _, source in self.placed_sources()]
+
+    def tasks_for_best(self) -> dict[str, int]:
+        """Those that run only on each run's best checkpoints, and on how many."""
+        rules = ((name, task.select) for name, task in self.tasks.items())
+        return {name: rule.best for name, rule in rules if rule and rule.best}
+
+    def _require_task(self, name: str, place: tuple[str | int, ...]) -> None:
+        if name not in self.tasks:
+            raise _at(place, f'there is no task "{name}"; {did_you_mean(name, self.tasks)}')
+
+    def resources_for(self, source: Source) -> Resources:
+        overrides = source.resources.model_dump(exclude_unset=True) if source.resources else {}
+        return self.resources.model_copy(update=overrides)
+
+    def resource_keys(self) -> set[str]:
+        """The resources that the config sets anywhere."""
+        return set().union(*(self.resources_for(s).model_fields_set for s in self.sources()))
+
+    def task_behind(self, shown: str) -> str:
+        """The config's name for a table's task: `h.arc_easy` is part of the lm_eval task `h`."""
+        harnesses = (name for name, task in self.tasks.items() if task.type == "lm_eval")
+        owners = (
+            name for name in harnesses if shown.startswith(f"{name}.") and shown != f"{name}."
+        )
+        return shown if shown in self.tasks else max(owners, key=len, default=shown)
+
+    def direction(self, task: str, metric: str, told: bool | None = None) -> Direction | None:
+        """For a task and metric as the tables name them. `told` is what a result says of it."""
+        owner, stored = self.stored_as(task, metric)
+        return direction_of(self.tasks[owner], stored, told)
+
+    def stored_as(self, task: str, metric: str) -> tuple[str, str]:
+        """The config's task and its result's metric, for those names in a table."""
+        owner = self.task_behind(task)
+        return owner, metric if owner == task else f"{task[len(owner) + 1 :]}/{metric}"
+
+    def why_no_metric(self, name: str) -> str | None:
+        """None unless it is plain that the tables will never have this task/metric."""
+        task, _, metric = name.partition("/")
+        owner = self.task_behind(task)
+        if owner not in self.tasks:
+            return f'there is no task "{task}"; {did_you_mean(task, self.tasks)}'
+        if owner == task and self.tasks[task].type == "lm_eval":
+            return f"name one of the harness's tasks, as in {task}.arc_easy/acc"
+        known = self.tasks[task].metric_names() if owner == task else None
+        if not metric or (known is not None and metric not in known):
+            hint = did_you_mean(metric, known) if known else "write it as task/metric"
+            return f'task "{task}" has no metric "{metric}"; {hint}'
+        return None
+
+
+def _at(place: tuple[str | int, ...], problem: str) -> PydanticCustomError:
+    return PydanticCustomError("reference", "{problem}", {"place": place, "problem": problem})

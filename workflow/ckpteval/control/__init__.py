@@ -1,0 +1,1 @@
+"""The controller: one loop that looks, holds, plans, starts jobs and publishes."""

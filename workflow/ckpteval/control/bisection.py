@@ -1,0 +1,179 @@
+"""`ckpteval bisect`: the two neighbouring checkpoints between which a metric crosses a value."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import pairwise
+
+from ckpteval.config.project import Project
+from ckpteval.control.on_demand import OnDemand
+from ckpteval.core.console import console, say, warn
+from ckpteval.core.errors import UserError, count, did_you_mean, some_of
+from ckpteval.core.records import Metric
+from ckpteval.planning.status import CheckpointStatus
+from ckpteval.results.analysis.lookup import Lookup
+from ckpteval.results.values import metrics_of, values_of
+
+_MOST_FAILURES = 3
+
+
+@dataclass(frozen=True)
+class Question:
+    run: str
+    metric: str
+    """As task/metric."""
+    threshold: float
+    first: int = 0
+    last: int | None = None
+
+
+class Search:
+    """Halves the steps between two that lie on different sides of the threshold."""
+
+    def __init__(self, steps: Sequence[int], known: dict[int, float], threshold: float) -> None:
+        self.steps, self.known, self._threshold = list(steps), dict(known), threshold
+        self.evaluated: list[int] = []
+        self.skipped: list[int] = []
+
+    def crossings(self) -> list[tuple[int, int]]:
+        """Among the values known so far. One that equals the threshold counts as above it."""
+        above = {step: value >= self._threshold for step, value in self.known.items()}
+        return [(a, b) for a, b in pairwise(sorted(above)) if above[a] != above[b]]
+
+    def run(self, evaluate: Callable[[int], float | None]) -> None:
+        """`evaluate` gives None for a checkpoint that has to be passed over."""
+        while (step := self._next()) is not None:
+            self.evaluated.append(step)
+            if (value := evaluate(step)) is not None:
+                self.known[step] = value
+                continue
+            self.steps.remove(step)
+            self.skipped.append(step)
+            if len(self.skipped) >= _MOST_FAILURES:
+                raise UserError(
+                    f"the steps {some_of(self.skipped)} gave no value, so the search ends here",
+                    "put that right and start it again: the results so far are kept",
+                )
+
+    def _next(self) -> int | None:
+        if crossings := self.crossings():
+            low, high = crossings[0]
+            between = [step for step in self.steps if low < step < high]
+            return between[(len(between) - 1) // 2] if between else None
+        ends = (*self.steps[-1:], *self.steps[:1])
+        return next((step for step in ends if step not in self.known), None)
+
+
+def bisect(project: Project, question: Question, options: Sequence[str], *, as_json: bool) -> None:
+    task = _task_for(project, question)
+    statuses = _candidates(project, question, task)
+    metrics = {s.step: metric for s in statuses if (metric := _metric_in(s, question.metric))}
+    if not metrics and (done := next((s for s in statuses if task in s.results()), None)):
+        raise _no_such_metric(done, question.metric)
+    known = {step: metric.value for step, metric in metrics.items()}
+    steps = [s.step for s in statuses if s.step in known or task not in s.results()]
+    search = Search(steps, known, question.threshold)
+    say(
+        f"Searching {count(len(steps), 'checkpoint')} of {question.run}, {len(known):,} of them "
+        f"with a stored result. This assumes that {question.metric} crosses "
+        f"{question.threshold:g} only once."
+    )
+
+    def evaluate(step: int) -> float | None:
+        status = evaluator.result(step)
+        if metric := _metric_in(status, question.metric):
+            say(f"{status.label}: {_describe(metric)}")
+            metrics[step] = metric
+            return metric.value
+        if task in status.results() and not metrics:
+            raise _no_such_metric(status, question.metric)
+        outcome = status.outcomes.get(task)
+        why = f"{outcome.state}: {outcome.reason}" if outcome and outcome.reason else "no value"
+        warn(f"passing over {status.label} ({why})")
+        return None
+
+    with closing(OnDemand(project, question.run, task, options)) as evaluator:
+        search.run(evaluate)
+    _answer(question, search, metrics, as_json=as_json)
+
+
+def _task_for(project: Project, question: Question) -> str:
+    if problem := project.config.why_no_metric(question.metric):
+        raise UserError(f"--metric: {problem}")
+    if not math.isfinite(question.threshold):
+        raise UserError(f"--threshold must be a finite number, not {question.threshold}")
+    return project.config.task_behind(question.metric.partition("/")[0])
+
+
+def _candidates(project: Project, question: Question, task: str) -> list[CheckpointStatus]:
+    """Those that have the result or can get it, whatever the selection."""
+    lookup = Lookup(project)
+    run, last = lookup.run(question.run), math.inf if question.last is None else question.last
+    if run.sources and task not in run.tasks(project.config):
+        raise UserError(f"the source of {run.name} leaves out {task}", "add it to its `tasks`")
+    statuses = [
+        status
+        for status in lookup.statuses(run.name)
+        if question.first <= status.step <= last and status.step not in run.superseded
+        if task in status.results() or (run.sources and run.is_readable(status.step))
+    ]
+    if len(statuses) < 2:
+        raise UserError(
+            f"a search needs two checkpoints that have {task} or can still be read, "
+            f"and {run.name} has {len(statuses)}",
+            "widen --from and --to" if question.first or question.last is not None else "",
+        )
+    return statuses
+
+
+def _metric_in(status: CheckpointStatus, name: str) -> Metric | None:
+    named = (metric for task, each, metric, _ in metrics_of(status) if f"{task}/{each}" == name)
+    return next((metric for metric in named if not math.isnan(metric.value)), None)
+
+
+def _no_such_metric(status: CheckpointStatus, name: str) -> UserError:
+    return UserError(
+        f"--metric: {status.label} has no {name}", did_you_mean(name, values_of(status))
+    )
+
+
+def _describe(metric: Metric) -> str:
+    interval = "" if metric.ci_low is None else f" ({metric.ci_low:.4g} to {metric.ci_high:.4g})"
+    return f"{metric.value:.6g}{interval}"
+
+
+def _answer(
+    question: Question, search: Search, metrics: dict[int, Metric], *, as_json: bool
+) -> None:
+    name, threshold, crossings = question.metric, question.threshold, search.crossings()
+    if not crossings:
+        ends = (
+            f"{_describe(metrics[s])} at step {s}" for s in search.steps[:1] + search.steps[-1:]
+        )
+        raise UserError(
+            f"no crossing of {threshold:g} was found: {name} is {' and '.join(ends) or 'unknown'}",
+            "if it goes there and back, narrow the search with --from and --to",
+        )
+    before, after = crossings[0]
+    rises = metrics[after].value >= threshold
+    if as_json:
+        answer = {"run": question.run, "metric": name, "threshold": threshold, "rises": rises}
+        print(
+            json.dumps(answer | {"before": before, "after": after, "evaluated": search.evaluated})
+        )
+    else:
+        verb = "reaches" if rises else "falls below"
+        console().print(f"{name} {verb} {threshold:g} at {question.run}@{after}")
+        for label, step in (("before", before), ("after", after)):
+            console().print(f"  {label + ':':<8}step {step}: {_describe(metrics[step])}")
+        console().print(f"It took {count(len(search.evaluated), 'evaluation')}.")
+    if len(crossings) > 1:
+        later = some_of(f"{a} and {b}" for a, b in crossings[1:])
+        warn(f"this is only the first crossing that is known; there are more between {later}")
+    if unknown := [step for step in search.skipped if before < step < after]:
+        warn(f"it may have crossed as early as step {min(unknown)}, which gave no value")
+    limits = [(metrics[step].ci_low, metrics[step].ci_high) for step in (before, after)]
+    if any(low is not None and high is not None and low < threshold < high for low, high in limits):
+        say(f"note: {threshold:g} is within a 95% interval, so other data may move the step")

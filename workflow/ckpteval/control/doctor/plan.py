@@ -1,0 +1,113 @@
+"""What the doctor's job asks for, and which paths it is to look for."""
+
+import glob
+import os
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from ckpteval.checkpoints.hold import Hold
+from ckpteval.checkpoints.runs import Run
+from ckpteval.checkpoints.scan import scan
+from ckpteval.config.project import Project
+from ckpteval.config.schema import Config
+from ckpteval.core.diagnosis import DoctorJob, SharedPaths
+from ckpteval.core.errors import UserError, count, some_of
+from ckpteval.core.store import Store
+from ckpteval.planning.machine import Machine
+from ckpteval.planning.memory import mem_mb_for, weights_of
+from ckpteval.planning.packing import new_job_id
+
+_SAMPLE = 20
+
+
+def make_pack(project: Project, machine: Machine, scratch: Store) -> DoctorJob:
+    """It asks for what the first source's jobs would, so that Slurm refuses it if it would them."""
+    config, hold = project.config, Hold(project.store)
+    source, newest = config.checkpoints[0], list(_newest_checkpoints(project, hold))
+    resources = config.resources_for(source)
+    weights = (weights_of(hold, run, step) for run, step in newest if source in run.sources)
+    needed = [each.host_memory(on_gpu=machine.gives_gpu(resources)) for each in weights]
+    sized = {
+        "threads": machine.threads(resources, machine.slots(resources), 1),
+        "mem_mb": mem_mb_for(resources, max(needed, default=0)),
+    }
+    return DoctorJob(
+        id=new_job_id(),
+        output=str(scratch.output.absolute()),
+        rank=0,
+        resources=resources.model_copy(update=sized),
+        needs_weights=True,
+        on_cluster=machine.cluster_jobs is not None,
+        shared_gpus=machine.gpus,
+        tasks={},
+        checkpoints=[],
+        arguments={},
+        shared=[_checkpoints(config, newest), _output(project), _model_cache(config, newest)],
+        settle=max(each.settle for each in config.checkpoints),
+    )
+
+
+def _newest_checkpoints(project: Project, hold: Hold) -> Iterator[tuple[Run, int]]:
+    """None where finding them needs a download, or has a problem that is for `check` to report."""
+    constants.HF_HUB_OFFLINE = True  # for this process alone, so the job's environment is as usual
+    try:
+        runs = scan(project, hold).runs.values()
+    except UserError:
+        return
+    yield from ((run, max(run.present)) for run in runs if run.present)
+
+
+def _checkpoints(config: Config, newest: list[tuple[Run, int]]) -> SharedPaths:
+    paths = (Path(source.path).expanduser().parts for source in config.checkpoints)
+    roots = [Path(*takewhile(lambda part: not glob.has_magic(part), each)) for each in paths]
+    sightings = [run.history.steps[step] for run, step in newest[:_SAMPLE]]
+    files = [os.path.abspath(f"{s.folder}/{name}") for s in sightings for name in s.weights]
+    folders = _listed([*roots, *(each.run_dir for each in sightings)])
+    found = f"the node can read the newest checkpoint of {count(len(sightings), 'run')}"
+    return SharedPaths(
+        check="checkpoints",
+        summary=found if files else f"none was tried; the node sees {some_of(folders)}",
+        remedy="save the checkpoints on a file system that the nodes mount under the same path",
+        folders=folders,
+        files=files,
+    )
+
+
+def _output(project: Project) -> SharedPaths:
+    folders = _listed(filter(None, (project.store.output, project.config.hold.dir)))
+    return SharedPaths(
+        check="output",
+        summary=f"the node sees {some_of(folders)}",
+        remedy="put `output` and `hold.dir` on a file system that the nodes mount",
+        folders=folders,
+        files=[],
+    )
+
+
+def _model_cache(config: Config, newest: list[tuple[Run, int]]) -> SharedPaths:
+    """Also the local folders from which base models and tokenizers are taken."""
+    models = (source.model for source in config.sources())
+    named = [path for model in models for path in (model.base, model.tokenizer) if path]
+    named += [reference.path for reference in config.references.values()]
+    local = [path for path in map(os.path.expanduser, named) if os.path.exists(path)]
+    bases = [base for run, step in newest[:_SAMPLE] if (base := run.base(step))]
+    folders = _listed([constants.HF_HUB_CACHE, *local])
+    return SharedPaths(
+        check="model cache",
+        summary=f"the node sees {some_of(folders)}",
+        remedy="on the login node, set HF_HOME to a folder that the nodes mount, and keep base "
+        "models and tokenizers on such a file system too",
+        folders=folders,
+        files=sorted({path for base in bases for path in base.weights}),
+    )
+
+
+def _listed(paths: Iterable[str | Path]) -> dict[str, list[str]]:
+    """For a folder that does not exist yet, the one in which it will be made."""
+    absolute = (Path(os.path.abspath(os.path.expanduser(path))) for path in paths)
+    folders = (next(filter(os.path.isdir, (path, *path.parents))) for path in absolute)
+    readable = (folder for folder in folders if os.access(folder, os.R_OK))
+    return {str(folder): os.listdir(folder)[:_SAMPLE] for folder in readable}

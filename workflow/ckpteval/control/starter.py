@@ -1,0 +1,123 @@
+"""`ckpteval init`: a working project in the current folder, for the runs that are there."""
+
+import json
+import os
+from collections import Counter
+from pathlib import Path
+from string import Template
+
+from ckpteval.checkpoints.hold import Hold
+from ckpteval.checkpoints.runs import Run
+from ckpteval.checkpoints.scan import Scan, scan
+from ckpteval.config.file import DEFAULT_CONFIG, ConfigSource
+from ckpteval.config.project import Project
+from ckpteval.core.console import console, new_table
+from ckpteval.core.errors import UserError, count
+from ckpteval.core.files import read_if_present
+from ckpteval.core.text import what_is_near
+from ckpteval.jobs import workflow_root
+
+_TEMPLATES = Path(__file__).with_name("starter_files")
+_MOST_RUNS = 20
+
+
+def init(runs_dir: Path | None) -> None:
+    out = console()
+    if runs_dir is not None and not runs_dir.exists():
+        remedy = "if training has yet to start, make the folder first"
+        raise UserError(f"{runs_dir} does not exist", what_is_near(runs_dir), remedy)
+    path = str(runs_dir or ("runs" if os.path.isdir("runs") else "."))
+    found = _look(path)
+    runs = [run for run in found.runs.values() if run.sources and run.steps()]
+    if runs:
+        _describe(runs, found)
+    else:
+        path = "runs" if runs_dir is None else path
+        out.print(f"No checkpoints yet. They will be looked for in {path}.", style="yellow")
+    suits = _tasks_for(runs)
+    files = {
+        str(DEFAULT_CONFIG): _config(path, suits),
+        "configs/evaluate.py": (_TEMPLATES / "evaluate.py").read_text(),
+        "Snakefile": (_TEMPLATES / "Snakefile").read_text(),
+        **({"data/sample.txt": (_TEMPLATES / "sample.txt").read_text()} if "text" in suits else {}),
+    }
+    for profile in sorted((workflow_root() / "profiles").glob("*/config.yaml")):
+        files[f"profiles/{profile.parent.name}/config.yaml"] = profile.read_text()
+    for name, text in files.items():
+        out.print(f"{'Wrote' if _write_new(Path(name), text) else 'Kept your own'} {name}")
+    if not os.path.lexists("slurm"):
+        os.symlink("profiles/slurm", "slurm")  # where `--profile slurm` looks
+        out.print("Linked slurm to profiles/slurm")
+    profile_name = "slurm" if os.path.exists("slurm/config.yaml") else "profiles/slurm"
+    out.print(f"\nPut your tasks in {DEFAULT_CONFIG}. It runs as it is, too:")
+    out.print(f"  snakemake --cores 2\n  snakemake --profile {profile_name}")
+
+
+def _look(path: str) -> Scan:
+    settings = {"checkpoints": path, "tasks": {"trainer": {"type": "logged"}}}
+    project = Project.load(ConfigSource([], settings))
+    return scan(project, Hold(project.store))
+
+
+def _describe(runs: list[Run], found: Scan) -> None:
+    out, table = console(), new_table("run", "checkpoints", "steps", "layout", "model")
+    for run in runs[:_MOST_RUNS]:
+        steps = run.steps()
+        layouts = Counter(sighting.layout for sighting in run.history.steps.values())
+        kinds = sorted(
+            {recipe.model_type for recipe in run.recipes.values() if run.has_known_model}
+        )
+        span = f"{steps[0]} to {steps[-1]}" if len(steps) > 1 else str(steps[0])
+        table.add_row(
+            run.name, str(len(steps)), span, ", ".join(layouts), ", ".join(kinds) or "unknown"
+        )
+    out.print(table)
+    total = count(sum(len(run.steps()) for run in runs), "checkpoint")
+    skipped = f", and skipped {count(len(found.skipped), 'other path')}" if found.skipped else ""
+    out.print(f"\nFound {total} in {count(len(runs), 'run')}{skipped}.")
+    if not all(run.has_known_model for run in runs):
+        out.print("For a model that is unknown, set model.base or model.factory.")
+    out.print()
+
+
+def _tasks_for(runs: list[Run]) -> set[str]:
+    """The starting tasks that suit every checkpoint."""
+    recipes = [recipe for run in runs for recipe in run.recipes.values()]
+    if recipes and all(recipe.model_type == "grok" for recipe in recipes):
+        return {"arithmetic"}
+    for recipe in recipes:
+        config = recipe.suppliers.get("config")
+        if config is None or "tokenizer" not in recipe.suppliers or isinstance(recipe.base, str):
+            return set()
+        if recipe.model_type != "mistral" and not _is_causal(f"{config.folder}/config.json"):
+            return set()
+    return {"text"} if recipes else set()
+
+
+def _is_causal(config: str) -> bool:
+    try:
+        return str(json.loads(read_if_present(config) or "")["architectures"][0]).endswith(
+            ("ForCausalLM", "LMHeadModel")
+        )
+    except (ValueError, LookupError, TypeError):
+        return False
+
+
+def _config(path: str, suits: set[str]) -> str:
+    """A line that starts with a task's mark is a comment unless that task suits the runs."""
+    marks = {name: "" if name in suits else "# " for name in ("text", "arithmetic")}
+    primary = {"text": "primary: text/loss", "arithmetic": "primary: arithmetic/acc"}
+    return Template((_TEMPLATES / "config.yaml").read_text()).substitute(
+        marks,
+        path=json.dumps(path, ensure_ascii=False),
+        primary=primary.get(min(suits, default=""), "# primary: quiz/acc"),
+    )
+
+
+def _write_new(path: Path, text: str) -> bool:
+    if os.path.lexists(path):
+        return False
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("x", encoding="utf-8") as file:
+        file.write(text)
+    return True

@@ -1,0 +1,80 @@
+"""What a watcher shows: a line for each event, and on a terminal a table below them."""
+
+from collections import defaultdict
+from typing import Self
+
+from rich.console import Group
+from rich.live import Live
+from rich.text import Text
+
+from ckpteval.control.terminal.states import activity, runs_table, totals
+from ckpteval.core.console import announce, console
+from ckpteval.core.errors import count, some_of
+from ckpteval.planning.status import CheckpointStatus, State
+from ckpteval.results.values import values_of
+
+_MOST_LINES = 10
+_MOST_RUNS = 15
+_WORST_FIRST = (State.FAILED, State.PENDING, State.LOST, State.STALE, State.INCOMPLETE, State.DONE)
+
+
+class LiveView:
+    def __init__(self) -> None:
+        out = console(stderr=True)
+        self._live = (
+            Live(console=out, auto_refresh=False, transient=True) if out.is_terminal else None
+        )
+        self._states: dict[tuple[str, int], State] | None = None
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def update(self, statuses: list[CheckpointStatus], jobs: int) -> None:
+        known = [status for status in statuses if status.outcomes]
+        states = {status.key: _overall(status) for status in known}
+        if self._states is None:
+            announce(f"Results: {totals(statuses)}")
+        else:
+            changes = defaultdict(list)
+            for status, (key, state) in zip(known, states.items(), strict=True):
+                if self._states.get(key) != state:
+                    changes[state].append(status)
+            for state, changed in changes.items():
+                _report(state, changed)
+        self._states = states
+        if self._live:
+            now = activity(statuses) or (
+                "waiting for the queue" if jobs else "waiting for checkpoints"
+            )
+            footer = Text(f"{count(jobs, 'job')}; {now}", style="dim")
+            self._live.update(Group(Text(), runs_table(statuses, _MOST_RUNS), footer), refresh=True)
+
+
+def _overall(status: CheckpointStatus) -> State:
+    states = {
+        State.PENDING if o.state == State.RUNNING else o.state for o in status.outcomes.values()
+    }
+    return next(state for state in _WORST_FIRST if state in states)
+
+
+def _report(state: State, changed: list[CheckpointStatus]) -> None:
+    if state == State.INCOMPLETE:  # every checkpoint is, for a moment
+        return
+    if state == State.PENDING or len(changed) > _MOST_LINES:
+        announce(f"{state}: {some_of(status.label for status in changed)}")
+        return
+    for status in changed:
+        if state == State.DONE:
+            detail = some_of(
+                (f"{name} {value:.4g}" for name, value in values_of(status).items()), 4
+            )
+        else:
+            task = status.tasks_in(state)[0]
+            detail = f"{task}: {status.outcomes[task].reason}"
+        announce(f"{state}: {status.label}: {detail}")

@@ -1,1 +1,0 @@
-"""Finds checkpoints, plans jobs and writes tables. It never imports torch or loads weights."""

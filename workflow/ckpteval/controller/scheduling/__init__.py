@@ -1,1 +1,0 @@
-"""Turning pending checkpoints into jobs, and following those."""

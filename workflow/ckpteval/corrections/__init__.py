@@ -1,0 +1,1 @@
+"""Finding the stored results that a fault of an earlier release made wrong."""

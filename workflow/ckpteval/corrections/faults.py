@@ -1,0 +1,222 @@
+"""Which results of earlier releases were wrong. Only those that a correction changes are outdated.
+
+To add a correction, raise `REVISION` unless this release has, and add an entry to `CORRECTIONS`.
+"""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ckpteval.checkpoints.runs import Run
+from ckpteval.checkpoints.scan import Scan
+from ckpteval.core.digest import digest
+from ckpteval.core.records import REVISION, PlannedTask, Result, TokenFindings
+from ckpteval.corrections import wrong_models
+from ckpteval.corrections.token_check import TOKENISING_TASKS, token_findings
+from ckpteval.tasks.base import Example, Task
+from ckpteval.tasks.prompted import DataTask
+from ckpteval.tasks.requests import Continuation
+
+_UNCONFIRMED = (
+    "this depends on the tokenizer, which can no longer be read; "
+    "set model.tokenizer to a copy of it, and the results that were right come back"
+)
+
+
+@dataclass
+class Case:
+    """A stored result of an earlier revision, with the task that it belongs to."""
+
+    scan: Scan
+    run: Run
+    result: Result
+    planned: PlannedTask
+    is_guess: bool = False
+    """Whether something that would have settled it is gone."""
+
+    @property
+    def task(self) -> Task:
+        return self.scan.project.config.tasks[self.planned.name]
+
+    @property
+    def examples(self) -> list[Example]:
+        return self.scan.project.examples[self.planned.name]
+
+    @cached_property
+    def samples(self) -> list[dict[str, Any]]:
+        with contextlib.suppress(OSError, ValueError):
+            return self.scan.project.store.samples(self.result)
+        return []
+
+    @property
+    def tokens(self) -> TokenFindings | None:
+        """None where the tokenizer is gone."""
+        findings = token_findings(self.scan, self.result)
+        self.is_guess |= findings is None
+        return findings
+
+
+@dataclass(frozen=True)
+class Correction:
+    fault: str
+    """What was wrong, for the user."""
+    changes: Callable[[Case], bool]
+    revision: int = 1
+    """The first that has it right."""
+
+
+def _of_tokens(
+    cause: str, guess: Callable[[Case], bool] = lambda _: False
+) -> Callable[[Case], bool]:
+    """The tokenizer decides. Where it is gone, `guess` says whether the task is in doubt."""
+
+    def changes(case: Case) -> bool:
+        if not isinstance(case.task, TOKENISING_TASKS):
+            return False
+        if case.tokens is None:
+            doubts, key = case.scan.project.correction_log.doubts, (cause, case.planned.key)
+            if key not in doubts:
+                doubts[key] = guess(case)
+            return doubts[key]
+        return case.tokens.causes.get(case.planned.name) == cause
+
+    return changes
+
+
+def _had_two_start_tokens(case: Case) -> bool:
+    sighting = case.run.history.steps[case.result.step]
+    is_mistrals = sighting.contents.model_type == "mistral" and any(
+        name.endswith(("tekken.json", ".model.v2", ".model.v3")) for name in sighting.files
+    )
+    # mistral-finetune's own tokenizer never had the fault.
+    if case.task.type != "perplexity" or (is_mistrals and case.tokens is None):
+        return False
+    return case.tokens is None or case.tokens.causes.get(case.planned.name) == "start"
+
+
+def _has_target_within_a_word(case: Case) -> bool:
+    task = case.task
+    if not isinstance(task, DataTask) or task.uses_chat():
+        return False
+    requests = (request for example in case.examples for request in task.requests(example))
+    continuations = (each for each in requests if isinstance(each, Continuation))
+    return any(str(c.prompt)[-1:].isalnum() and c.text[:1].isalnum() for c in continuations)
+
+
+def _had_tools_or_reasoning(case: Case) -> bool:
+    rows = case.examples if case.planned.earlier_key else ()
+    originals = (each for row in rows for message in row["messages"] for each in message[2:])
+    return any("options" in row for row in rows) or any(
+        re.search(r'"(tool_calls|reasoning_content|thinking)": (?!"")', each) for each in originals
+    )
+
+
+def _kept_an_end_token(case: Case) -> bool:
+    if case.task.type != "generation":
+        return False
+    outputs = (sample["output"] for sample in case.samples)
+    if case.tokens and case.tokens.end_texts is not None:
+        return any(output.endswith(tuple(case.tokens.end_texts)) for output in outputs)
+    case.is_guess = True
+    return any(re.search(r"<(\|\w+\||end\w*|eo\w+)>$", output) for output in outputs)
+
+
+def _ignored_ends(case: Case) -> bool:
+    if "end_tokens" not in case.run.inputs(case.result.step):
+        return False
+    used_the_model = case.task.type == "python" and "dtype" in case.result.inputs
+    return used_the_model or any("output" in sample for sample in case.samples)
+
+
+def _of_model(is_wrong: Callable[[Run, Result], bool]) -> Callable[[Case], bool]:
+    return lambda case: is_wrong(case.run, case.result)
+
+
+CORRECTIONS = (
+    Correction(
+        "the adapter beside the model's weights was not applied",
+        _of_model(wrong_models.ignored_the_adapter),
+    ),
+    Correction(
+        "the averaged weights were taken for the raw ones", _of_model(wrong_models.took_the_average)
+    ),
+    Correction(
+        "the hyperparameters in meta.pt were not read",
+        _of_model(wrong_models.lacked_hyperparameters),
+    ),
+    Correction(
+        "some of the model's own files were taken for optimizer state",
+        _of_model(wrong_models.lacked_own_files),
+    ),
+    Correction(
+        "an OLoRA adapter before it had changed the base model",
+        lambda case: wrong_models.followed_olora(case.scan, case.run, case.result),
+    ),
+    Correction(
+        "a Lily adapter mixed the rows of a batch", _of_model(wrong_models.was_batched_lily)
+    ),
+    Correction(
+        "each document was scored after two start tokens (BOS)",
+        _had_two_start_tokens,
+    ),
+    Correction("a start token was added to the chat template's text", _of_tokens("chat_start")),
+    Correction(
+        "the start of a target was lost where it merges with the prompt's last token",
+        _of_tokens("boundary", guess=_has_target_within_a_word),
+    ),
+    Correction("the chat template was given the day's date, not a fixed one", _of_tokens("date")),
+    Correction(
+        "the text scored was not what the chat template makes of the whole row",
+        _of_tokens("conversation", guess=_had_tools_or_reasoning),
+    ),
+    Correction("an end token was left in the outputs", _kept_an_end_token),
+    Correction("the end tokens of the adapter's generation config were ignored", _ignored_ends),
+)
+
+
+def outdated_among(scan: Scan, run: Run, results: list[Result]) -> dict[str, str]:
+    """Why each of a step's results that a correction changes is outdated, by its key."""
+    found = {}
+    for result in (each for each in results if each.revision < REVISION):
+        for planned in _tasks_of(scan, result):
+            if reason := _verdict(scan, run, result, planned):
+                found[result.key] = reason
+    return found
+
+
+def corrected_reading(scan: Scan, task: PlannedTask, old: Result) -> str | None:
+    """Why a task has other examples than it had, although its settings are the same."""
+    faults = scan.project.notes[task.name].corrections
+    is_explained = faults and old.revision == 0 and old.provenance.definition == task.settings
+    return _reason(" and ".join(faults)) if is_explained and not task.has_key_of(old) else None
+
+
+def _reason(fault: str) -> str:
+    return f"a correction in this release outdates it: {fault}"
+
+
+def _tasks_of(scan: Scan, result: Result) -> Iterator[PlannedTask]:
+    for task in scan.project.tasks.values():
+        if task.has_key_of(result) or (task.outputs_key and task.outputs_key == result.outputs_key):
+            yield task
+
+
+def _verdict(scan: Scan, run: Run, result: Result, planned: PlannedTask) -> str:
+    """The reason, or nothing if the result stands."""
+    log = scan.project.correction_log
+    key = digest([REVISION, run.name, result.step, result.key, planned.outputs_key or planned.key])
+    if (known := log.reason(key)) is not None:
+        return known
+    case, reason, is_guess = Case(scan, run, result, planned), "", False
+    for correction in (each for each in CORRECTIONS if each.revision > result.revision):
+        case.is_guess = False
+        if correction.changes(case):
+            reason = _reason(correction.fault) + f" ({_UNCONFIRMED})" * case.is_guess
+            is_guess = case.is_guess
+            break
+        is_guess |= case.is_guess
+    log.add(key, reason, is_guess=is_guess)
+    return reason

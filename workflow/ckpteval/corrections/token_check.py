@@ -1,0 +1,104 @@
+"""Asking the tokenizer of an earlier result whether the corrections change that result's tokens."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ckpteval.checkpoints.hold import Hold
+from ckpteval.checkpoints.model_files import FILES_OF
+from ckpteval.checkpoints.parts import Parts, parts_in
+from ckpteval.checkpoints.runs import Run
+from ckpteval.checkpoints.scan import Scan
+from ckpteval.core.console import warn
+from ckpteval.core.files import changed_files
+from ckpteval.core.records import ABSENT, Result, TokenFindings, TokenQuestion
+from ckpteval.core.settings import ModelSettings
+from ckpteval.tasks.perplexity import Perplexity
+from ckpteval.tasks.prompted import PromptedTask
+
+TOKENISING_TASKS = (Perplexity, PromptedTask)
+
+_DIGESTS_OF = {"tokenizer": ("tokenizer", "chat_template"), "config": ("config",)}
+
+
+class _Copy(NamedTuple):
+    """Where a tokenizer or a config can still be read, and how a job would load it."""
+
+    parts: Parts
+    model_type: str
+    model: ModelSettings
+
+
+def token_findings(scan: Scan, result: Result) -> TokenFindings | None:
+    """None if no tokenizer like the result's is left, or it cannot be loaded."""
+    known = scan.project.correction_log.token_findings
+    tokenizer, template, config = map(result.inputs.get, ("tokenizer", "chat_template", "config"))
+    if (key := (tokenizer, template, config)) not in known:
+        hold, known[key] = Hold(scan.project.store), None
+        if copy := next(_copies(scan, hold, result, "tokenizer"), None):
+            of_config = next(_copies(scan, hold, result, "config"), None)
+            known[key] = _ask(_question(scan, copy, of_config))
+            # The answer serves the tasks that use this copy's template, and those that use none.
+            for other in (None, copy.parts.digests.get("chat_template")):
+                known[tokenizer, other, config] = known[key]
+    return known[key]
+
+
+def _question(scan: Scan, tokenizer: _Copy, config: _Copy | None) -> TokenQuestion:
+    """For all the tasks at once, since the answer takes some seconds to start."""
+    project = scan.project
+    return TokenQuestion(
+        model_type=tokenizer.model_type,
+        model=tokenizer.model,
+        parts={"tokenizer": tokenizer.parts.path}
+        | ({"config": config.parts.path} if config else {}),
+        tasks={
+            name: (project.tasks[name].settings, project.examples[name])
+            for name, task in project.config.tasks.items()
+            if isinstance(task, TOKENISING_TASKS)
+        },
+    )
+
+
+def _copies(scan: Scan, hold: Hold, result: Result, part: str) -> Iterator[_Copy]:
+    """Any folder with the same files can speak for a checkpoint that is gone."""
+    wanted = {name: result.inputs[name] for name in _DIGESTS_OF[part] if name in result.inputs}
+    for run in scan.runs.values():
+        for parts, model_type in _folders(run, hold):
+            is_same = all(parts.digests.get(name, ABSENT) == each for name, each in wanted.items())
+            if part in parts.digests and is_same:
+                there = parts.at(os.path.abspath(parts.folder))
+                if not changed_files(there.stamps(FILES_OF[part])):
+                    yield _Copy(there, model_type, run.model)
+
+
+def _folders(run: Run, hold: Hold) -> Iterator[tuple[Parts, str]]:
+    """Those that have parts of the run's models, each with the type of model."""
+    of_run = list(filter(None, map(parts_in, (run.history.run_dir, str(hold.run_dir(run.name))))))
+    for step, sighting in reversed(run.history.steps.items()):
+        recipe = run.recipes.get(step)  # a run that the config no longer names has none
+        folders = [sighting.own, *(recipe.suppliers.values() if recipe else ()), *of_run]
+        if step in run.held:
+            folders.append(sighting.own.at(str(hold.folder((run.name, step)))))
+        model_type = recipe.model_type if recipe else sighting.contents.model_type
+        yield from ((each, model_type or "hf") for each in folders)
+
+
+def _ask(question: TokenQuestion) -> TokenFindings | None:
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", "ckpteval.worker.earlier_tokens"],
+        input=json.dumps(question.model_dump(mode="json")).encode(),
+        capture_output=True,
+        env=os.environ | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""},
+    )
+    if done.returncode == 0:
+        return TokenFindings.model_validate_json(done.stdout.splitlines()[-1])
+    cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    warn(
+        f"the tokenizer in {question.parts['tokenizer']} could not be asked whether this release's "
+        f"corrections change the earlier results: {cause or 'its process was killed'}"
+    )
+    return None

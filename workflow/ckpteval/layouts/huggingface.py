@@ -1,0 +1,61 @@
+"""Folders written by the Hugging Face Trainer or by `save_pretrained`, of a model or an adapter."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from ckpteval.layouts.base import Candidate, Contents, Incomplete, is_for_resuming
+from ckpteval.layouts.naming import WEIGHT_SUFFIXES, series
+from ckpteval.layouts.tensor_files import numbers_among, progress_among
+from ckpteval.layouts.weight_sets import has_pretrained_files, weights_of
+
+_STEP_FOLDER = re.compile(r"(checkpoint|ckpt|step)[-_]?\d+")
+_ARGUMENTS, _STATE = "training_args.bin", "trainer_state.json"
+_TRAINER_FILES = {_ARGUMENTS, "optimizer.pt", "scheduler.pt", "rng_state.pth", _STATE}
+
+
+class HuggingFace:
+    def recognise(self, name: str, file_names: Collection[str] | None) -> bool:
+        if file_names is None:
+            return False
+        if has_pretrained_files(file_names):
+            return True
+        others = [f for f in file_names if f.endswith((*WEIGHT_SUFFIXES, ".distcp"))]
+        by_trainer = _ARGUMENTS in file_names or _STATE in file_names
+        if by_trainer and any("/" in each for each in others):  # under DeepSpeed or FSDP
+            return True
+        # A save that has only just begun.
+        bare = all(f == _ARGUMENTS or _is_loose_state(f) for f in others)
+        return bare and bool(_STEP_FOLDER.fullmatch(name))
+
+    def inspect(self, candidate: Candidate, earlier: Candidate | None) -> Contents:
+        contents = weights_of(candidate)
+        if _STATE in candidate.files:
+            progress = _progress(candidate.read_json(_STATE))
+            return contents.model_copy(update={**progress, "proved": True})
+        # Where the files so far are those of save_pretrained, the one before shows what is to come.
+        alike = earlier is not None and series(earlier.path) == series(candidate.path)
+        for last in (_STATE, "random_states_0.pkl"):
+            if earlier and alike and last in earlier.files:
+                raise Incomplete(f"the trainer has not written {last}, its last file")
+        if _ARGUMENTS in candidate.files:
+            raise Incomplete(f"the Trainer has not written {_STATE}, its last file")
+        # A plain loop may save an optimizer.pt too; and Accelerate starts with the bare weights.
+        bare = "config.json" not in candidate.files and contents.model_type == "hf"
+        unsure = not _TRAINER_FILES.isdisjoint(candidate.files) or (
+            bare and series(candidate.path) == "checkpoint_0"
+        )
+        return contents.model_copy(update={"proved": contents.proved and not unsure})
+
+
+def _is_loose_state(name: str) -> bool:
+    return is_for_resuming(name) and not name.endswith(("_states.pt", ".distcp"))
+
+
+def _progress(state: dict[str, Any]) -> dict[str, Any]:
+    numbers = numbers_among({key: state.get(key) for key in ("global_step", "epoch")})
+    history, logged = state.get("log_history"), dict[str, float]()
+    for entry in history if isinstance(history, list) else ():
+        if isinstance(entry, dict) and entry.get("step") == numbers.get("global_step"):
+            logged |= numbers_among(entry)
+    return progress_among(logged | numbers)

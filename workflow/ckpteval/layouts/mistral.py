@@ -1,0 +1,55 @@
+"""mistral-finetune: RUN/checkpoints/checkpoint_000100/consolidated/."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+
+from ckpteval.core.files import read_if_present
+from ckpteval.layouts.base import Candidate, Contents, Incomplete
+from ckpteval.layouts.steps import numbers_in
+from ckpteval.layouts.tensor_files import numbers_among, require_whole
+
+FOLDERS = ("consolidated", "tmp.consolidated")
+MERGED = ("consolidated.safetensors", "consolidated.00.pth")
+ADAPTER = "lora.safetensors"
+
+LONE_ADAPTER = (
+    f"{ADAPTER} is how mistral-finetune saves an adapter, which needs params.json and the "
+    "tokenizer beside it, in checkpoint_N/consolidated/"
+)
+
+_LOGGED = {"train": ("loss", "lr"), "eval": ("eval_loss", "perplexity")}
+
+
+class MistralFinetune:
+    def recognise(self, name: str, file_names: Collection[str] | None) -> bool:
+        if file_names is None or "config.json" in file_names:
+            return False
+        is_model = "params.json" in file_names and not {ADAPTER, *MERGED}.isdisjoint(file_names)
+        return is_model or name in FOLDERS
+
+    def inspect(self, candidate: Candidate, earlier: Candidate | None) -> Contents:
+        if Path(candidate.path).name == FOLDERS[1]:
+            raise Incomplete(f"the trainer has not renamed {FOLDERS[1]} yet")
+        # By the file's name: params.json speaks of LoRA in merged checkpoints too.
+        name = next((each for each in (*MERGED, ADAPTER) if each in candidate.files), None)
+        if name is None or "params.json" not in candidate.files:
+            raise Incomplete("mistral-finetune's weights file or its params.json is missing")
+        require_whole(f"{candidate.folder}/{name}")
+        candidate.read_json("params.json")
+        return Contents(model_type="mistral", weights=[name], logged=_logged(candidate))
+
+
+def _logged(candidate: Candidate) -> dict[str, float]:
+    """The trainer logs a step before it saves it."""
+    step, logged = numbers_in(candidate.named_by)[0], dict[str, float]()
+    for kind, names in _LOGGED.items():
+        log = Path(candidate.named_by).absolute().parent.parent / f"metrics.{kind}.jsonl"
+        for line in (read_if_present(log) or b"").splitlines():
+            try:
+                numbers = numbers_among(json.loads(line)) if f"{step},".encode() in line else {}
+            except (ValueError, RecursionError):  # the line that is being written
+                continue
+            if numbers.get("step") == step:
+                logged |= {name: numbers[name] for name in names if name in numbers}
+    return logged

@@ -1,0 +1,85 @@
+"""Telling a whole weights file from one that is cut off, and what else it says of itself.
+
+A file that is damaged in some other way passes here, and fails in the worker with its cause.
+"""
+
+import json
+import math
+import os
+import zipfile
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+from ckpteval.core.digest import digest
+from ckpteval.core.files import Stamp, stamp
+from ckpteval.formats import safetensors_file
+from ckpteval.formats.inert import Damaged, mapping, opened
+from ckpteval.formats.torch_file import CutOff, StoredTensor, TorchFile
+from ckpteval.layouts.base import Incomplete
+
+_STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iter_num", "iteration", "iter")
+
+
+def require_whole(path: str) -> None:
+    if path.endswith(safetensors_file.SUFFIXES) or not zipfile.is_zipfile(path):
+        read_saved(path)
+
+
+def read_saved(path: str) -> tuple[Any, str | None]:
+    """What the file holds, without the tensors' values, and a digest of that.
+
+    Raises `Incomplete` if it is cut off. One that is otherwise damaged gives None for both.
+    """
+    return _read_saved(path, stamp(path))
+
+
+@lru_cache(maxsize=8)
+def _read_saved(path: str, _: Stamp | None) -> tuple[Any, str | None]:
+    try:
+        if path.endswith(safetensors_file.SUFFIXES):
+            metadata = safetensors_file.read_metadata(path)
+            return {key: _parsed(text) for key, text in metadata.items()}, None
+        file = TorchFile(path)
+        return file.content, file.pickle_digest
+    except CutOff:
+        name, size = os.path.basename(path), os.path.getsize(path)
+        raise Incomplete(f"{name} is cut off at {size:,} bytes") from None
+    except Damaged:
+        return None, None
+
+
+def _parsed(text: Any) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, TypeError, RecursionError):
+        return None
+
+
+def numbers_among(fields: Any) -> dict[str, float]:
+    """The entries that are one finite number."""
+    numbers = {}
+    for name, saved in mapping(fields).items():
+        value = saved.number() if isinstance(saved, StoredTensor) else opened(saved)
+        is_named = isinstance(name, str) and name.isprintable() and not isinstance(value, bool)
+        if is_named and isinstance(value, int | float) and abs(value) < 1e300:
+            numbers[name] = value
+    return numbers
+
+
+def progress_among(numbers: dict[str, float]) -> dict[str, Any]:
+    """The fields of `Contents` that a trainer's saved numbers give."""
+    steps = (numbers[key] for key in _STEP_KEYS if key in numbers)
+    step = next((int(s) for s in steps if 0 <= s < 1e18 and s == math.floor(s)), None)
+    logged = {name: value for name, value in numbers.items() if name not in (*_STEP_KEYS, "epoch")}
+    return {"step": step, "epoch": numbers.get("epoch"), "logged": logged}
+
+
+def sketch(paths: Iterable[str]) -> str:
+    """A digest of a few samples. It tells a copy from another training, but proves no equality."""
+    samples = []
+    for path in paths:
+        with open(path, "rb", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
+            samples += [os.pread(file.fileno(), 64, size * i // 9).hex() for i in range(1, 9)]
+    return digest(samples)[:16]

@@ -1,0 +1,28 @@
+"""vall-e's own engine: ckpt/NAME/TAG/state.sft, beside the file `latest`."""
+
+from collections.abc import Collection
+
+from ckpteval.formats.inert import Damaged
+from ckpteval.layouts.base import Candidate, Contents
+from ckpteval.layouts.single_file import describe
+from ckpteval.layouts.tags import by_latest
+from ckpteval.layouts.tensor_files import read_saved, require_whole
+
+_STATES = ("state.sft", "state.pth")
+_OPTIMIZER = "optimizer.pth"
+
+
+class VallE:
+    def recognise(self, name: str, file_names: Collection[str] | None) -> bool:
+        return file_names is not None and any(state in file_names for state in _STATES)
+
+    def inspect(self, candidate: Candidate, earlier: Candidate | None) -> Contents:
+        name = next(state for state in _STATES if state in candidate.files)
+        saved, rest = read_saved(f"{candidate.folder}/{name}")
+        if _OPTIMIZER in candidate.files:
+            require_whole(f"{candidate.folder}/{_OPTIMIZER}")
+        try:
+            contents = describe(saved, [name])
+        except Damaged:
+            contents = Contents(weights=[name])
+        return contents.model_copy(update=by_latest(candidate, candidate.folder) | {"rest": rest})

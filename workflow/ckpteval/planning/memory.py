@@ -1,0 +1,183 @@
+"""How much memory a checkpoint's weights take once loaded, going by its files' headers."""
+
+import math
+import os
+import re
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from ckpteval.checkpoints.hold import Hold
+from ckpteval.checkpoints.runs import Run
+from ckpteval.core.files import Stamp
+from ckpteval.core.gpus import identify
+from ckpteval.core.settings import Resources
+from ckpteval.formats import dcp, safetensors_file
+from ckpteval.formats.containers import by_dotted_name, state_dict_among, tensors_in
+from ckpteval.formats.inert import mapping, opened
+from ckpteval.formats.torch_file import StoredTensor, TorchFile
+from ckpteval.planning.status import CheckpointStatus
+
+_WHILE_LOADING = 1.3  # times the loaded weights
+_LIBRARIES = 2 << 30
+_ACTIVATIONS = 2 << 30
+_WORTH_MEASURING = 1 << 26  # smaller files cannot matter, and there may be thousands of them
+
+_measured: dict[tuple[str, int, str | None], Counter[int]] = {}
+
+
+class Weights(NamedTuple):
+    """What a job loads for one checkpoint, with an adapter's base."""
+
+    values: int
+    dtype: str | None
+    """The one that is stated or fixed for the run."""
+    saved_bytes: int
+    """Of most values, in the files."""
+    built_on_host: bool
+    """Whether a user's factory first makes the whole model, in float32."""
+
+    def loaded(self, *, on_gpu: bool) -> int:
+        default = self.saved_bytes if on_gpu else 4
+        return self.values * (_bytes_of(self.dtype) if self.dtype else default)
+
+    def host_memory(self, *, on_gpu: bool) -> int:
+        """On a GPU, this much lets the next checkpoint wait in the page cache."""
+        built = 4 * self.values * self.built_on_host
+        return int(_WHILE_LOADING * self.loaded(on_gpu=on_gpu)) + built + _LIBRARIES
+
+
+def weights_of(hold: Hold, run: Run, step: int) -> Weights:
+    sighting, base = run.history.steps[step], run.base(step)
+    only_held = step in run.held and step not in run.present
+    folder = str(hold.folder((run.name, step))) if only_held else sighting.folder
+    own = {os.path.join(folder, name): stamp for name, stamp in sighting.weights.items()}
+    by_width = _measure(run.name, own, run.model.weights_key)
+    if base:
+        by_width = by_width + _measure(base.stamp, base.weights, None)
+    # Narrower values are quantised, and are widened as they are loaded.
+    width = max(2, max(by_width, key=by_width.__getitem__, default=4))
+    return Weights(by_width.total(), run.dtype, width, run.model.factory is not None)
+
+
+def most_needed(hold: Hold, statuses: Iterable[CheckpointStatus], *, on_gpu: bool) -> int:
+    """The host memory for the largest of these checkpoints."""
+    weights = (weights_of(hold, status.run, status.step) for status in statuses)
+    return max((each.host_memory(on_gpu=on_gpu) for each in weights), default=0)
+
+
+def mem_mb_for(resources: Resources, needed: int) -> int:
+    """Unless the config states it: enough for the weights, and never less than the default."""
+    if "mem_mb" in resources.model_fields_set:
+        return resources.mem_mb
+    wanted = math.ceil((needed + _ACTIVATIONS) / (1000 << 20)) * 1000
+    return max(resources.mem_mb, min(wanted, resources.max_mem_mb or wanted))
+
+
+def why_it_cannot_fit(
+    weights: Weights, resources: Resources, gpus: list[str], memory: int
+) -> Iterator[str]:
+    """`gpus` and `memory` are this machine's. They count unless jobs may go to Slurm."""
+    has_slurm = shutil.which("sbatch") is not None
+    on_gpu = resources.wants_gpu and bool(gpus or has_slurm or resources.names_gpu)
+    loaded = weights.loaded(on_gpu=on_gpu)
+    dtype = weights.dtype or ("their saved dtype" if on_gpu else "float32")
+    size = f"its weights take {_gigabytes(loaded)} in {dtype} on a {'GPU' if on_gpu else 'CPU'}"
+    needed = weights.host_memory(on_gpu=on_gpu)
+    enough = mem_mb_for(Resources(), needed)
+    stated = "mem_mb" in resources.model_fields_set
+    key, limit = ("mem_mb", resources.mem_mb) if stated else ("max_mem_mb", resources.max_mem_mb)
+    if limit and mem_mb_for(resources, needed) << 20 < loaded:
+        risk = "it may be killed for memory" if on_gpu else "it cannot fit"
+        yield (
+            f"{size}, and resources.{key} is {limit}, so {risk}\n"
+            f"  raise it, or leave it out: a job then asks for {enough}"
+        )
+    on_cpu = weights.loaded(on_gpu=False)
+    if not has_slurm and not (on_gpu and gpus) and on_cpu > memory:
+        yield (
+            f"its weights take {_gigabytes(on_cpu)} on a CPU, so it cannot fit this machine's "
+            f"memory of {_gigabytes(memory)}\n  use a larger machine or a GPU"
+            + _narrower(weights, on_cpu)
+        )
+    room = _gpu_memory(resources, [] if has_slurm else gpus) if on_gpu else None
+    if room and loaded > room:
+        yield (
+            f"{size}, so it cannot fit the {_gigabytes(room)} of a job's GPUs\n"
+            f"  raise resources.gpu, or use larger GPUs{_narrower(weights, loaded)}"
+        )
+
+
+def _narrower(weights: Weights, size: int) -> str:
+    return ", or set model.dtype: bfloat16" if size > 2 * weights.values else ""
+
+
+def _gpu_memory(resources: Resources, gpus: list[str]) -> int | None:
+    """Of all a job's GPUs. On a cluster only a name such as a100-80gb tells."""
+    if gpus:
+        sizes = [identify(gpu).memory or 0 for gpu in gpus]
+        return sum(sorted(sizes, reverse=True)[: resources.gpu]) if all(sizes) else None
+    name = resources.gres or f"{resources.gpu_model}:{resources.gpu}"
+    found = re.search(r"(?i)(\d+)gb[^:,]*(?::(\d+))?", name)
+    return int(found[1]) * int(found[2] or 1) << 30 if found else None
+
+
+def _measure(owner: str, files: dict[str, Stamp], weights_key: str | None) -> Counter[int]:
+    """How many values there are of each width in bytes. Of a run's equal sizes, one is read."""
+    size = sum(size for size, _ in files.values())
+    guess, found = Counter({2: size // 2}), Counter[int]()
+    if size < _WORTH_MEASURING:
+        return guess
+    if (key := (owner, size >> 20, weights_key)) not in _measured:
+        try:
+            for values, width in _tensors(list(files), weights_key):
+                found[width] += values
+        except Exception:  # a damaged file can raise anything, which its job will report
+            return guess
+        _measured[key] = +found or guess
+    return _measured[key]
+
+
+def _tensors(paths: list[str], weights_key: str | None) -> Iterable[tuple[int, int]]:
+    """Each tensor's values and width, without the optimizer's state that lies among them."""
+    if paths[0].endswith(dcp.METADATA):
+        chosen = _chosen(tensors_in(dcp.Index(paths[0]).content), weights_key)
+        largest = max(chosen, key=lambda each: math.prod(each.shape))
+        width = _bytes_of(largest.pieces[0].content().dtype)
+        yield from ((math.prod(each.shape), width) for each in chosen)
+    elif any(path.endswith("_optim_states.pt") for path in paths):  # ZeRO-3 has them in float32
+        state = mapping(TorchFile(paths[0]).content)
+        for shapes in (*state["param_shapes"], state.get("frozen_param_shapes")):
+            yield from ((math.prod(opened(shape)), 4) for shape in mapping(shapes).values())
+    else:
+        for path in paths:
+            yield from _tensors_of_file(path, weights_key)
+
+
+def _tensors_of_file(path: str, weights_key: str | None) -> Iterable[tuple[int, int]]:
+    if path.endswith(safetensors_file.SUFFIXES):
+        saved: dict[tuple[str, ...], Any] = {
+            (name,): each for name, each in safetensors_file.tensors_in_file(path).items()
+        }
+    else:
+        saved = tensors_in(TorchFile(path).content)
+    chosen = _chosen(saved, weights_key)
+    untied = {(t.extent(), t.offset): t for t in chosen if isinstance(t, StoredTensor)}
+    return [(math.prod(each.shape), _bytes_of(each.dtype)) for each in untied.values()]
+
+
+def _chosen(tensors: dict[tuple[str, ...], Any], weights_key: str | None) -> list[Any]:
+    if weights_key is None:
+        return list(state_dict_among(tensors).values())
+    named = by_dotted_name(tensors).items()
+    return [each for name, each in named if name.startswith(f"{weights_key}.")]
+
+
+def _bytes_of(dtype: str) -> int:
+    bits = re.search(r"\d+", dtype)
+    return max(1, int(bits[0]) // 8) if bits else 1
+
+
+def _gigabytes(size: int) -> str:
+    return f"{size / (1 << 30):,.1f} GB"

@@ -1,0 +1,1 @@
+"""From stored results to tables, statistics, the report and the trackers."""

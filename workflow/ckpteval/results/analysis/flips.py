@@ -1,0 +1,85 @@
+"""The examples that one checkpoint gets right and another wrong."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from rich.console import Console
+from rich.text import Text
+
+from ckpteval.config.project import Project
+from ckpteval.core.errors import abridged, printable
+from ckpteval.core.store import Row
+from ckpteval.results.analysis.curves import Point
+from ckpteval.tasks.multiple_choice import likeliest_per_character
+
+_LONGEST = 600
+_NO_TEXT = ("output", "task", "filter")
+
+
+class Flip(NamedTuple):
+    example: int
+    """Its place in the data, from 0."""
+    a: int
+    b: int
+    text: dict[str, str]
+    """The example, and what each checkpoint answered, as far as the task keeps them."""
+
+
+def flips_between(
+    project: Project,
+    task: str,
+    points: tuple[Point, Point],
+    scores: tuple[NDArray[np.float64], NDArray[np.float64]],
+    most: int,
+) -> list[Flip]:
+    """The first few that went from 0 to 1, then the first few that went the other way."""
+    (before, after), name = scores, project.config.task_behind(task)
+    examples, settings = project.examples[name], project.config.tasks[name]
+    has_rows = len(examples) == len(before) and not settings.RUNS_USER_CODE
+    samples = [_samples(project, point) for point in points]
+    per_character = points[0].stored_name == "acc_norm"
+    flips = []
+    for index in (*np.flatnonzero(after > before)[:most], *np.flatnonzero(after < before)[:most]):
+        example = {k: v for k, v in examples[index].items() if k != "shots"} if has_rows else {}
+        text = settings.preview([example]) if has_rows else {}
+        for side, rows in zip("ab", samples, strict=True):
+            sample = rows[index] if len(rows) == len(before) else {}
+            if not has_rows:
+                text |= {
+                    k: v for k, v in sample.items() if isinstance(v, str) and k not in _NO_TEXT
+                }
+            if (answer := _answer(example, sample, per_character)) is not None:
+                text[f"{side} answered"] = str(answer)
+        flips.append(Flip(int(index), int(before[index]), int(after[index]), text))
+    return flips
+
+
+def _samples(project: Project, point: Point) -> list[Row]:
+    try:
+        rows = project.store.samples(point.result)
+    except (FileNotFoundError, ValueError):  # the scores alone still tell which examples flipped
+        return []
+    if point.result.provenance.definition.get("type") != "lm_eval":
+        return rows
+    task, _, metric = point.stored_name.partition("/")
+    own = [row for row in rows if row["task"] == task]
+    filtered = [row for row in own if metric.endswith(f".{row['filter']}")]
+    return filtered or [row for row in own if row["filter"] == "none"]
+
+
+def _answer(example: Row, sample: Row, per_character: bool) -> Any:
+    if per_character and "choices" in example:
+        return example["choices"][likeliest_per_character(sample["logprobs"], example["choices"])]
+    answer = sample.get("output", sample.get("predicted"))
+    return (
+        example["choices"][answer] if isinstance(answer, int) and "choices" in example else answer
+    )
+
+
+def print_flips(out: Console, name: str, flips: list[Flip]) -> None:
+    for flip in flips:
+        out.print(f"\n{name}, example {flip.example}: {flip.a} at a, {flip.b} at b", style="bold")
+        for label, text in flip.text.items():
+            shown = printable(abridged(text, _LONGEST)).replace("\n", "\n    ")
+            out.print(Text.assemble((f"  {label}: ", "dim"), shown))

@@ -1,0 +1,1 @@
+"""Sending the results that each tracker lacks, and remembering what was sent."""

@@ -1,0 +1,188 @@
+"""What the report shows, as JSON data. Every part has a limit, so that the file stays small."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+from ckpteval import __version__
+from ckpteval.config.project import Project
+from ckpteval.core.errors import abridged, some_of
+from ckpteval.planning.status import CheckpointStatus, State, outcomes_in, tally
+from ckpteval.results.analysis.curves import Curve, Point
+from ckpteval.results.analysis.findings import Findings, Standing
+from ckpteval.results.analysis.seeds import differing
+from ckpteval.results.report.excerpts import excerpts_of
+
+Json = dict[str, Any]
+
+_MOST_POINTS = 160_000
+_MOST_CURVES = 15_000
+_MOST_ARGUMENT_CELLS = 30_000
+_MOST_DROPS = 300
+_MOST_PROBLEMS = 50
+_MOST_RANGES = 8
+_PROBLEMS = (State.FAILED, State.LOST, State.STALE)
+
+
+def content_of(project: Project, statuses: list[CheckpointStatus], findings: Findings) -> Json:
+    config, by_name = project.config, defaultdict(list)
+    for curve in findings.curves:
+        by_name[curve.name].append(curve)
+    directed = (name for name, curves in by_name.items() if curves[0].direction)
+    ranked_by = config.primary if findings.standings(config.primary) else next(directed, None)
+    standings = {each.curve.run: each for each in findings.standings(ranked_by)}
+    runs = list(dict.fromkeys([*standings, *(curve.run for curve in findings.curves)]))
+    arguments = differing({run: findings.arguments[run] for run in runs})
+    arguments = arguments[: _MOST_ARGUMENT_CELLS // max(1, len(runs))]
+    names = sorted(by_name, key=lambda name: name != ranked_by)
+    shown = names[: max(1, _MOST_CURVES // max(1, len(runs)))]
+    most = _most_per_curve([curve for name in shown for curve in by_name[name]])
+    results = [result for status in statuses for result in status.results().values()]
+    counts = tally(statuses)
+    counts[State.PENDING] += counts.pop(State.RUNNING, 0)
+    return {
+        "title": project.store.output.absolute().name,
+        "version": __version__,
+        "newest": max((result.provenance.finished for result in results), default=None),
+        "checkpoints": sum(bool(s.results()) and not s.run.is_reference for s in statuses),
+        "counts": {state.value: counts[state] for state in State if counts[state]},
+        "primary": config.primary,
+        "rankedBy": ranked_by,
+        "arguments": arguments,
+        "runs": [_run(run, standings.get(run), arguments, findings) for run in runs],
+        "metrics": [_metric(by_name[name], standings, findings, most) for name in shown],
+        "metricsLeftOut": len(names) - len(shown),
+        "thinnedTo": most,
+        "problems": _problems(statuses),
+        **_drops(findings),
+        "samples": excerpts_of(project, statuses, runs, standings) if config.report.samples else [],
+    }
+
+
+def _number(value: float | None, digits: int = 6) -> float | str | None:
+    """JSON has no infinity, so that goes as the text which JavaScript reads as one."""
+    if value is None or math.isnan(value):
+        return None
+    if math.isinf(value):
+        return "Infinity" if value > 0 else "-Infinity"
+    return float(f"{value:.{digits}g}")
+
+
+def _run(run: str, standing: Standing | None, arguments: list[str], findings: Findings) -> Json:
+    values = map(findings.arguments[run].get, arguments)
+    row: Json = {
+        "name": run,
+        "setting": findings.settings[run],
+        "arguments": [abridged(each, 80) if isinstance(each, str) else each for each in values],
+    }
+    if standing:
+        metric, tied = standing.best.metric, findings.verdicts[standing.curve].tied
+        row["best"] = {
+            "rank": standing.rank,
+            "step": standing.best.step,
+            "value": _number(metric.value),
+            "low": _number(metric.ci_low),
+            "high": _number(metric.ci_high),
+            "tied": _ranges(standing.curve, set(tied)),
+            "tiedCount": len(tied),
+            "of": len(standing.curve.points),
+            "mean": _number(standing.spread.mean),
+            "std": _number(standing.spread.std),
+        }
+    return row
+
+
+def _ranges(curve: Curve, steps: set[int]) -> str:
+    """These steps, with stretches of neighbouring checkpoints written as ranges."""
+    stretches: list[list[int]] = [[]]
+    for point in curve.points:
+        if point.step in steps:
+            stretches[-1].append(point.step)
+        elif stretches[-1]:
+            stretches.append([])
+    texts = [f"{s[0]}\N{EN DASH}{s[-1]}" if s[1:] else str(s[0]) for s in stretches if s]
+    return some_of(texts, _MOST_RANGES)
+
+
+def _most_per_curve(curves: list[Curve]) -> int | None:
+    """None where every point fits. Short curves leave their share to the long ones."""
+    room, lengths = _MOST_POINTS, sorted(len(curve.points) for curve in curves)
+    for index, length in enumerate(lengths):
+        if length > (share := room // (len(lengths) - index)):
+            return share
+        room -= length
+    return None
+
+
+def _metric(
+    curves: list[Curve], standings: dict[str, Standing], findings: Findings, most: int | None
+) -> Json:
+    name, direction = curves[0].name, curves[0].direction
+    references = (curve for curve in findings.references if curve.name == name)
+    lines = []
+    for curve in curves:
+        chosen = standings[curve.run].best.step if curve.run in standings else None
+        points = (
+            _thinned(curve, findings, chosen, most)
+            if most and len(curve.points) > most
+            else curve.points
+        )
+        line: Json = {
+            "run": curve.run,
+            "best": curve.best and curve.best.step,
+            "steps": [point.step for point in points],
+            "values": [_number(point.value) for point in points],
+        }
+        if any(point.metric.ci_low is not None for point in points):
+            line["lows"] = [_number(point.metric.ci_low, 5) for point in points]
+            line["highs"] = [_number(point.metric.ci_high, 5) for point in points]
+        lines.append(line)
+    return {
+        "name": name,
+        "sign": direction and direction.sign,
+        "inferred": bool(direction and direction.inferred),
+        "references": [{"name": c.run, "value": _number(c.points[0].value)} for c in references],
+        "curves": lines,
+    }
+
+
+def _thinned(curve: Curve, findings: Findings, chosen: int | None, most: int) -> list[Point]:
+    """Evenly spaced points, with the run's chosen step, the curve's best and its largest drops."""
+    drops = findings.verdicts[curve].drops if curve in findings.verdicts else []
+    clearest = sorted(drops, key=lambda drop: drop.p_value)[: most // 10]
+    kept = {curve.best, *(point for drop in clearest for point in (drop.before, drop.after))}
+    # A power of two, so that the seeds of a setting keep the same steps whatever their lengths.
+    stride = 2 ** math.ceil(math.log2(len(curve.points) / max(1, most - len(kept))))
+    kept.update(curve.points[::stride], curve.points[-1:])
+    return [point for point in curve.points if point in kept or point.step == chosen]
+
+
+def _drops(findings: Findings) -> Json:
+    drops = [(c, drop) for c, verdict in findings.verdicts.items() for drop in verdict.drops]
+    rows = [
+        {
+            "run": curve.run,
+            "metric": curve.name,
+            "steps": [before.step, after.step],
+            "values": [_number(before.value), _number(after.value)],
+            "p": _number(p_value, 2),
+        }
+        for curve, (before, after, p_value) in sorted(drops, key=lambda d: d[1].p_value)[
+            :_MOST_DROPS
+        ]
+    ]
+    return {"drops": rows, "dropCount": len(drops)}
+
+
+def _problems(statuses: list[CheckpointStatus]) -> list[Json]:
+    """One row for the results of a task that are in one state for one reason."""
+    rows = []
+    for state in _PROBLEMS:
+        labels = defaultdict(list)
+        for status, task, outcome in outcomes_in(statuses, state):
+            labels[task, outcome.reason].append(status.label)
+        rows += [
+            {"state": state, "task": task, "where": some_of(each), "reason": abridged(reason, 500)}
+            for (task, reason), each in list(labels.items())[:_MOST_PROBLEMS]
+        ]
+    return rows

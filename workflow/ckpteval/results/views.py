@@ -1,0 +1,136 @@
+"""An eval-results directory as people see it: metrics.json, and a link to each task's result."""
+
+import contextlib
+import json
+import os
+import shutil
+from functools import lru_cache
+from pathlib import Path
+
+from ckpteval.core.console import warn
+from ckpteval.core.files import names_in, partial_path, read_if_present, write_if_changed
+from ckpteval.core.names import RESULTS_PREFIX, safe_name
+from ckpteval.core.records import FORMAT, indented_json
+from ckpteval.core.result_files import RESULT
+from ckpteval.core.store import METRICS, PROBLEMS, Store
+from ckpteval.planning.status import CheckpointStatus, State
+from ckpteval.results.values import values_of
+
+_warn_once = lru_cache(maxsize=256)(warn)
+
+
+def update_view(store: Store, status: CheckpointStatus, *, even_if_empty: bool = False) -> None:
+    folder = store.results_dir(status.run.name, status.step)
+    results = status.results()
+    _update_problems(f"{folder}/{PROBLEMS}", status)
+    if any(source.results_in_run for source in status.run.sources):
+        try:
+            _update_view_in_run(store, status)
+        except OSError as error:
+            _warn_once(
+                f"results_in_run: cannot write in {status.run.history.run_dir}: {error.strerror}"
+            )
+    links = {safe_name(task): store.result_link(result) for task, result in results.items()}
+    if results or even_if_empty:
+        has_changed = write_if_changed(folder / METRICS, _metrics_json(store, status))
+        if not has_changed and _has_links(folder, links):
+            return
+    else:
+        (folder / METRICS).unlink(missing_ok=True)
+    _update_links(store, folder, links)
+    if not (results or even_if_empty):
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
+def _update_view_in_run(store: Store, status: CheckpointStatus) -> None:
+    """Real files, so that the run's folder can be archived or moved with its results."""
+    run_dir, results = Path(status.run.history.run_dir), status.results()
+    folder = run_dir / f"{RESULTS_PREFIX}{status.step}"
+    own = store.results_dir(status.run.name, status.step)
+    content = _metrics_json(store, status) if results else None
+    before = read_if_present(folder / METRICS)
+    if content == before or not run_dir.is_dir() or folder.resolve() == own.resolve():
+        return
+    if before is not None and not _tasks_named_in(before):
+        _warn_once(
+            f"results_in_run: {run_dir} has {RESULTS_PREFIX}* folders of its own, which stay"
+        )
+        return
+    for task in _tasks_named_in(before):
+        shutil.rmtree(folder / safe_name(task), ignore_errors=True)
+    for task, result in results.items():
+        source = store.result_file(result).parent
+        shutil.copytree(source, folder / safe_name(task), dirs_exist_ok=True)
+    if content is not None:
+        write_if_changed(folder / METRICS, content)
+    else:
+        (folder / METRICS).unlink()
+
+
+def _tasks_named_in(metrics_json: bytes | None) -> list[str]:
+    """None, if the file is not ours: the run's own evaluation may use the same folder."""
+    try:
+        return list(json.loads(metrics_json or b"")["provenance"])
+    except (ValueError, LookupError, TypeError):
+        return []
+
+
+def _update_problems(log: str, status: CheckpointStatus) -> None:
+    failures = [(task, status.outcomes[task]) for task in status.tasks_in(State.FAILED)]
+    if failures:
+        text = "\n".join(f"{task}: {each.reason}\n{each.details}" for task, each in failures)
+        write_if_changed(Path(log), text.encode(errors="backslashreplace"))
+    else:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(log)
+
+
+def _metrics_json(store: Store, status: CheckpointStatus) -> bytes:
+    results = status.results()
+    content = {
+        "format": FORMAT,
+        "run": status.run.name,
+        "step": status.step,
+        "epoch": status.epoch,
+        "checkpoint": status.path,
+        "metrics": values_of(status),
+        "provenance": {
+            task: {
+                "folder": store.result_link(result),
+                "inputs": result.inputs,
+                "truncated": result.truncated,
+                **vars(result.provenance),
+            }
+            for task, result in results.items()
+        },
+        "missing": {
+            task: f"failed: {outcome.reason}" if outcome.state == State.FAILED else outcome.state
+            for task, outcome in status.outcomes.items()
+            if task not in results
+        },
+    }
+    return f"{indented_json(content)}\n".encode()
+
+
+def _has_links(folder: Path, links: dict[str, str]) -> bool:
+    try:
+        return all(os.readlink(f"{folder}/{name}") == target for name, target in links.items())
+    except OSError:
+        return False
+
+
+def _update_links(store: Store, folder: Path, links: dict[str, str]) -> None:
+    for name in names_in(folder):
+        if name not in links and store.is_result_link(folder / name):
+            (folder / name).unlink()
+    for name, target in links.items():
+        partial = partial_path(folder / name)
+        try:
+            os.symlink(target, partial)
+            # Some ways of copying turn a link into a folder, which would keep an old result.
+            if not (folder / name).is_symlink() and (folder / name / RESULT).is_file():
+                shutil.rmtree(folder / name)
+            os.replace(partial, folder / name)
+        except OSError:  # no links on this file system; metrics.json names the folder too
+            partial.unlink(missing_ok=True)
