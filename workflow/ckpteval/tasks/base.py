@@ -73,6 +73,8 @@ class Task(Settings):
     NOT_IN_KEY: ClassVar[frozenset[str]] = frozenset({"type", "select", "higher_is_better"})
     """Settings that cannot change a score, or whose whole effect is in the examples."""
     RUNS_USER_CODE: ClassVar[bool] = False
+    HAS_SUBTASKS: ClassVar[bool] = False
+    """Whether metrics are stored as "subtask/metric", with their directions in the result."""
 
     type: str
     select: Select | None = None

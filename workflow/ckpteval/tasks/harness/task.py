@@ -20,6 +20,7 @@ class HarnessTask(Task):
     """Runs tasks or groups of lm-evaluation-harness."""
 
     NOT_IN_KEY: ClassVar = Task.NOT_IN_KEY | {"tasks", "include_path", "confirm_run_unsafe_code"}
+    HAS_SUBTASKS: ClassVar = True
 
     type: Literal["lm_eval"]
     tasks: Annotated[Strings, Field(min_length=1)]
