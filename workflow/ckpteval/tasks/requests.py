@@ -85,6 +85,12 @@ class Decoding(NamedTuple):
     seed: int = 0
     as_harness: bool = False
     """Keep the text of an end token that is not marked special, as lm-evaluation-harness does."""
+    indices: tuple[int, ...] = ()
+    """Each prompt's index in the whole task, when only some of the task's prompts are given."""
+
+    def seed_for(self, row: int) -> list[int]:
+        """Return the seed of the prompt in this row, which does not depend on the other rows."""
+        return [self.seed, self.indices[row] if self.indices else row]
 
 
 class Generated(NamedTuple):
