@@ -228,8 +228,8 @@ def weight_flops(checkpoint, workload):
 
     from ckpteval.tasks import TASK_TYPES
     from ckpteval.tasks.requests import Generated, Likelihood
-    from ckpteval.worker.engine.encoding import Encoder
-    from ckpteval.worker.engine.forest import Forest
+    from ckpteval.worker.engine.prefix_tree import PrefixTree
+    from ckpteval.worker.engine.tokenization import Encoder
 
     encoder = Encoder(transformers.AutoTokenizer.from_pretrained(checkpoint))
     with torch.device("meta"):
@@ -245,13 +245,13 @@ def weight_flops(checkpoint, workload):
             return self
 
         def score(self, requests, window):
-            forest = encoder.requests(requests, window).forest
-            scored = {int(node) for tail in forest.tails for node in tail}
-            self.flops += 2 * (body * len(forest) + head * len(scored))
+            trie = encoder.requests(requests, window).trie
+            scored = {int(node) for tail in trie.tails for node in tail}
+            self.flops += 2 * (body * len(trie) + head * len(scored))
             return [Likelihood(-1.0, 1, 1, False)] * len(requests)
 
         def generate(self, prompts, decoding, window):
-            nodes = len(Forest(encoder.prompts(prompts), [0] * len(prompts)))
+            nodes = len(PrefixTree(encoder.prompts(prompts), [0] * len(prompts)))
             self.flops += 2 * (
                 body * nodes + (body + head) * len(prompts) * decoding.max_new_tokens
             )

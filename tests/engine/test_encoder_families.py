@@ -13,7 +13,7 @@ from PIL import Image
 from sklearn.metrics import f1_score
 
 from ckpteval.core.errors import UserError
-from ckpteval.worker.engine import pictures
+from ckpteval.worker.engine import images as image_cache
 from support.inprocess import evaluate
 from support.models import SENTENCES, save_model, tiny_tokenizer
 from support.plain_layers import attention, random_weights
@@ -67,8 +67,8 @@ def save_clip(folder, seed=0):
 def test_a_transformers_clip(project, images, monkeypatch):
     save_clip("runs/a/checkpoint-2", seed=1)
     model, processor = save_clip("runs/a/checkpoint-1")
-    decoded, decode = [], pictures._decoded
-    monkeypatch.setattr(pictures, "_decoded", lambda *given: decoded.append(1) or decode(*given))
+    decoded, decode = [], image_cache._decoded
+    monkeypatch.setattr(image_cache, "_decoded", lambda *given: decoded.append(1) or decode(*given))
     project.configure(tasks=CLIP_TASKS)
     evaluate()
     assert len(decoded) == 12, project.table("status")
@@ -103,7 +103,7 @@ def test_images_beyond_the_memory_bound_are_decoded_again(project, images):
 
     files = [project.root / f"data/{i}.png" for i in range(12)]
     wanted, calls = [Picture(str(f), digest_of_image(f.read_bytes())) for f in files], []
-    cache = pictures.Pictures(mem_mb=4)  # a quarter of it holds five of these
+    cache = image_cache.ImageCache(mem_mb=4)  # a quarter of it holds five of these
     for _ in range(2):
         cache.pixels(wanted, lambda image: calls.append(1) or torch.zeros(50_000), "kind")
     assert len(calls) == 12 + 7

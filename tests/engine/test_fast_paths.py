@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from ckpteval.core.errors import UserError
 from ckpteval.tasks.requests import Continuation, Decoding, Document
 from ckpteval.worker.engine import attention, kernels
-from ckpteval.worker.engine.forest import Forest
 from ckpteval.worker.engine.model import LanguageModel
+from ckpteval.worker.engine.prefix_tree import PrefixTree
 from support.engine import (
     BATCH,
     FALLING_BACK,
@@ -76,13 +76,13 @@ def test_generations_equal_plain_passes(kind, stem, endings, tokens):
 
 
 @given(st.lists(st.lists(st.sampled_from([0, 1, 256]), max_size=6), min_size=1, max_size=8))
-def test_forest_holds_each_prefix_once(sequences):
-    forest = Forest([np.array(s, np.int32) for s in sequences], list(map(len, sequences)))
-    assert len(forest) == len({tuple(s[: n + 1]) for s in sequences for n in range(len(s))})
-    for sequence, nodes in zip(sequences, forest.tails, strict=True):
-        assert forest.tokens[nodes].tolist() == sequence
+def test_a_prefix_tree_holds_each_prefix_once(sequences):
+    trie = PrefixTree([np.array(s, np.int32) for s in sequences], list(map(len, sequences)))
+    assert len(trie) == len({tuple(s[: n + 1]) for s in sequences for n in range(len(s))})
+    for sequence, nodes in zip(sequences, trie.tails, strict=True):
+        assert trie.tokens[nodes].tolist() == sequence
         if sequence:
-            seen = [j for j in range(len(forest)) if j <= nodes[-1] < forest.ends[j]]
+            seen = [j for j in range(len(trie)) if j <= nodes[-1] < trie.ends[j]]
             assert seen == nodes.tolist()
 
 

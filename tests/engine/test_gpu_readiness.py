@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ckpteval.tasks.requests import Decoding
 from ckpteval.worker.engine import head, plain, tree
-from ckpteval.worker.engine.pending import PendingScores
+from ckpteval.worker.engine.scores import PendingScores
 from support.engine import (
     BATCH,
     FAST,
@@ -145,7 +145,7 @@ def test_no_tensor_is_left_on_another_device(kind, monkeypatch):
         output_layer._model = engine.model
         given = engine.model, encoded.spans, engine.budget, lambda share: None
         batches = [
-            *tree.score(engine.model, output_layer, encoded.spans, encoded.forest, *given[2:]),
+            *tree.score(engine.model, output_layer, encoded.spans, encoded.trie, *given[2:]),
             *plain.score(*given, output_layer),
             *plain.score(*given),
         ]

@@ -12,10 +12,10 @@ from ckpteval.tasks.requests import Continuation, Decoding, Document
 from ckpteval.worker.engine import decoding, selfcheck, tree
 from ckpteval.worker.engine.budget import Budget
 from ckpteval.worker.engine.diagnosis import check_fast_paths
-from ckpteval.worker.engine.encoding import Encoder
 from ckpteval.worker.engine.language import LanguageEngine, Trust
 from ckpteval.worker.engine.model import LanguageModel
 from ckpteval.worker.engine.precision import HigherPrecision
+from ckpteval.worker.engine.tokenization import Encoder
 from support.engine import (
     BATCH,
     FAST,
@@ -32,7 +32,7 @@ from support.models import SENTENCES, hub_model, tiny_model
 
 def see_other_requests(patch):
     def causal(self, queries, keys, window):
-        return self._facts[0, keys] <= self._facts[0, queries, None]
+        return self._nodes[0, keys] <= self._nodes[0, queries, None]
 
     patch.setattr(tree._TreeAttention, "_visible", causal)
 

@@ -8,9 +8,9 @@ import torch
 
 from ckpteval.tasks.requests import Continuation, Document
 from ckpteval.worker.engine.budget import Budget
-from ckpteval.worker.engine.encoding import Encoder
 from ckpteval.worker.engine.language import LanguageEngine, Trust
 from ckpteval.worker.engine.model import LanguageModel
+from ckpteval.worker.engine.tokenization import Encoder
 from support.models import SENTENCES, tiny_model, tiny_tokenizer
 
 WINDOW = 96

@@ -16,7 +16,7 @@ from ckpteval.control import commands
 from ckpteval.core.errors import UserError
 from ckpteval.tasks.completion import Completion
 from ckpteval.tasks.requests import Message
-from ckpteval.worker.engine.encoding import Encoder
+from ckpteval.worker.engine.tokenization import Encoder
 from support.chats import CALLS, TOOLS, assistant, chat_tokenizer, user
 from support.inprocess import CONFIG, evaluate
 from support.models import hub_model, tiny_model

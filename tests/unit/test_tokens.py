@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from ckpteval.config.project import Project
 from ckpteval.results.analysis.compare import compare
 from ckpteval.tasks.requests import Continuation, Document
-from ckpteval.worker.engine.encoding import Encoder
+from ckpteval.worker.engine.tokenization import Encoder
 from support.inprocess import CONFIG, evaluate
 from support.models import SENTENCES, save_model, text_task, tiny_model, tiny_tokenizer
 

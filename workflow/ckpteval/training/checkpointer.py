@@ -15,9 +15,9 @@ from ckpteval.formats.manifest import MANIFEST, Manifest
 from ckpteval.training import folders
 from ckpteval.training.folders import CheckpointError
 from ckpteval.training.loop import Loop
-from ckpteval.training.plain import plain_arguments, without_numpy
 from ckpteval.training.randomness import random_state, set_random_state
 from ckpteval.training.results import results_of
+from ckpteval.training.serialization import plain_arguments, without_numpy
 from ckpteval.training.weights import Models, Which
 
 _STATE = "optimizer.pt"

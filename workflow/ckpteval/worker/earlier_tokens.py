@@ -21,7 +21,7 @@ from ckpteval.tasks.base import Example
 from ckpteval.tasks.generation import Generation
 from ckpteval.tasks.prompted import DataTask
 from ckpteval.tasks.requests import Continuation, Document, Message, Prompt, Reply, Request
-from ckpteval.worker.engine.encoding import Encoder, Pair
+from ckpteval.worker.engine.tokenization import Encoder, Pair
 from ckpteval.worker.models import MODEL_TYPES
 from ckpteval.worker.models.mistral_tokens import MistralEncoder, MistralTokenizer
 from ckpteval.worker.runtime import Runtime

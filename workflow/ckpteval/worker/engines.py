@@ -8,15 +8,15 @@ import torch
 
 from ckpteval.core.errors import Unsuited
 from ckpteval.tasks.requests import Classifier, Embedder, Engine
-from ckpteval.worker.engine.bare import BareModel
 from ckpteval.worker.engine.budget import Budget
 from ckpteval.worker.engine.encoders import ClassifierEngine, EmbedderEngine
-from ckpteval.worker.engine.encoding import Encoder
+from ckpteval.worker.engine.images import ImageCache
 from ckpteval.worker.engine.language import LanguageEngine, Trust
 from ckpteval.worker.engine.model import LanguageModel
-from ckpteval.worker.engine.pictures import Pictures
 from ckpteval.worker.engine.plain import Progress
 from ckpteval.worker.engine.seq2seq import Seq2SeqEngine
+from ckpteval.worker.engine.tokenization import Encoder
+from ckpteval.worker.engine.wrapper import CausalLMWrapper
 from ckpteval.worker.models.base import Loader
 from ckpteval.worker.models.mistral_tokens import MistralEncoder, MistralTokenizer
 
@@ -25,7 +25,7 @@ def language(loader: Loader, loaded: Any, progress: Progress) -> Engine:
     model = loader.runnable(loaded)
     is_bare = not isinstance(model, loader.runtime.transformers.PreTrainedModel)
     if is_bare:
-        model = BareModel(model)
+        model = CausalLMWrapper(model)
     elif not _writes_text(loader, model):
         raise Unsuited("a language model that writes text", type(model).__name__)
     wrapped, tokenizer = LanguageModel(model), loader.tokenizer()
@@ -56,7 +56,7 @@ def _for_encoder(loader: Loader, loaded: Any, needed: str) -> tuple[Any, Any, An
     model, runtime = loader.runnable(loaded), loader.runtime
     if not isinstance(model, runtime.transformers.PreTrainedModel):
         raise Unsuited(f"{needed} of the transformers library", type(model).__name__)
-    pictures = runtime.keep("pictures", None, partial(Pictures, runtime.resources.mem_mb))
+    pictures = runtime.keep("pictures", None, partial(ImageCache, runtime.resources.mem_mb))
     kind = loader.input("image_processor", *sorted(loader.READS))
 
     def pixels(wanted: Any) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Generating from a forest of prompts: the cache is allocated once, and rows leave early."""
+"""Generating from a trie of prompts: the cache is allocated once, and rows leave early."""
 
 from collections.abc import Sequence
 
@@ -7,13 +7,13 @@ import torch
 
 from ckpteval.worker.engine.attention import Layer, additive, attend, attending, weights_of
 from ckpteval.worker.engine.budget import Budget
-from ckpteval.worker.engine.forest import Forest, Nodes
 from ckpteval.worker.engine.head import Head
 from ckpteval.worker.engine.model import LanguageModel
 from ckpteval.worker.engine.plain import Progress
+from ckpteval.worker.engine.prefix_tree import Nodes, PrefixTree
+from ckpteval.worker.engine.sampling import Sampler
 from ckpteval.worker.engine.spans import Tokens
-from ckpteval.worker.engine.tree import Walk, advance
-from ckpteval.worker.engine.writing import Writer
+from ckpteval.worker.engine.tree import Traversal, advance
 
 _SHORTEST_SHARED = 32  # a shorter common prefix is cheaper to copy into every row
 
@@ -21,54 +21,56 @@ _SHORTEST_SHARED = 32  # a shorter common prefix is cheaper to copy into every r
 def generate(
     model: LanguageModel,
     prompts: Sequence[Tokens],
-    writer: Writer,
+    sampler: Sampler,
     budget: Budget,
     progress: Progress,
     *,
     head: Head,
 ) -> None:
-    # A prompt's last token is the first step of decoding, so the forest needs no output layer.
-    forest = Forest([prompt[:-1] for prompt in prompts], [min(1, len(p) - 1) for p in prompts])
-    leaves = [int(tail[0]) if len(tail) else -1 for tail in forest.tails]
-    walk = Walk()
-    longest = max(map(len, prompts)) + writer.decoding.max_new_tokens
+    # A prompt's last token is the first step of decoding, so the trie needs no output layer.
+    trie = PrefixTree([prompt[:-1] for prompt in prompts], [min(1, len(p) - 1) for p in prompts])
+    leaves = [int(tail[0]) if len(tail) else -1 for tail in trie.tails]
+    walk = Traversal()
+    longest = max(map(len, prompts)) + sampler.decoding.max_new_tokens
 
     def next_batch() -> None:
         nonlocal walk
-        waiting = [row for row in forest.order if row not in writer.finished]
+        waiting = [row for row in trie.order if row not in sampler.finished]
         batches = -(-len(waiting) // budget.rows(model, longest))
         rows = waiting[: -(-len(waiting) // batches)]
         first, last = leaves[rows[0]], leaves[rows[-1]]
         if walk.done > last + 1:  # the batch has shrunk: start again, and free the others' keys
-            walk = Walk()
+            walk = Traversal()
         while walk.done <= last:
             stop = min(last + 1, walk.done + budget.tokens)
-            walk, _ = advance(
-                model, head, forest, walk, stop, min(first, stop), np.array([stop - 1])
-            )
+            walk, _ = advance(model, head, trie, walk, stop, min(first, stop), np.array([stop - 1]))
         paths = [
-            np.flatnonzero((walk.kept <= leaves[r]) & (leaves[r] < forest.ends[walk.kept]))
+            np.flatnonzero((walk.kept <= leaves[r]) & (leaves[r] < trie.ends[walk.kept]))
             for r in rows
         ]
-        cache = _RowCache(model, walk, paths, writer.decoding.max_new_tokens)
-        _decode(model, cache, rows, model.tensor([int(prompts[row][-1]) for row in rows]), writer)
+        cache = _RowCache(model, walk, paths, sampler.decoding.max_new_tokens)
+        _decode(model, cache, rows, model.tensor([int(prompts[row][-1]) for row in rows]), sampler)
 
-    while len(writer.finished) < len(prompts):
+    while len(sampler.finished) < len(prompts):
         budget.attempt(next_batch)
-        progress(len(writer.finished) / len(prompts))
+        progress(len(sampler.finished) / len(prompts))
 
 
 def _decode(
-    model: LanguageModel, cache: "_RowCache", rows: list[int], tokens: torch.Tensor, writer: Writer
+    model: LanguageModel,
+    cache: "_RowCache",
+    rows: list[int],
+    tokens: torch.Tensor,
+    sampler: Sampler,
 ) -> None:
-    writer.begin(rows)
+    sampler.begin(rows)
     while rows:
         with attending(model, cache):
             output = model.module(
                 input_ids=tokens[:, None], position_ids=cache.step(), use_cache=False
             )
-        tokens = writer.extend(rows, output.logits[:, 0]).to(model.device)
-        going_on = [place for place, row in enumerate(rows) if row not in writer.finished]
+        tokens = sampler.extend(rows, output.logits[:, 0]).to(model.device)
+        going_on = [place for place, row in enumerate(rows) if row not in sampler.finished]
         if len(going_on) < len(rows):
             places = cache.keep(going_on)
             rows, tokens = [rows[place] for place in places], tokens[model.tensor(places)]
@@ -77,7 +79,9 @@ def _decode(
 class _RowCache:
     """Each row's keys and values, aligned on the right, after a prefix that all rows share."""
 
-    def __init__(self, model: LanguageModel, walk: Walk, paths: list[Nodes], steps: int) -> None:
+    def __init__(
+        self, model: LanguageModel, walk: Traversal, paths: list[Nodes], steps: int
+    ) -> None:
         self._model, self._prompts = model, walk.cache
         shortest = min(map(len, paths))
         shared = int((paths[0][:shortest] == paths[-1][:shortest]).sum())

@@ -12,9 +12,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from ckpteval.tasks.requests import Continuation, Decoding, Document
 from ckpteval.worker.engine.budget import Budget
-from ckpteval.worker.engine.encoding import Encoder
 from ckpteval.worker.engine.language import LanguageEngine, Trust
 from ckpteval.worker.engine.model import LanguageModel
+from ckpteval.worker.engine.tokenization import Encoder
 
 _VOCABULARY, _WINDOW = 1000, 64
 _SIZES = {

@@ -12,7 +12,7 @@ from ckpteval.worker.engine.batches import in_batches, mask_for, padded
 from ckpteval.worker.engine.budget import Budget
 from ckpteval.worker.engine.model import inference, widened, window_of
 from ckpteval.worker.engine.plain import Progress
-from ckpteval.worker.engine.writing import require_finite
+from ckpteval.worker.engine.sampling import require_finite
 
 _TOKENS_PER_IMAGE = 64
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from ckpteval.worker.engine.attention import Unsupported
-from ckpteval.worker.engine.forest import Nodes
 from ckpteval.worker.engine.model import LanguageModel, indices_on, widened
+from ckpteval.worker.engine.prefix_tree import Nodes
 
 _CPU_TILE = 1 << 19  # logits that stay in a core's cache between the passes over them
 _CPU_WIDTH = 512  # the same in every pass, so that each slice of the weights is packed once
@@ -19,7 +19,7 @@ _GPU_TILE = 1 << 27
 _GPU_WIDEST = 1 << 15  # the self-check copies a slice of the weights to a higher precision
 _LOG2_E = math.log2(math.e)
 
-Finish = Callable[[torch.Tensor], torch.Tensor]
+Transform = Callable[[torch.Tensor], torch.Tensor]
 
 
 class _ReachedHead(Exception):
@@ -32,7 +32,7 @@ class Head:
         self._layer = model.module.get_output_embeddings()
         if not isinstance(self._layer, torch.nn.Module):
             raise Unsupported("it has no separate output layer")
-        self._finish = self._find_finish() if type(self._layer) is torch.nn.Linear else None
+        self._transform = self._find_transform() if type(self._layer) is torch.nn.Linear else None
 
     def body(self, wanted: torch.Tensor, **inputs: torch.Tensor) -> torch.Tensor:
         """The output layer's input at the wanted places, which are counted through all rows."""
@@ -71,10 +71,10 @@ class Head:
 
     def score(self, hidden: torch.Tensor, rows: Nodes, targets: Nodes) -> torch.Tensor:
         """For each target and its row of `hidden`: its log-probability; 1 if it is the argmax."""
-        # Without `_finish`, only the model can make logits, and it makes whole rows of them.
-        most = _GPU_TILE if not hidden.is_cpu else _CPU_TILE if self._finish else _CPU_WHOLE_ROWS
+        # Without `_transform`, only the model can make logits, and it makes whole rows of them.
+        most = _GPU_TILE if not hidden.is_cpu else _CPU_TILE if self._transform else _CPU_WHOLE_ROWS
         width = self._model.vocabulary
-        if self._finish:
+        if self._transform:
             fitting = min(max(256, most // len(hidden) // 64 * 64), _GPU_WIDEST)
             width = _CPU_WIDTH if hidden.is_cpu else fitting
         height, scores, places = max(1, most // width), [], []
@@ -88,25 +88,25 @@ class Head:
 
     def _tiles(self, hidden: torch.Tensor, width: int) -> Iterator[torch.Tensor]:
         """The logits, a slice of the vocabulary at a time. Only the last may be narrower."""
-        if self._finish is None:
+        if self._transform is None:
             yield self._through_model(self._layer.register_forward_pre_hook, (hidden[None],))[0]
             return
         weight, bias = self._layer.weight, self._layer.bias
         hidden = hidden.to(weight.device)
         for first in range(0, len(weight), width):
             columns = slice(first, first + width)
-            yield self._finish(
+            yield self._transform(
                 self._model.matmul(hidden, weight[columns], None if bias is None else bias[columns])
             )
 
-    def _find_finish(self) -> Finish | None:
+    def _find_transform(self) -> Transform | None:
         """What the model does to its output layer's output, if it is something known."""
         weight = self._layer.weight
         ramp = torch.linspace(-99, 99, len(weight)).to(weight)[None, None]
         with self._layer.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, :0],)):
             final = self._through_model(self._layer.register_forward_hook, ramp.clone())
-        finishes = _known_finishes(self._model.config) if final.shape == ramp.shape else ()
-        return next((f for f in finishes if torch.equal(f(ramp.clone()), final.to(ramp))), None)
+        transforms = _known_transforms(self._model.config) if final.shape == ramp.shape else ()
+        return next((f for f in transforms if torch.equal(f(ramp.clone()), final.to(ramp))), None)
 
     def _through_model(self, register: Callable[..., Any], replacement: Any) -> torch.Tensor:
         """The model's logits, with its output layer's input or output replaced."""
@@ -116,7 +116,7 @@ class Head:
         return logits
 
 
-def _known_finishes(config: Any) -> Iterator[Finish]:
+def _known_transforms(config: Any) -> Iterator[Transform]:
     """Nothing; Gemma 2's cap; Cohere's and Granite's scales. Each works in place."""
     yield lambda logits: logits
     if cap := getattr(config, "final_logit_softcapping", None):

@@ -16,14 +16,14 @@ from ckpteval.worker.engine import decoding as tree_decoding
 from ckpteval.worker.engine import plain, tree
 from ckpteval.worker.engine.attention import Unsupported, require_pure_attention
 from ckpteval.worker.engine.budget import Budget, OutOfMemory
-from ckpteval.worker.engine.encoding import Encoded, Encoder
-from ckpteval.worker.engine.forest import Forest
 from ckpteval.worker.engine.head import Head
 from ckpteval.worker.engine.kernels import tuned
 from ckpteval.worker.engine.model import LanguageModel, inference, window_of
-from ckpteval.worker.engine.selfcheck import TOKENS_COMPARED, Claim, Evidence, SelfCheck
+from ckpteval.worker.engine.prefix_tree import PrefixTree
+from ckpteval.worker.engine.sampling import Sampler, require_finite
+from ckpteval.worker.engine.selfcheck import TOKENS_COMPARED, ScoredSpan, ScoredSpans, SelfCheck
 from ckpteval.worker.engine.spans import Span, Tokens, TokenScores
-from ckpteval.worker.engine.writing import Writer, require_finite
+from ckpteval.worker.engine.tokenization import Encoded, Encoder
 
 T = TypeVar("T")
 
@@ -82,10 +82,10 @@ class LanguageEngine:
         fitted = [tokens[-room:] for tokens in whole]
         self.model.require_known(max(int(tokens.max()) for tokens in fitted))
         inputs = id(whole), decoding, room
-        writer = self._generate_fast(fitted, decoding, inputs) or self._write(
+        sampler = self._generate_fast(fitted, decoding, inputs) or self._generate_with(
             plain.generate, fitted, decoding, self.budget, self.progress
         )
-        return [writer.generated(row, truncated=len(t) > room) for row, t in enumerate(whole)]
+        return [sampler.generated(row, truncated=len(t) > room) for row, t in enumerate(whole)]
 
     @cached_property
     def _head(self) -> Head:
@@ -94,18 +94,18 @@ class LanguageEngine:
     def _window(self, max_length: int | None) -> int:
         return window_of(self.model.config, self.encoder.tokenizer, max_length)
 
-    def _if_trusted(
+    def _run_checked(
         self,
         path: str,
         inputs: Hashable,
-        run: Callable[[], tuple[T, Evidence]],
-        rerun: Callable[[list[Span], Budget], Evidence],
+        run: Callable[[], tuple[T, ScoredSpans]],
+        rerun: Callable[[list[Span], Budget], ScoredSpans],
     ) -> T | None:
         """A fast path's answer, if on these very inputs it has matched the plain path."""
         if self.trust is None or (path, inputs) in self.trust.refused:
             return None
 
-        def run_for_check(spans: list[Span]) -> Evidence:
+        def run_for_check(spans: list[Span]) -> ScoredSpans:
             with tuned(self.model):
                 return rerun(spans, Budget(_BATCH_TOKENS_AGAIN, self.model.device))
 
@@ -130,44 +130,44 @@ class LanguageEngine:
             return None
         spans, inputs = encoded.spans, id(encoded)
         width = max(len(span.inputs) for span in spans)
-        little_to_share = len(spans) * width <= _WORTH_A_TREE * len(encoded.forest)
+        little_to_share = len(spans) * width <= _WORTH_A_TREE * len(encoded.trie)
         if little_to_share and width <= self.budget.tokens:
             with suppress(OutOfMemory):  # a tree can divide a row
                 run = partial(self._score_rows, spans)
-                if scores := self._if_trusted("whole rows", inputs, run, self._rows_again):
+                if scores := self._run_checked("whole rows", inputs, run, self._rows_again):
                     return scores
         run = partial(self._score_tree, encoded)
-        return self._if_trusted("prefix trees", inputs, run, self._tree_again)
+        return self._run_checked("prefix trees", inputs, run, self._tree_again)
 
-    def _score_rows(self, spans: list[Span]) -> tuple[TokenScores, Evidence]:
+    def _score_rows(self, spans: list[Span]) -> tuple[TokenScores, ScoredSpans]:
         """The model attends by itself, so a short span shows as much as a long one."""
         scores = plain.score(self.model, spans, self.budget, self.progress, self._head)
         earliest = min(reversed(range(len(spans))), key=lambda i: spans[i].context)
-        return scores, [_opening(spans, scores, earliest)]
+        return scores, [_first_tokens(spans, scores, earliest)]
 
-    def _rows_again(self, spans: list[Span], budget: Budget) -> Evidence:
-        return _claims(spans, plain.score(self.model, spans, budget, _unreported, self._head))
+    def _rows_again(self, spans: list[Span], budget: Budget) -> ScoredSpans:
+        return _with_scores(spans, plain.score(self.model, spans, budget, _unreported, self._head))
 
-    def _score_tree(self, encoded: Encoded) -> tuple[TokenScores, Evidence]:
-        spans, forest = encoded.spans, encoded.forest
+    def _score_tree(self, encoded: Encoded) -> tuple[TokenScores, ScoredSpans]:
+        spans, trie = encoded.spans, encoded.trie
         # The longest shows a window's effect, and the last has the most strangers before it.
-        longest = max(reversed(forest.order), key=lambda index: len(spans[index].tokens))
+        longest = max(reversed(trie.order), key=lambda index: len(spans[index].tokens))
         require_pure_attention(self.model, len(spans[longest].inputs))
-        scores = tree.score(self.model, self._head, spans, forest, self.budget, self.progress)
-        evidence: Evidence = [(spans[longest], scores.logprobs[scores.of(longest)].tolist())]
-        if (last := forest.order[-1]) != longest:
-            evidence.append(_opening(spans, scores, last))
+        scores = tree.score(self.model, self._head, spans, trie, self.budget, self.progress)
+        evidence: ScoredSpans = [(spans[longest], scores.logprobs[scores.of(longest)].tolist())]
+        if (last := trie.order[-1]) != longest:
+            evidence.append(_first_tokens(spans, scores, last))
         return scores, evidence
 
-    def _tree_again(self, spans: list[Span], budget: Budget) -> Evidence:
-        forest = Forest([span.inputs for span in spans], [span.scored for span in spans])
-        return _claims(
-            spans, tree.score(self.model, self._head, spans, forest, budget, _unreported)
+    def _tree_again(self, spans: list[Span], budget: Budget) -> ScoredSpans:
+        trie = PrefixTree([span.inputs for span in spans], [span.scored for span in spans])
+        return _with_scores(
+            spans, tree.score(self.model, self._head, spans, trie, budget, _unreported)
         )
 
     def _generate_fast(
         self, prompts: list[Tokens], decoding: Decoding, inputs: Hashable
-    ) -> Writer | None:
+    ) -> Sampler | None:
         longest = max(map(len, prompts)) + decoding.max_new_tokens
 
         def cached(*arguments: Any) -> None:
@@ -180,46 +180,46 @@ class LanguageEngine:
                 raise Unsupported("padding would reach its state")
             plain.generate(*arguments, padded=True)
 
-        def run(generate: Callable[..., None]) -> tuple[Writer, Evidence]:
-            writer = self._write(generate, prompts, decoding, self.budget, self.progress)
-            rows = {_longest(prompts, writer)}
+        def run(generate: Callable[..., None]) -> tuple[Sampler, ScoredSpans]:
+            sampler = self._generate_with(generate, prompts, decoding, self.budget, self.progress)
+            rows = {_longest(prompts, sampler)}
             if generate is padded:  # the cached path hides its padding from the model
                 rows.add(min(range(len(prompts)), key=lambda row: len(prompts[row])))
-            return writer, [_written(prompts, writer, row) for row in rows]
+            return sampler, [_generated_span(prompts, sampler, row) for row in rows]
 
-        def rerun(generate: Callable[..., None], spans: list[Span], budget: Budget) -> Evidence:
+        def rerun(generate: Callable[..., None], spans: list[Span], budget: Budget) -> ScoredSpans:
             steps = min(_TOKENS_DECODED_AGAIN, decoding.max_new_tokens)
             shorter = [span.tokens[: max(1, len(span.tokens) - steps)] for span in spans]
-            writer = self._write(generate, shorter, Decoding(steps), budget, _unreported)
-            return [_written(shorter, writer, row) for row in range(len(spans))]
+            sampler = self._generate_with(generate, shorter, Decoding(steps), budget, _unreported)
+            return [_generated_span(shorter, sampler, row) for row in range(len(spans))]
 
         for path, how in {"cached decoding": cached, "padded decoding": padded}.items():
-            if writer := self._if_trusted(path, inputs, partial(run, how), partial(rerun, how)):
-                return writer
+            if sampler := self._run_checked(path, inputs, partial(run, how), partial(rerun, how)):
+                return sampler
         return None
 
-    def _write(
+    def _generate_with(
         self,
         generate: Callable[..., None],
         prompts: list[Tokens],
         decoding: Decoding,
         budget: Budget,
         progress: plain.Progress,
-    ) -> Writer:
-        writer = Writer(self.encoder.tokenizer, decoding, self.model.end_tokens)
-        generate(self.model, prompts, writer, budget, progress)
-        return writer
+    ) -> Sampler:
+        sampler = Sampler(self.encoder.tokenizer, decoding, self.model.end_tokens)
+        generate(self.model, prompts, sampler, budget, progress)
+        return sampler
 
 
 def _unreported(share: float) -> None:
     pass
 
 
-def _claims(spans: list[Span], scores: TokenScores) -> Evidence:
+def _with_scores(spans: list[Span], scores: TokenScores) -> ScoredSpans:
     return [(span, scores.logprobs[scores.of(i)].tolist()) for i, span in enumerate(spans)]
 
 
-def _opening(spans: list[Span], scores: TokenScores, index: int) -> Claim:
+def _first_tokens(spans: list[Span], scores: TokenScores, index: int) -> ScoredSpan:
     """That span as far as its first few scored tokens."""
     span = spans[index]
     scored = min(span.scored, TOKENS_COMPARED)
@@ -227,10 +227,10 @@ def _opening(spans: list[Span], scores: TokenScores, index: int) -> Claim:
     return Span(span.tokens[: span.context + scored], scored), claimed
 
 
-def _longest(prompts: list[Tokens], writer: Writer) -> int:
-    return max(writer.finished, key=lambda r: len(prompts[r]) + len(writer.finished[r].tokens))
+def _longest(prompts: list[Tokens], sampler: Sampler) -> int:
+    return max(sampler.finished, key=lambda r: len(prompts[r]) + len(sampler.finished[r].tokens))
 
 
-def _written(prompts: list[Tokens], writer: Writer, row: int) -> Claim:
-    tokens, logprobs = writer.finished[row]
+def _generated_span(prompts: list[Tokens], sampler: Sampler, row: int) -> ScoredSpan:
+    tokens, logprobs = sampler.finished[row]
     return Span(np.append(prompts[row], tokens), len(tokens)), logprobs

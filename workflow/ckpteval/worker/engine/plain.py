@@ -11,9 +11,9 @@ from transformers import GenerationConfig
 from ckpteval.worker.engine.budget import Budget
 from ckpteval.worker.engine.head import Head
 from ckpteval.worker.engine.model import LanguageModel, indices_on, widened
-from ckpteval.worker.engine.pending import PendingScores
+from ckpteval.worker.engine.sampling import Sampler
+from ckpteval.worker.engine.scores import PendingScores
 from ckpteval.worker.engine.spans import Span, Tokens, TokenScores
-from ckpteval.worker.engine.writing import Writer
 
 Progress = Callable[[float], None]
 
@@ -78,7 +78,7 @@ def _score_batch(
 def generate(
     model: LanguageModel,
     prompts: Sequence[Tokens],
-    writer: Writer,
+    sampler: Sampler,
     budget: Budget,
     progress: Progress,
     *,
@@ -88,24 +88,24 @@ def generate(
 
     def next_batch() -> None:
         waiting = sorted(
-            set(range(len(prompts))) - writer.finished.keys(), key=lambda i: (-len(prompts[i]), i)
+            set(range(len(prompts))) - sampler.finished.keys(), key=lambda i: (-len(prompts[i]), i)
         )
         width = len(prompts[waiting[0]])
         most = min(
-            budget.rows(model, width + writer.decoding.max_new_tokens), 8 * budget.tokens // width
+            budget.rows(model, width + sampler.decoding.max_new_tokens), 8 * budget.tokens // width
         )
         rows = list(
             takewhile(lambda i: padded or len(prompts[i]) == width, waiting[: max(1, most)])
         )
-        _generate_batch(model, [prompts[row] for row in rows], rows, writer)
+        _generate_batch(model, [prompts[row] for row in rows], rows, sampler)
 
-    while len(writer.finished) < len(prompts):
+    while len(sampler.finished) < len(prompts):
         budget.attempt(next_batch)
-        progress(len(writer.finished) / len(prompts))
+        progress(len(sampler.finished) / len(prompts))
 
 
 def _generate_batch(
-    model: LanguageModel, prompts: list[Tokens], rows: list[int], writer: Writer
+    model: LanguageModel, prompts: list[Tokens], rows: list[int], sampler: Sampler
 ) -> None:
     ids, seen = np.zeros((2, len(prompts), len(prompts[0])), np.int64)
     for row, prompt in enumerate(prompts):
@@ -117,13 +117,13 @@ def _generate_batch(
         ids[row, own], seen[row, own] = prompt, 1
 
     def choose(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        chosen = writer.extend(rows, logits)
+        chosen = sampler.extend(rows, logits)
         return torch.full_like(logits, -torch.inf).scatter_(1, chosen[:, None], 0.0)
 
     def finished(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        return torch.full((len(rows),), all(r in writer.finished for r in rows), device=ids.device)
+        return torch.full((len(rows),), all(r in sampler.finished for r in rows), device=ids.device)
 
-    writer.begin(rows)
+    sampler.begin(rows)
     # The saved one is replaced, not overridden: its repetition penalty would still apply.
     saved = model.module.generation_config
     # In transformers 5.0, Mamba's cache is wrong after a prompt that is shorter than its kernel.
@@ -135,7 +135,7 @@ def _generate_batch(
         model.module.generate(
             input_ids=model.tensor(ids),
             attention_mask=model.tensor(seen),
-            max_new_tokens=writer.decoding.max_new_tokens,
+            max_new_tokens=sampler.decoding.max_new_tokens,
             do_sample=False,
             logits_processor=[choose],
             stopping_criteria=[finished],

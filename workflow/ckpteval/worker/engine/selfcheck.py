@@ -23,14 +23,14 @@ from ckpteval.worker.engine.attention import Unsupported
 from ckpteval.worker.engine.budget import Budget, OutOfMemory
 from ckpteval.worker.engine.model import LanguageModel
 from ckpteval.worker.engine.precision import WIDER, HigherPrecision
+from ckpteval.worker.engine.sampling import require_finite
 from ckpteval.worker.engine.spans import Span
-from ckpteval.worker.engine.writing import require_finite
 
 log = logging.getLogger(__name__)
 
-Claim = tuple[Span, Sequence[float]]
+ScoredSpan = tuple[Span, Sequence[float]]
 """A span, with the log-probabilities that a fast path gave its scored tokens."""
-Evidence = list[Claim]
+ScoredSpans = list[ScoredSpan]
 
 TOKENS_COMPARED = 48
 
@@ -48,10 +48,10 @@ _SHORTEST = 8
 @dataclass(frozen=True)
 class SelfCheck:
     model: LanguageModel
-    rerun: Callable[[list[Span]], Evidence]
+    rerun: Callable[[list[Span]], ScoredSpans]
     """Runs the fast path on other spans."""
 
-    def difference(self, evidence: Evidence) -> float:
+    def difference(self, evidence: ScoredSpans) -> float:
         """The largest mean difference from a plain pass, in nats. Raises `Unsupported`.
 
         Where a plain pass over the evidence would not fit in memory, shorter spans are checked.
@@ -70,7 +70,7 @@ class SelfCheck:
                     raise Unsupported("there is no memory left to check it") from None
                 log.info("out of memory while checking; going on with %d tokens", length)
 
-    def _judge(self, evidence: Evidence) -> float:
+    def _judge(self, evidence: ScoredSpans) -> float:
         differences = self._differences(evidence)
         worst = float(np.max([each.mean() for each in differences]))
         if not np.isfinite(worst):
@@ -93,7 +93,7 @@ class SelfCheck:
             raise _differs(np.max([each.mean() for each in again]))
         return worst
 
-    def _differences(self, evidence: Evidence) -> list[NDArray[np.float64]]:
+    def _differences(self, evidence: ScoredSpans) -> list[NDArray[np.float64]]:
         ends = [(Span(s.tokens, min(s.scored, TOKENS_COMPARED)), each) for s, each in evidence]
         return [np.abs(self._plain(span) - claimed[-span.scored :]) for span, claimed in ends]
 

@@ -13,9 +13,9 @@ from ckpteval.tasks.requests import Continuation, Decoding, Generated, Likelihoo
 from ckpteval.worker.engine import plain
 from ckpteval.worker.engine.batches import in_batches, mask_for, padded
 from ckpteval.worker.engine.budget import Budget
-from ckpteval.worker.engine.encoding import Encoder
 from ckpteval.worker.engine.model import LanguageModel, inference, widened, window_of
-from ckpteval.worker.engine.writing import Writer, require_finite
+from ckpteval.worker.engine.sampling import Sampler, require_finite
+from ckpteval.worker.engine.tokenization import Encoder
 
 
 @dataclass(frozen=True)
@@ -66,9 +66,9 @@ class Seq2SeqEngine:
         window = window_of(self.model.config, self.encoder.tokenizer, max_length)
         whole = self._tokens([self.encoder.text(prompt) for prompt in prompts], special=True)
         fitted = [np.array(tokens[-window:], np.int32) for tokens in whole]
-        writer = Writer(self.encoder.tokenizer, decoding, self.model.end_tokens)
-        plain.generate(self.model, fitted, writer, self.budget, self.progress, padded=True)
-        return [writer.generated(row, truncated=len(t) > window) for row, t in enumerate(whole)]
+        sampler = Sampler(self.encoder.tokenizer, decoding, self.model.end_tokens)
+        plain.generate(self.model, fitted, sampler, self.budget, self.progress, padded=True)
+        return [sampler.generated(row, truncated=len(t) > window) for row, t in enumerate(whole)]
 
     def _pair(self, request: Request) -> tuple[str, str]:
         if not isinstance(request, Continuation):

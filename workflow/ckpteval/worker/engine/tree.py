@@ -1,4 +1,4 @@
-"""Running a forest through the model as one stream of tokens, with no padding and no repeats."""
+"""Running a trie through the model as one stream of tokens, with no padding and no repeats."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,11 +8,11 @@ import torch
 
 from ckpteval.worker.engine.attention import Layer, additive, attend, attending
 from ckpteval.worker.engine.budget import Budget
-from ckpteval.worker.engine.forest import Forest, Nodes
 from ckpteval.worker.engine.head import Head
 from ckpteval.worker.engine.model import LanguageModel
-from ckpteval.worker.engine.pending import PendingScores
 from ckpteval.worker.engine.plain import Progress
+from ckpteval.worker.engine.prefix_tree import Nodes, PrefixTree
+from ckpteval.worker.engine.scores import PendingScores
 from ckpteval.worker.engine.spans import Span, TokenScores
 
 # Queries per attention call. Each call sees only these and their ancestors, so that the cost of
@@ -22,8 +22,8 @@ _GPU_BLOCK = 2048
 
 
 @dataclass(frozen=True)
-class Walk:
-    """How far a forest has been computed, and the keys and values that are still needed."""
+class Traversal:
+    """How far a trie has been computed, and the keys and values that are still needed."""
 
     done: int = 0
     kept: Nodes = field(default_factory=lambda: np.empty(0, np.int64))
@@ -34,63 +34,63 @@ class Walk:
 def advance(
     model: LanguageModel,
     head: Head,
-    forest: Forest,
-    walk: Walk,
+    trie: PrefixTree,
+    walk: Traversal,
     stop: int,
     keep_for: int,
     wanted: Nodes,
-) -> tuple[Walk, torch.Tensor]:
+) -> tuple[Traversal, torch.Tensor]:
     """Compute the nodes before `stop`, keeping whatever node `keep_for` or a later one can see.
 
     Returns the final hidden states of the `wanted` nodes too.
     """
-    attention = _TreeAttention(model, forest, walk, stop, keep_for)
+    attention = _TreeAttention(model, trie, walk, stop, keep_for)
     new = slice(walk.done, stop)
-    inputs = (forest.tokens[None, new], forest.positions[None, new], wanted - walk.done)
+    inputs = (trie.tokens[None, new], trie.positions[None, new], wanted - walk.done)
     tokens, positions, places = map(model.tensor, inputs)
     with attending(model, attention), head.last_block_only_for(places, stop - walk.done):
         hidden = head.body(places, input_ids=tokens, position_ids=positions)
-    return Walk(stop, attention.kept, attention.cache), hidden
+    return Traversal(stop, attention.kept, attention.cache), hidden
 
 
 def score(
     model: LanguageModel,
     head: Head,
     spans: Sequence[Span],
-    forest: Forest,
+    trie: PrefixTree,
     budget: Budget,
     progress: Progress,
 ) -> TokenScores:
     scores = PendingScores(spans)
-    nodes = np.concatenate(forest.tails)
+    nodes = np.concatenate(trie.tails)
     by_node = np.argsort(nodes, kind="stable")
     nodes = nodes[by_node]
     targets = np.concatenate([span.targets for span in spans]).astype(np.int64)[by_node]
 
-    def next_chunk(walk: Walk) -> Walk:
-        stop = min(len(forest), walk.done + budget.tokens)
+    def next_chunk(walk: Traversal) -> Traversal:
+        stop = min(len(trie), walk.done + budget.tokens)
         here = slice(*np.searchsorted(nodes, [walk.done, stop]))
         distinct, rows = np.unique(nodes[here], return_inverse=True)
-        after, hidden = advance(model, head, forest, walk, stop, keep_for=stop, wanted=distinct)
+        after, hidden = advance(model, head, trie, walk, stop, keep_for=stop, wanted=distinct)
         if len(distinct):
             scores.add(by_node[here], head.score(hidden, rows, targets[here]))
         return after
 
-    walk = Walk()
-    while walk.done < len(forest):
+    walk = Traversal()
+    while walk.done < len(trie):
         walk = budget.attempt(next_chunk, walk)
-        progress(walk.done / len(forest))
+        progress(walk.done / len(trie))
     return scores.collected()
 
 
 class _TreeAttention:
     def __init__(
-        self, model: LanguageModel, forest: Forest, walk: Walk, stop: int, keep_for: int
+        self, model: LanguageModel, trie: PrefixTree, walk: Traversal, stop: int, keep_for: int
     ) -> None:
         self._walk = walk
         nodes = np.concatenate([walk.kept, np.arange(walk.done, stop)])
-        ends = forest.ends[nodes]
-        self._facts = model.tensor(np.stack([nodes, ends, forest.positions[nodes]]))
+        ends = trie.ends[nodes]
+        self._nodes = model.tensor(np.stack([nodes, ends, trie.positions[nodes]]))
         size = _CPU_BLOCK if model.device.type == "cpu" else _GPU_BLOCK
         self._blocks = []
         for first in range(len(walk.kept), len(nodes), size):
@@ -133,8 +133,8 @@ class _TreeAttention:
     def _visible(
         self, queries: slice, keys: slice | torch.Tensor, window: int | None
     ) -> torch.Tensor:
-        node, _, position = self._facts[:, queries, None]
-        key_node, key_end, key_position = self._facts[:, keys]
+        node, _, position = self._nodes[:, queries, None]
+        key_node, key_end, key_position = self._nodes[:, keys]
         visible: torch.Tensor = (key_node <= node) & (node < key_end)
         return visible if window is None else visible & (position - key_position < window)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ckpteval.core.errors import UserError
 from ckpteval.tasks.requests import Document, Message, Prompt, Reply, Request
-from ckpteval.worker.engine.encoding import Encoder, Pair
+from ckpteval.worker.engine.tokenization import Encoder, Pair
 
 # Unicode's noncharacters stand for them, so that "[INST]" in a text stays text.
 _START, _END, _ASK, _ANSWER = _MARKS = "\ufdd0\ufdd1\ufdd2\ufdd3"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from ckpteval.worker.engine.forest import Nodes
+from ckpteval.worker.engine.prefix_tree import Nodes
 from ckpteval.worker.engine.spans import Span, TokenScores
 
 _BATCHES_PER_TRANSFER = 16

@@ -10,7 +10,7 @@ from ckpteval.worker.engine.spans import Tokens
 Nodes = NDArray[np.int64]
 
 
-class Forest:
+class PrefixTree:
     """Nodes are numbered depth first, so j is an ancestor of i just if j < i < ends[j]."""
 
     def __init__(self, sequences: Sequence[Tokens], tails: Sequence[int]) -> None:

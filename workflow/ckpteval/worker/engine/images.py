@@ -17,7 +17,7 @@ from ckpteval.tasks.requests import Picture
 _SHARE_OF_MEMORY = 0.25
 
 
-class Pictures:
+class ImageCache:
     def __init__(self, mem_mb: int) -> None:
         self._room = mem_mb * 1e6 * _SHARE_OF_MEMORY
         # The first to come stay: each pass goes through all of them, so the newest are of no use.

@@ -11,25 +11,25 @@ from ckpteval.tasks.requests import Decoding, Generated
 from ckpteval.worker.engine.model import widened
 
 
-class Written(NamedTuple):
+class Sampled(NamedTuple):
     tokens: list[int]
     logprobs: list[float]
 
 
-class Writer:
+class Sampler:
     """Holds the texts for a list of prompts. A row's text never depends on its batch."""
 
     def __init__(self, tokenizer: Any, decoding: Decoding, end_tokens: Collection[int]) -> None:
         self.decoding = decoding
-        self.finished: dict[int, Written] = {}
+        self.finished: dict[int, Sampled] = {}
         self._tokenizer = tokenizer
         self._end_tokens = {*end_tokens, tokenizer.eos_token_id}
-        self._drafts: dict[int, Written] = {}
+        self._drafts: dict[int, Sampled] = {}
         self._generators: dict[int, np.random.Generator] = {}
         self._lookback = 2 + max((len(stop.encode()) for stop in decoding.stop), default=0)
 
     def begin(self, rows: Sequence[int]) -> None:
-        self._drafts = {row: Written([], []) for row in rows}
+        self._drafts = {row: Sampled([], []) for row in rows}
         if self.decoding.temperature:
             self._generators = {r: np.random.default_rng([self.decoding.seed, r]) for r in rows}
 

@@ -13,7 +13,7 @@ import numpy as np
 from ckpteval.core.errors import UserError
 from ckpteval.tasks.requests import Continuation, Document, Prompt, Reply, Request
 from ckpteval.worker.engine.chat import ChatTemplate
-from ckpteval.worker.engine.forest import Forest
+from ckpteval.worker.engine.prefix_tree import PrefixTree
 from ckpteval.worker.engine.spans import Span, Tokens, windows
 
 _TEXTS_AT_ONCE = 512
@@ -27,8 +27,10 @@ class Encoded:
     truncated: list[bool]
 
     @cached_property
-    def forest(self) -> Forest:
-        return Forest([span.inputs for span in self.spans], [span.scored for span in self.spans])
+    def trie(self) -> PrefixTree:
+        return PrefixTree(
+            [span.inputs for span in self.spans], [span.scored for span in self.spans]
+        )
 
     @cached_property
     def highest_token(self) -> int:

@@ -11,7 +11,7 @@ from ckpteval.core.errors import Unsuited, UserError
 from ckpteval.worker.engine.model import WINDOW_KEYS
 
 
-class BareModel:
+class CausalLMWrapper:
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
         self.generation_config = getattr(module, "generation_config", None)
