@@ -12,6 +12,7 @@ from ckpteval.config.project import Project
 from ckpteval.control import commands
 from ckpteval.core.gpus import Gpu
 from ckpteval.core.settings import Resources
+from ckpteval.layouts import sizes
 from ckpteval.planning import memory
 from ckpteval.planning.machine import Machine
 from support.inprocess import CONFIG, open_session
@@ -23,8 +24,8 @@ VALUES = 7 << 30  # 14 GiB in bfloat16
 
 @pytest.fixture(autouse=True)
 def measure_afresh(monkeypatch):
-    monkeypatch.setattr(memory, "_measured", {})
-    monkeypatch.setattr(memory, "_WORTH_MEASURING", 0)
+    monkeypatch.setattr(sizes, "_measured", {})
+    monkeypatch.setattr(sizes, "_WORTH_MEASURING", 0)
 
 
 def save_large(project, folder="runs/a/checkpoint-1", values=VALUES):

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckpteval.core.errors import UserError
-from ckpteval.layouts.steps import read_together
+from ckpteval.layouts.steps import parse_names
 from support.inprocess import evaluate, open_session
 from support.project import one_number
 
@@ -156,7 +156,7 @@ def test_the_step_is_found_wherever_it_stands(every, scores, fields):
     steps = {
         pattern.format(step=every * n, score=s, n=n): every * n for n, s in enumerate(scores, 1)
     }
-    assert {name: each.step for name, each in read_together(steps).items()} == steps
+    assert {name: each.step for name, each in parse_names(steps).items()} == steps
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from ckpteval.core.errors import UserError, some_of
 from ckpteval.core.files import names_in
 from ckpteval.core.text import what_is_near
 from ckpteval.layouts.base import Candidate
-from ckpteval.layouts.steps import Reading, read_alone
+from ckpteval.layouts.steps import ParsedName, parse_name
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +20,7 @@ class Found:
     candidate: Candidate
     run: str
     run_dir: str
-    reading: Reading
+    reading: ParsedName
 
 
 @dataclass
@@ -46,7 +46,7 @@ def discover(source: Source) -> Discovery:
         run, run_dir = runs[parent]
         if not is_excluded(source, run):
             name = f"{source.name}/{run}" if source.name else run
-            reading = read_alone(candidate.named_by, source.step)
+            reading = parse_name(candidate.named_by, source.step)
             discovery.found.append(Found(candidate, name, run_dir, reading))
     discovery.missed = search.missed
     discovery.skipped |= search.missed
@@ -61,7 +61,7 @@ def _reference(source: Reference) -> Discovery:
     found = next(search.itself(os.path.normpath(path)), None)
     if found is None or source.name is None:
         raise UserError(f"{source.path} is not a model of a known layout", what_is_near(Path(path)))
-    return Discovery([Found(found, source.name, found.folder, Reading(step=0))])
+    return Discovery([Found(found, source.name, found.folder, ParsedName(step=0))])
 
 
 def why_nothing(source: Source) -> str:

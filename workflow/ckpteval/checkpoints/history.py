@@ -20,7 +20,7 @@ from ckpteval.formats.manifest import MANIFEST
 from ckpteval.layouts.base import Candidate, Contents, Incomplete, is_for_resuming
 from ckpteval.layouts.distributed import META
 from ckpteval.layouts.single_file import describe
-from ckpteval.layouts.tensor_files import read_saved, sketch
+from ckpteval.layouts.tensor_files import read_saved, sample_digest
 from ckpteval.layouts.weight_sets import files_within, inner_folder
 
 
@@ -119,7 +119,8 @@ class Sighting(BaseModel):
 
     def seems_copied_to(self, folder: str) -> bool:
         """Whether the files there have its content. Of the weights, only samples are read."""
-        if sketch(f"{folder}/{name}" for name in self.contents.weights) != self.version.sketch:
+        weights = (f"{folder}/{name}" for name in self.contents.weights)
+        if sample_digest(weights) != self.version.sketch:
             return False
         others = digest_of_other_files(folder, self._other_files(), self.contents.rest)
         parts = parts_among(folder, self.needed_files).digests
@@ -249,7 +250,7 @@ class History(BaseModel):
             sighting.inputs, sighting.base_weights = before.inputs, before.base_weights
             sighting.hashed, sighting.changed_in = before.hashed, before.changed_in
         else:
-            sampled = sketch(f"{candidate.folder}/{name}" for name in contents.weights)
+            sampled = sample_digest(f"{candidate.folder}/{name}" for name in contents.weights)
             self.scans = sighting.changed_in = scan
             same = (version for version in reversed(sighting.versions) if version.sketch == sampled)
             sighting.make_current(next(same, None) or sighting.new_version(sampled))

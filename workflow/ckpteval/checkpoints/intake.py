@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ckpteval.checkpoints.discovery import Found
 from ckpteval.checkpoints.history import History
 from ckpteval.checkpoints.renumbering import Entries, Misread, epoch_of, step_of
-from ckpteval.checkpoints.rivals import outranked, precedence, series_of
+from ckpteval.checkpoints.same_step import outranked, precedence, series_of
 from ckpteval.config.sources import Source
 from ckpteval.core.errors import some_of
 from ckpteval.core.files import stamp

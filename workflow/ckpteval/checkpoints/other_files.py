@@ -9,7 +9,7 @@ from ckpteval.core.digest import digest, digest_files
 from ckpteval.core.files import Stamp
 from ckpteval.core.names import RESULTS_PREFIX
 from ckpteval.core.records import ABSENT
-from ckpteval.layouts.tensor_files import sketch
+from ckpteval.layouts.tensor_files import sample_digest
 
 _LARGEST_HASHED = 1 << 24  # by the controller, which samples larger files
 _TEXT = (".json", ".yaml", ".yml", ".txt", ".py")
@@ -56,5 +56,7 @@ def digest_of_other_files(folder: str, files: dict[str, Stamp], rest: str | None
     found = {"": rest} if rest else {}
     for name, (size, _) in files.items():
         paths = [f"{folder}/{name}"]
-        found[name] = digest_files(paths) if size <= _LARGEST_HASHED else f"{size} {sketch(paths)}"
+        found[name] = (
+            digest_files(paths) if size <= _LARGEST_HASHED else f"{size} {sample_digest(paths)}"
+        )
     return digest(found) if found else ABSENT

@@ -23,7 +23,7 @@ from ckpteval.core.settings import ModelSettings
 from ckpteval.formats.arguments import RUN_FILES
 from ckpteval.layouts import mistral
 from ckpteval.layouts.base import Candidate, Incomplete
-from ckpteval.layouts.tensor_files import sketch
+from ckpteval.layouts.tensor_files import sample_digest
 from ckpteval.layouts.weight_sets import weights_of
 from ckpteval.tasks.user_code import UserFunction
 
@@ -178,7 +178,7 @@ def base_sketch(base: Base) -> str:
 
 @lru_cache(maxsize=64)
 def _base_sketch(_: str, paths: tuple[str, ...]) -> str:
-    return sketch(paths)
+    return sample_digest(paths)
 
 
 def _stated_inputs(settings: ModelSettings) -> tuple[dict[str, Stamp], dict[str, str]]:

@@ -12,7 +12,7 @@ from ckpteval.checkpoints.discovery import Found
 from ckpteval.checkpoints.history import History, Sighting
 from ckpteval.config.sources import Reference, Source
 from ckpteval.layouts.base import Contents
-from ckpteval.layouts.steps import Reading, read_alone, read_together
+from ckpteval.layouts.steps import ParsedName, parse_name, parse_names
 
 Entries = list[tuple[Found, list[Source]]]
 
@@ -25,11 +25,11 @@ class Misread(NamedTuple):
     """The one that the checkpoint has now."""
 
 
-def epoch_of(reading: Reading, contents: Contents) -> float | None:
+def epoch_of(reading: ParsedName, contents: Contents) -> float | None:
     return contents.epoch if reading.epoch is None else reading.epoch
 
 
-def step_of(reading: Reading, contents: Contents, counts: str | None = "step") -> int | None:
+def step_of(reading: ParsedName, contents: Contents, counts: str | None = "step") -> int | None:
     """The checkpoint's place on the curve of a run that `counts` steps or epochs."""
     epoch, named = epoch_of(reading, contents), reading.step
     if counts == "epoch":
@@ -56,10 +56,10 @@ def reread(
     times = {item.candidate.named_by: item.candidate.last_change for item, _ in found}
     times |= {name: history.steps[step].version.saved_at for step, name in known.items()}
     patterns = {source.step for source in sources}
-    readings = read_together(times)
+    readings = parse_names(times)
     if patterns != {None}:
         # Of a checkpoint that is gone, it is not known which source named it.
-        readings = {n: read_alone(n, *patterns) for n in times} if len(patterns) == 1 else {}
+        readings = {n: parse_name(n, *patterns) for n in times} if len(patterns) == 1 else {}
         readings |= {item.candidate.named_by: item.reading for item, _ in found}
     found = [
         (Found(i.candidate, i.run, i.run_dir, readings[i.candidate.named_by]), each)
@@ -68,7 +68,7 @@ def reread(
     return found, _misread(history, {s: readings[n] for s, n in known.items() if n in readings})
 
 
-def _misread(history: History, readings: dict[int, Reading]) -> dict[int, Misread]:
+def _misread(history: History, readings: dict[int, ParsedName]) -> dict[int, Misread]:
     sightings = history.steps
     if readings and history.counts == "epoch":
         if all(reading.step is not None for reading in readings.values()):

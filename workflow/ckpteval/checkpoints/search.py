@@ -21,7 +21,7 @@ from ckpteval.layouts.base import Candidate, is_for_resuming
 from ckpteval.layouts.distributed import META
 from ckpteval.layouts.mistral import FOLDERS as CONSOLIDATED
 from ckpteval.layouts.naming import WEIGHT_SUFFIXES, is_step_folder, names_only_a_step
-from ckpteval.layouts.steps import last_number, numbers_in, read_alone
+from ckpteval.layouts.steps import last_number, numbers_in, parse_name
 from ckpteval.layouts.weight_sets import ADAPTER_FILES, PRETRAINED, has_pretrained_files
 
 _MAX_DEPTH = 8
@@ -286,7 +286,7 @@ def _is_run(name: str, files: Collection[str], below: list[Candidate]) -> bool:
 
 
 def _is_numbered(path: str) -> bool:
-    return last_number(path) is not None or read_alone(path).guess is not None
+    return last_number(path) is not None or parse_name(path).guess is not None
 
 
 def _without_weights(files: dict[str, Stamp]) -> dict[str, Stamp]:

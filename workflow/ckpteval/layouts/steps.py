@@ -25,7 +25,7 @@ _AMBIGUOUS = ("it", "ba")
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class ParsedName:
     """What a name tells."""
 
     step: int | None = None
@@ -38,7 +38,7 @@ class Reading:
     """Why the step is unclear."""
 
 
-def read_together(times: Mapping[str, int]) -> dict[str, Reading]:
+def parse_names(times: Mapping[str, int]) -> dict[str, ParsedName]:
     """The readings of a run's paths, given when each was saved."""
     alike: dict[tuple[str, int], dict[str, Name]] = defaultdict(dict)
     for path, name in _split(sorted(times, key=times.__getitem__)).items():
@@ -64,8 +64,8 @@ def _split(paths: list[str]) -> dict[str, Name]:
 
 
 def _with_scales_compared(
-    series: list[dict[str, Reading]], times: Mapping[str, int]
-) -> Iterator[dict[str, Reading]]:
+    series: list[dict[str, ParsedName]], times: Mapping[str, int]
+) -> Iterator[dict[str, ParsedName]]:
     """In fairseq, checkpoint2.pt counts epochs and checkpoint_2_1500.pt counts steps."""
     steps = [{p: each.step for p, each in one.items() if each.step is not None} for one in series]
     starts = [(min(map(times.__getitem__, each)), min(each.values())) for each in steps if each]
@@ -79,7 +79,7 @@ def _with_scales_compared(
 
 
 @lru_cache(maxsize=1 << 16)
-def read_alone(path: str, step_pattern: str | None = None) -> Reading:
+def parse_name(path: str, step_pattern: str | None = None) -> ParsedName:
     """`step_pattern` is the source's `step` key."""
     if step_pattern is None:
         return _read_name(os.path.basename(path))
@@ -88,18 +88,18 @@ def read_alone(path: str, step_pattern: str | None = None) -> Reading:
     digits = step_in(step_pattern, path) if digits is None else digits
     if digits is not None and not digits.isdecimal():
         raise UserError(f'`step` finds "{digits}" in {path}', r"it must capture digits: 'it_(\d+)'")
-    return Reading(int(digits) if digits else None, split_name(name).epoch)
+    return ParsedName(int(digits) if digits else None, split_name(name).epoch)
 
 
 @lru_cache(maxsize=1 << 16)
-def _read_name(name: str) -> Reading:
+def _read_name(name: str) -> ParsedName:
     """Runs share their checkpoints' names."""
-    return read_together({name: 0})[name]
+    return parse_names({name: 0})[name]
 
 
 def numbers_in(path: str) -> tuple[int | None, float | None]:
     """The step and the epoch, as far as the name plainly gives them."""
-    reading = read_alone(path)
+    reading = parse_name(path)
     return reading.step, reading.epoch
 
 
@@ -158,7 +158,7 @@ class _Series:
             self._columns[column.kind].append(column)
         self._doubt, self._may_be_size = "", False
 
-    def read(self) -> dict[str, Reading]:
+    def read(self) -> dict[str, ParsedName]:
         column, nothing = self._step_column(), [None] * len(self._paths)
         steps = column.values if column else nothing
         guesses = nothing if column or self._columns[Kind.EPOCH] else self._guesses()
@@ -166,7 +166,7 @@ class _Series:
         # Ignite keeps several, as in best_model_12_val_acc=0.91.pt. One alone is an alias.
         is_series = len(set(guesses)) > 1
         return {
-            path: Reading(
+            path: ParsedName(
                 step,
                 name.epoch,
                 guess if is_series or not is_alias(path) else None,

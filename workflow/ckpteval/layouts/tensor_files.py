@@ -75,7 +75,7 @@ def progress_among(numbers: dict[str, float]) -> dict[str, Any]:
     return {"step": step, "epoch": numbers.get("epoch"), "logged": logged}
 
 
-def sketch(paths: Iterable[str]) -> str:
+def sample_digest(paths: Iterable[str]) -> str:
     """A digest of a few samples. It tells a copy from another training, but proves no equality."""
     samples = []
     for path in paths:

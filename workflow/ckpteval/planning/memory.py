@@ -4,27 +4,19 @@ import math
 import os
 import re
 import shutil
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ckpteval.checkpoints.hold import Hold
 from ckpteval.checkpoints.runs import Run
-from ckpteval.core.files import Stamp
 from ckpteval.core.gpus import identify
 from ckpteval.core.settings import Resources
-from ckpteval.formats import dcp, safetensors_file
-from ckpteval.formats.containers import by_dotted_name, state_dict_among, tensors_in
-from ckpteval.formats.inert import mapping, opened
-from ckpteval.formats.torch_file import StoredTensor, TorchFile
+from ckpteval.layouts.sizes import bytes_of, count_values
 from ckpteval.planning.status import CheckpointStatus
 
 _WHILE_LOADING = 1.3  # times the loaded weights
 _LIBRARIES = 2 << 30
 _ACTIVATIONS = 2 << 30
-_WORTH_MEASURING = 1 << 26  # smaller files cannot matter, and there may be thousands of them
-
-_measured: dict[tuple[str, int, str | None], Counter[int]] = {}
 
 
 class Weights(NamedTuple):
@@ -40,7 +32,7 @@ class Weights(NamedTuple):
 
     def loaded(self, *, on_gpu: bool) -> int:
         default = self.saved_bytes if on_gpu else 4
-        return self.values * (_bytes_of(self.dtype) if self.dtype else default)
+        return self.values * (bytes_of(self.dtype) if self.dtype else default)
 
     def host_memory(self, *, on_gpu: bool) -> int:
         """On a GPU, this much lets the next checkpoint wait in the page cache."""
@@ -53,9 +45,9 @@ def weights_of(hold: Hold, run: Run, step: int) -> Weights:
     only_held = step in run.held and step not in run.present
     folder = str(hold.folder((run.name, step))) if only_held else sighting.folder
     own = {os.path.join(folder, name): stamp for name, stamp in sighting.weights.items()}
-    by_width = _measure(run.name, own, run.model.weights_key)
+    by_width = count_values(run.name, own, run.model.weights_key)
     if base:
-        by_width = by_width + _measure(base.stamp, base.weights, None)
+        by_width = by_width + count_values(base.stamp, base.weights, None)
     # Narrower values are quantised, and are widened as they are loaded.
     width = max(2, max(by_width, key=by_width.__getitem__, default=4))
     return Weights(by_width.total(), run.dtype, width, run.model.factory is not None)
@@ -121,62 +113,6 @@ def _gpu_memory(resources: Resources, gpus: list[str]) -> int | None:
     name = resources.gres or f"{resources.gpu_model}:{resources.gpu}"
     found = re.search(r"(?i)(\d+)gb[^:,]*(?::(\d+))?", name)
     return int(found[1]) * int(found[2] or 1) << 30 if found else None
-
-
-def _measure(owner: str, files: dict[str, Stamp], weights_key: str | None) -> Counter[int]:
-    """How many values there are of each width in bytes. Of a run's equal sizes, one is read."""
-    size = sum(size for size, _ in files.values())
-    guess, found = Counter({2: size // 2}), Counter[int]()
-    if size < _WORTH_MEASURING:
-        return guess
-    if (key := (owner, size >> 20, weights_key)) not in _measured:
-        try:
-            for values, width in _tensors(list(files), weights_key):
-                found[width] += values
-        except Exception:  # a damaged file can raise anything, which its job will report
-            return guess
-        _measured[key] = +found or guess
-    return _measured[key]
-
-
-def _tensors(paths: list[str], weights_key: str | None) -> Iterable[tuple[int, int]]:
-    """Each tensor's values and width, without the optimizer's state that lies among them."""
-    if paths[0].endswith(dcp.METADATA):
-        chosen = _chosen(tensors_in(dcp.Index(paths[0]).content), weights_key)
-        largest = max(chosen, key=lambda each: math.prod(each.shape))
-        width = _bytes_of(largest.pieces[0].content().dtype)
-        yield from ((math.prod(each.shape), width) for each in chosen)
-    elif any(path.endswith("_optim_states.pt") for path in paths):  # ZeRO-3 has them in float32
-        state = mapping(TorchFile(paths[0]).content)
-        for shapes in (*state["param_shapes"], state.get("frozen_param_shapes")):
-            yield from ((math.prod(opened(shape)), 4) for shape in mapping(shapes).values())
-    else:
-        for path in paths:
-            yield from _tensors_of_file(path, weights_key)
-
-
-def _tensors_of_file(path: str, weights_key: str | None) -> Iterable[tuple[int, int]]:
-    if path.endswith(safetensors_file.SUFFIXES):
-        saved: dict[tuple[str, ...], Any] = {
-            (name,): each for name, each in safetensors_file.tensors_in_file(path).items()
-        }
-    else:
-        saved = tensors_in(TorchFile(path).content)
-    chosen = _chosen(saved, weights_key)
-    untied = {(t.extent(), t.offset): t for t in chosen if isinstance(t, StoredTensor)}
-    return [(math.prod(each.shape), _bytes_of(each.dtype)) for each in untied.values()]
-
-
-def _chosen(tensors: dict[tuple[str, ...], Any], weights_key: str | None) -> list[Any]:
-    if weights_key is None:
-        return list(state_dict_among(tensors).values())
-    named = by_dotted_name(tensors).items()
-    return [each for name, each in named if name.startswith(f"{weights_key}.")]
-
-
-def _bytes_of(dtype: str) -> int:
-    bits = re.search(r"\d+", dtype)
-    return max(1, int(bits[0]) // 8) if bits else 1
 
 
 def _gigabytes(size: int) -> str:
