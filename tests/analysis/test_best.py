@@ -16,10 +16,9 @@ from ckpteval.control.terminal.summary import print_summary
 from ckpteval.core.errors import UserError
 from ckpteval.core.records import Metric
 from ckpteval.core.store import Store
-from ckpteval.results.analysis.curves import Curve, Point
-from ckpteval.results.analysis.verdicts import judge
+from ckpteval.results.analysis.significance import significance_of
 from ckpteval.results.report import page
-from ckpteval.results.values import values_of
+from ckpteval.results.table import Curve, MetricRow
 from ckpteval.tasks.python import PythonTask
 from support.inprocess import CONFIG, evaluate
 
@@ -30,7 +29,7 @@ def best(project):
 
 def summary(capsys):
     with republished() as session:
-        print_summary(session.scan, session.statuses, session.hold)
+        print_summary(session.scan, session.table, session.hold)
     return capsys.readouterr().err
 
 
@@ -86,10 +85,10 @@ def test_equal_checkpoints_stay_tied_and_show_no_drop(tmp_path, formula):
                 metrics={"m": metric},
                 scores=scores,
             )
-            curve.points.append(Point(step, None, metric, result))
-        verdict = judge(store, [curve])[curve]
-        untied += len(verdict.tied) < steps
-        dropped += bool(verdict.drops)
+            curve.points.append(MetricRow(step, None, "t", "m", metric, result, ("t", "m")))
+        tested = significance_of(store, [curve])[curve]
+        untied += len(tested.tied) < steps
+        dropped += bool(tested.drops)
     print(f"{formula}: {untied / trials:.1%} lose a tie, {dropped / trials:.1%} show a drop")
     assert max(untied, dropped) <= 0.05 * trials
 
@@ -157,32 +156,25 @@ def test_a_misspelt_direction_is_an_error(project):
         CONFIG.load()
 
 
-def test_a_harness_result_is_shown_as_its_tasks(project):
+def test_a_result_with_subtasks_is_shown_as_those_tasks(project, monkeypatch):
     for step in (1, 2):
         save(project, step, **{"arc/acc": hits(step * 40), "arc/brier": step, "wiki/a/b": 1})
     configure(project)
     evaluate()
+    monkeypatch.setattr(PythonTask, "HAS_SUBTASKS", True)
     with republished() as session:
-        tasks = session.project.config.tasks
-        tasks["t"] = tasks["t"].model_copy(update={"type": "lm_eval"})
         for status in session.statuses:
-            status.results()["t"].provenance.definition["type"] = "lm_eval"
             status.results()["t"].higher_is_better["arc/brier"] = False
         (project.output / "best.csv").unlink()
-    assert list(values_of(status)) == ["t.arc/acc", "t.arc/brier", "t.wiki/a/b"]
+    assert list(session.table.values(status)) == ["t.arc/acc", "t.arc/brier", "t.wiki/a/b"]
     assert project.values("t.arc", "acc") == {1: 0.4, 2: 0.8}
     assert project.table("summary")[0]["t.wiki/a/b"] == "1.0"
     assert best(project) == {"acc": ("2", "2"), "brier": ("1", "")}
 
 
 def test_only_a_harness_task_has_parts():
-    harness = PythonTask(**TASK, higher_is_better={"arc/x": False}).model_copy(
-        update={"type": "lm_eval"}
-    )
-    config = Config(checkpoints="runs", tasks={"t": TASK})
-    config = config.model_copy(
-        update={"tasks": config.tasks | {"h": harness}, "primary": "h.arc/x"}
-    )
+    harness = {"type": "lm_eval", "tasks": ["arc"], "higher_is_better": {"arc/x": False}}
+    config = Config(checkpoints="runs", tasks={"t": TASK, "h": harness}, primary="h.arc/x")
     assert (config.why_no_metric("h.arc/acc"), config.direction("h.arc", "x").sign) == (None, -1)
     assert "as in h.arc_easy/acc" in config.why_no_metric("h/acc")
     assert 'no task "t.arc"' in config.why_no_metric("t.arc/acc")
@@ -213,8 +205,8 @@ def test_deleted_or_damaged_files_are_made_again(project):
     before = [file.read_bytes() for file in files]
     files[0].write_text("edited")
     files[1].unlink()
-    for memo in project.output.glob(".ckpteval/cache/*/*.json"):
-        memo.write_text("[1")
+    for cache in project.output.glob(".ckpteval/cache/*/*.json"):
+        cache.write_text("[1")
     evaluate()
     assert [file.read_bytes() for file in files] == before
 

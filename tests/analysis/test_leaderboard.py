@@ -92,7 +92,7 @@ def test_a_misspelt_group_by_warns(project, capsys):
     save(project, 1, arguments={"dropout": 0.1}, acc=1)
     configure(project, group_by=["dropuot"])
     with republished() as session:
-        print_summary(session.scan, session.statuses, session.hold)
+        print_summary(session.scan, session.table, session.hold)
     assert 'no run has the argument "dropuot"; did you mean "dropout"?' in capsys.readouterr().err
 
 
@@ -104,7 +104,7 @@ def test_a_reference_has_a_table_of_its_own(project, capsys):
     assert not (project.output / "references.csv").exists()
     with republished() as session:
         session.scan.runs["base"].history.is_reference = True
-        print_summary(session.scan, session.statuses, session.hold)
+        print_summary(session.scan, session.table, session.hold)
     assert [(row["run"], row["value"]) for row in project.table("references")] == [("base", "0.9")]
     for name in ("metrics", "summary", "best", "runs", "leaderboard"):
         assert [row["run"] for row in project.table(name)] == ["a"]

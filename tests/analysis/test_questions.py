@@ -279,5 +279,5 @@ def test_a_task_with_no_match_shows_an_example(project, monkeypatch, capsys):
     evaluate()
     console.cache_clear()
     with republished() as session:
-        print_summary(session.scan, session.statuses, session.hold)
+        print_summary(session.scan, session.table, session.hold)
     assert r"a@1, which wrote 'Paris\nSpain?' for 'Paris'" in capsys.readouterr().err

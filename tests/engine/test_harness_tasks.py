@@ -10,6 +10,7 @@ import transformers
 import yaml
 
 from ckpteval.config.project import Project
+from ckpteval.control.look import statuses_of
 from ckpteval.core.errors import UserError
 from ckpteval.results.analysis.flips import flips_between
 from ckpteval.results.analysis.lookup import Lookup
@@ -125,9 +126,9 @@ def test_every_request_type_and_a_group_equal_the_harness(project, tasks, peer):
     assert written == [sample["resps"][0][0] for sample in theirs["samples"]["write"]]
 
     loaded = Project.load(CONFIG)
-    (curve,) = Lookup(loaded).curves_named("h.write/exact_match.letter", ["a"])
+    (curve,) = Lookup(loaded, statuses_of(loaded)).curves_named("h.write/exact_match.letter", ["a"])
     scores = np.zeros(len(ROWS)), np.ones(len(ROWS))
-    text = flips_between(loaded, curve.task, curve.points, scores, 2)[1].text
+    text = flips_between(loaded, curve.points, scores, 2)[1].text
     assert (text["prompt"], text["a answered"]) == (ROWS[1]["start"], written[1])
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from ckpteval.config.schema import Config
+from ckpteval.results.publishing.backlog import backlogs
 from ckpteval.results.publishing.publisher import Publisher
-from ckpteval.results.publishing.survey import survey_all
 from support.inprocess import evaluate, open_session, run_jobs
 from support.notebook import Notebook
 from support.project import ROOT, probe_task, snapshot, wait_until
@@ -104,9 +104,9 @@ def test_only_current_results_of_training_runs_are_sent(project, shelf, arrive, 
     assert shelf.news() == [(1, {"probe/value": 1})]
 
     session = open_session(read_only=True)
-    assert survey_all(session.project, session.statuses)["notebook"].runs
+    assert backlogs(session.project, session.table)["notebook"].runs
     session.scan.runs["a"].history.is_reference = True
-    assert not survey_all(session.project, session.statuses)["notebook"].runs
+    assert not backlogs(session.project, session.table)["notebook"].runs
 
 
 def test_a_run_that_starts_over_gets_a_curve_of_its_own(project, shelf, arrive, publish):
@@ -186,11 +186,11 @@ def test_two_publishers_at_once_send_nothing_twice(project, shelf, arrive):
     hang = project.write("hang", "")
     session, publishers = open_session(read_only=True), [Publisher(), Publisher()]
     for publisher in publishers:
-        publisher.advance(session.project, session.statuses)  # returns while the tracker hangs
+        publisher.advance(session.project, session.table)  # returns while the tracker hangs
     wait_until(shelf.openings)
     hang.unlink()
     for publisher in publishers:
-        publisher.finish(session.project, session.statuses)
+        publisher.finish(session.project, session.table)
     assert shelf.news("step") == [(1,), (2,)]
     assert shelf.openings() == 1
 
@@ -204,8 +204,8 @@ def test_an_outage_is_one_warning_however_many_tries(project, shelf, arrive, cap
         Publisher(),
         threading.active_count(),
     )
-    wait_until(lambda: publisher.advance(session.project, session.statuses) or shelf.openings() > 2)
-    publisher.finish(session.project, session.statuses)
+    wait_until(lambda: publisher.advance(session.project, session.table) or shelf.openings() > 2)
+    publisher.finish(session.project, session.table)
     assert capsys.readouterr().err.count("warning:") == 1
     assert threading.active_count() <= threads
 

@@ -1,17 +1,28 @@
 """The subcommands that answer questions about the results."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ckpteval.cli.app import PASS_ON, ConfigFile, app, load_project
 from ckpteval.core.errors import printable
 
+if TYPE_CHECKING:
+    from ckpteval.results.analysis.lookup import Lookup
+
 _CHECKPOINT = "RUN@STEP, RUN@best, RUN@latest or a reference's name."
 
 RunName = Annotated[str, typer.Option("--run", metavar="RUN", help="The run's name in the tables.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _lookup(config: Path) -> "Lookup":
+    from ckpteval.control.look import statuses_of
+    from ckpteval.results.analysis.lookup import Lookup
+
+    project = load_project(config)
+    return Lookup(project, statuses_of(project))
 
 
 @app.command()
@@ -34,7 +45,7 @@ def compare(
     """Test whether two checkpoints differ on the same examples. Differences are B less A."""
     from ckpteval.results.analysis.compare import compare
 
-    compare(load_project(config), (a, b), tasks or [], as_json=as_json, flips=limit * flips)
+    compare(_lookup(config), (a, b), tasks or [], as_json=as_json, flips=limit * flips)
 
 
 @app.command()
@@ -48,7 +59,7 @@ def export(
     """Write a metric's per-example scores as a matrix of checkpoints by examples."""
     from ckpteval.results.analysis.export import export
 
-    exported = export(load_project(config), run, f"{task}/{metric}", file)
+    exported = export(_lookup(config), run, f"{task}/{metric}", file)
     print(printable(f"Wrote {file}: {exported}."))
 
 
@@ -98,13 +109,8 @@ def plot(
     ] = False,
 ) -> None:
     """Draw a metric against the step, with its 95% interval, as a figure."""
-    from ckpteval.results.report.plot import Look, plot
+    from ckpteval.results.report.plot import PlotOptions, plot
 
-    plot(
-        load_project(config),
-        file,
-        metrics or [],
-        runs or [],
-        Look(log_steps, log_values, by_setting),
-    )
+    options = PlotOptions(log_steps, log_values, by_setting)
+    plot(_lookup(config), file, metrics or [], runs or [], options)
     print(printable(f"Wrote {file}."))

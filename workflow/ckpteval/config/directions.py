@@ -37,13 +37,13 @@ class Direction(NamedTuple):
         return f"{'higher' if self.sign > 0 else 'lower'} is better"
 
 
-def direction_of(task: Task, metric: str, told: bool | None = None) -> Direction | None:
-    """By the config, else by what running the task `told`, else by the name; None if unknown."""
+def direction_of(task: Task, metric: str, reported: bool | None = None) -> Direction | None:
+    """The config decides, then the result (`reported`), then the name. None means unknown."""
     stated = task.higher_is_better
-    name = metric.split("/", 1)[-1] if task.type == "lm_eval" else metric
+    name = metric.split("/", 1)[-1] if task.HAS_SUBTASKS else metric
     if isinstance(stated, dict):
         stated = stated.get(metric, stated.get(name))
-    if (higher_is_better := told if stated is None else stated) is not None:
+    if (higher_is_better := reported if stated is None else stated) is not None:
         return Direction(1 if higher_is_better else -1)
     name = re.sub(r"^((?:train|val|test)\w+)_(epoch|step)$", r"\1", name)  # as Lightning logs them
     higher, lower = bool(_HIGHER.search(name)), bool(_LOWER.search(name))

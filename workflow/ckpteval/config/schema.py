@@ -118,7 +118,7 @@ class Config(TrackerSettings):
             if source.select and source.select.best:
                 raise _at((*place, "select", "best"), "only a task's own `select` can have this")
         for name, task in self.tasks.items():
-            stated = task.higher_is_better if task.type != "lm_eval" else None
+            stated = None if task.HAS_SUBTASKS else task.higher_is_better
             for metric in stated if isinstance(stated, dict) else ():
                 if problem := self.why_no_metric(f"{name}/{metric}"):
                     raise _at(("tasks", name, "higher_is_better"), problem)
@@ -141,9 +141,9 @@ class Config(TrackerSettings):
         return self
 
     def _can_rank_by(self, task: str, metric: str) -> bool:
-        """The harness tells its metrics' directions with their results."""
-        by_harness = self.tasks[self.task_behind(task)].type == "lm_eval"
-        return by_harness or self.direction(task, metric) is not None
+        """The results of a task with subtasks report their metrics' directions."""
+        is_reported = self.tasks[self.task_behind(task)].HAS_SUBTASKS
+        return is_reported or self.direction(task, metric) is not None
 
     def placed_sources(self) -> list[tuple[tuple[str | int, ...], Source]]:
         """Those of checkpoints and of references, each with its place in the config."""
@@ -173,17 +173,15 @@ class Config(TrackerSettings):
         return set().union(*(self.resources_for(s).model_fields_set for s in self.sources()))
 
     def task_behind(self, shown: str) -> str:
-        """The config's name for a table's task: `h.arc_easy` is part of the lm_eval task `h`."""
-        harnesses = (name for name, task in self.tasks.items() if task.type == "lm_eval")
-        owners = (
-            name for name in harnesses if shown.startswith(f"{name}.") and shown != f"{name}."
-        )
+        """The config's name for a table's task: `h.arc_easy` is a subtask of `h`."""
+        parents = (name for name, task in self.tasks.items() if task.HAS_SUBTASKS)
+        owners = (name for name in parents if shown.startswith(f"{name}.") and shown != f"{name}.")
         return shown if shown in self.tasks else max(owners, key=len, default=shown)
 
-    def direction(self, task: str, metric: str, told: bool | None = None) -> Direction | None:
-        """For a task and metric as the tables name them. `told` is what a result says of it."""
+    def direction(self, task: str, metric: str, reported: bool | None = None) -> Direction | None:
+        """The names are as in the tables. `reported` is the direction that a result gives."""
         owner, stored = self.stored_as(task, metric)
-        return direction_of(self.tasks[owner], stored, told)
+        return direction_of(self.tasks[owner], stored, reported)
 
     def stored_as(self, task: str, metric: str) -> tuple[str, str]:
         """The config's task and its result's metric, for those names in a table."""
@@ -196,7 +194,7 @@ class Config(TrackerSettings):
         owner = self.task_behind(task)
         if owner not in self.tasks:
             return f'there is no task "{task}"; {did_you_mean(task, self.tasks)}'
-        if owner == task and self.tasks[task].type == "lm_eval":
+        if owner == task and self.tasks[task].HAS_SUBTASKS:
             return f"name one of the harness's tasks, as in {task}.arc_easy/acc"
         known = self.tasks[task].metric_names() if owner == task else None
         if not metric or (known is not None and metric not in known):

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from ckpteval.config.project import Project
+from ckpteval.control.look import statuses_of
 from ckpteval.control.on_demand import OnDemand
 from ckpteval.core.console import console, say, warn
 from ckpteval.core.errors import UserError, count, did_you_mean, some_of
 from ckpteval.core.records import Metric
 from ckpteval.planning.status import CheckpointStatus
 from ckpteval.results.analysis.lookup import Lookup
-from ckpteval.results.values import metrics_of, values_of
+from ckpteval.results.table import MetricRow, MetricTable
 
 _MOST_FAILURES = 3
 
@@ -69,9 +70,13 @@ class Search:
 def bisect(project: Project, question: Question, options: Sequence[str], *, as_json: bool) -> None:
     task = _task_for(project, question)
     statuses = _candidates(project, question, task)
-    metrics = {s.step: metric for s in statuses if (metric := _metric_in(s, question.metric))}
+
+    def rows(status: CheckpointStatus) -> list[MetricRow]:
+        return MetricTable(project.config, [status]).rows(status)
+
+    metrics = {s.step: metric for s in statuses if (metric := _metric_in(rows(s), question.metric))}
     if not metrics and (done := next((s for s in statuses if task in s.results()), None)):
-        raise _no_such_metric(done, question.metric)
+        raise _no_such_metric(done, rows(done), question.metric)
     known = {step: metric.value for step, metric in metrics.items()}
     steps = [s.step for s in statuses if s.step in known or task not in s.results()]
     search = Search(steps, known, question.threshold)
@@ -83,12 +88,12 @@ def bisect(project: Project, question: Question, options: Sequence[str], *, as_j
 
     def evaluate(step: int) -> float | None:
         status = evaluator.result(step)
-        if metric := _metric_in(status, question.metric):
+        if metric := _metric_in(rows(status), question.metric):
             say(f"{status.label}: {_describe(metric)}")
             metrics[step] = metric
             return metric.value
         if task in status.results() and not metrics:
-            raise _no_such_metric(status, question.metric)
+            raise _no_such_metric(status, rows(status), question.metric)
         outcome = status.outcomes.get(task)
         why = f"{outcome.state}: {outcome.reason}" if outcome and outcome.reason else "no value"
         warn(f"passing over {status.label} ({why})")
@@ -109,8 +114,9 @@ def _task_for(project: Project, question: Question) -> str:
 
 def _candidates(project: Project, question: Question, task: str) -> list[CheckpointStatus]:
     """Those that have the result or can get it, whatever the selection."""
-    lookup = Lookup(project)
-    run, last = lookup.run(question.run), math.inf if question.last is None else question.last
+    lookup = Lookup(project, statuses_of(project))
+    run = lookup.statuses(question.run)[0].run
+    last = math.inf if question.last is None else question.last
     if run.sources and task not in run.tasks(project.config):
         raise UserError(f"the source of {run.name} leaves out {task}", "add it to its `tasks`")
     statuses = [
@@ -128,14 +134,14 @@ def _candidates(project: Project, question: Question, task: str) -> list[Checkpo
     return statuses
 
 
-def _metric_in(status: CheckpointStatus, name: str) -> Metric | None:
-    named = (metric for task, each, metric, _ in metrics_of(status) if f"{task}/{each}" == name)
+def _metric_in(rows: list[MetricRow], name: str) -> Metric | None:
+    named = (row.metric for row in rows if row.name == name)
     return next((metric for metric in named if not math.isnan(metric.value)), None)
 
 
-def _no_such_metric(status: CheckpointStatus, name: str) -> UserError:
+def _no_such_metric(status: CheckpointStatus, rows: list[MetricRow], name: str) -> UserError:
     return UserError(
-        f"--metric: {status.label} has no {name}", did_you_mean(name, values_of(status))
+        f"--metric: {status.label} has no {name}", did_you_mean(name, [row.name for row in rows])
     )
 
 

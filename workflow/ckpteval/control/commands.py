@@ -19,9 +19,10 @@ from ckpteval.planning.machine import Machine, visible_gpus
 from ckpteval.planning.memory import weights_of, why_it_cannot_fit
 from ckpteval.planning.packing import Timings, source_of
 from ckpteval.planning.status import CheckpointStatus, State, assess_all, outcomes_in, tally
+from ckpteval.results.output import STATUS_COLUMNS, status_rows
+from ckpteval.results.publishing.backlog import backlogs
 from ckpteval.results.publishing.publisher import Publisher
-from ckpteval.results.publishing.survey import survey_all
-from ckpteval.results.tables import STATUS_COLUMNS, status_rows
+from ckpteval.results.table import MetricTable
 
 _LONGEST_PREVIEW = 1500
 _MOST_SKIPPED = 10
@@ -104,7 +105,8 @@ def publish(project: Project, *, again: bool) -> bool:
             f"{project.source.locate(())} names no tracker",
             "add `wandb: {project: NAME}`, or `mlflow: {tracking_uri: URI, experiment_name: NAME}`",
         )
-    return Publisher().publish(project, assess_all(scan(project, Hold(project.store))), again=again)
+    table = MetricTable(project.config, assess_all(scan(project, Hold(project.store))))
+    return Publisher().publish(project, table, again=again)
 
 
 def _print_misfits(
@@ -125,13 +127,13 @@ def _print_misfits(
 
 
 def _print_owed(out: Console, project: Project, statuses: list[CheckpointStatus]) -> None:
-    for survey in survey_all(project, statuses).values():
-        reason = survey.tracker.switched_off()
-        out.print(f"{survey}; {reason}." if reason else f"{survey}.")
-        for advice in survey.advice():
+    for backlog in backlogs(project, MetricTable(project.config, statuses)).values():
+        reason = backlog.tracker.switched_off()
+        out.print(f"{backlog}; {reason}." if reason else f"{backlog}.")
+        for advice in backlog.advice():
             out.print(advice)
-        if survey.problem:
-            out.print(f"warning: {survey.problem}", style="yellow")
+        if backlog.problem:
+            out.print(f"warning: {backlog.problem}", style="yellow")
 
 
 def _print_outlook(out: Console, found: Scan, statuses: list[CheckpointStatus]) -> None:

@@ -158,10 +158,10 @@ class Pipeline(Jobs):
                     warn(text)
                 session.close()
                 self._run_again()
-            print_summary(session.scan, session.statuses, session.hold, session.cpu_warnings())
+            print_summary(session.scan, session.table, session.hold, session.cpu_warnings())
             session.close()
         if not session.read_only:
-            Publisher().finish(session.project, session.statuses)
+            Publisher().finish(session.project, session.table)
         asked = [
             status
             for status in session.statuses

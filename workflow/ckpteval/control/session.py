@@ -20,7 +20,8 @@ from ckpteval.planning.machine import Machine
 from ckpteval.planning.packing import Timings, make_packs
 from ckpteval.planning.retention import update_hold
 from ckpteval.planning.status import CheckpointStatus, State, assess, assess_all
-from ckpteval.results.tables import write_tables
+from ckpteval.results.output import write_tables
+from ckpteval.results.table import MetricTable
 from ckpteval.results.views import update_view
 
 _KEPT_LOGS = 200
@@ -104,6 +105,7 @@ class Session:
         for (run, step), tasks in self._asked.items():
             found.runs[run].wanted[step] = tasks
         self.scan, self.statuses = found, assess_all(found)
+        self.table = MetricTable(found.project.config, self.statuses)
 
     def _secure(self) -> None:
         """Hold what is owed. What was seen is saved first: a held checkpoint is known by that."""
@@ -120,8 +122,9 @@ class Session:
         with self._mutex:
             self.require_output()
             for status in self.statuses if views else ():
-                update_view(self.store, status)
-            write_tables(self.scan, self.statuses)
+                update_view(self.store, self.table, status)
+            self.scan.project.correction_log.save()
+            write_tables(self.scan.project, self.table)
             forget_served(self.store, self.statuses)
 
     def plan(self, statuses: Iterable[CheckpointStatus], most: int | None = None) -> list[Job]:
@@ -189,7 +192,9 @@ class Session:
             if step in run.history.steps:
                 run.learn_digest(step, self.store)
             run.read_dtype(self.store)
-            update_view(self.store, assess(self.scan, run, step), even_if_empty=True)
+            status = assess(self.scan, run, step)
+            table = MetricTable(self.project.config, [status])
+            update_view(self.store, table, status, even_if_empty=True)
 
     def tidy(self) -> None:
         plans = [self.project.tasks, *(pack.tasks for pack in self.jobs.packs.values())]

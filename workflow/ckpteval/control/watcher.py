@@ -74,8 +74,8 @@ class Watcher:
                 self._last_busy = time.monotonic()
             session.publish()
             session.tidy()
-            view.update(session.statuses, len(jobs.active))
-            self._publisher.advance(session.project, session.statuses)
+            view.update(session.table, len(jobs.active))
+            self._publisher.advance(session.project, session.table)
             self._problem = ""
         except OutputGone:
             for wave in jobs.waves:
@@ -155,14 +155,14 @@ class Watcher:
 
     def _finish(self) -> int:
         session = self._session
-        print_summary(session.scan, session.statuses, session.hold, session.cpu_warnings())
+        print_summary(session.scan, session.table, session.hold, session.cpu_warnings())
         self._store.stop_file().unlink(missing_ok=True)
         session.close()
         if self._signal is not None:
             return 128 + self._signal
         for number in _SIGNALS:  # all else is done, so they may cut the wait for a tracker short
             signal.signal(number, signal.SIG_DFL)
-        self._publisher.finish(session.project, session.statuses)
+        self._publisher.finish(session.project, session.table)
         return int(
             bool(tally(session.statuses)[State.FAILED] or self._problem or self._jobs.setbacks)
         )

@@ -1,32 +1,45 @@
-"""Remembering what was read from files, for as long as they are unchanged."""
+"""The one on-disk cache, for values that are slow to compute and can be computed again."""
 
-from collections.abc import Callable
-from functools import lru_cache, wraps
-from typing import Any, TypeVar, cast
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
-from ckpteval.core.files import stamp
-
-F = TypeVar("F", bound=Callable[..., Any])
+from ckpteval.core.files import read_if_present, write_atomically
 
 
-def cached_by_stamp(maxsize: int) -> Callable[[F], F]:
-    """Cache a function by its arguments and by the stamps of the files that it reads.
+class Cache:
+    """A file of JSON values by key.
 
-    The first argument names those files. It is a path, whose stamp is looked up at each call, or
-    a dict of files and their stamps, if the caller has listed them already.
+    A key must name every input of its value, such as a file's path and stamp, or a digest of some
+    settings. An entry is then never out of date, and nothing has to be invalidated.
     """
 
-    def decorate(read: F) -> F:
-        @lru_cache(maxsize)
-        def cached(files: Any, _stamp: object, *arguments: Any) -> Any:
-            return read(files if isinstance(files, str) else dict(files), *arguments)
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        self._used: dict[str, Any] = {}
+        self._has_changed = False
 
-        @wraps(read)
-        def lookup(files: Any, *arguments: Any) -> Any:
-            if isinstance(files, str):
-                return cached(files, stamp(files), *arguments)
-            return cached(tuple(files.items()), None, *arguments)
+    @cached_property
+    def _stored(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(read_if_present(self._file) or b"{}"))
+        except (ValueError, TypeError):  # a damaged file counts as empty
+            return {}
 
-        return cast(F, lookup)
+    def get(self, key: str) -> Any:
+        """Return the value for this key, or None if there is none."""
+        if key in self._stored:
+            self._used[key] = self._stored[key]
+        return self._used.get(key)
 
-    return decorate
+    def put(self, key: str, value: Any) -> None:
+        self._used[key] = self._stored[key] = value
+        self._has_changed = True
+
+    def save(self) -> None:
+        """Write the file if there are new entries. Unused ones are dropped, to keep it small."""
+        if self._has_changed:
+            content = json.dumps(self._used, separators=(",", ":")).encode()
+            write_atomically(self._file, content, durable=False)
+            self._has_changed = False

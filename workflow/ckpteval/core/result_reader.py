@@ -1,11 +1,11 @@
-"""Reading results' folders again and again, at the cost of a stat or two for each."""
+"""Reading result folders repeatedly. A folder that has not changed costs a stat or two."""
 
 import os
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from ckpteval.core import files
+from ckpteval.core.cache import Cache
 from ckpteval.core.record_files import read_record
 from ckpteval.core.result_files import RESULT, StoredResult
 
@@ -20,17 +20,11 @@ class Reading(NamedTuple):
 
 
 class ResultReader:
-    """A file's content is checked once. The file `checked` then lists it with its stamp."""
+    """Checks each file's content once, and caches the answer by the file's path and stamp."""
 
     def __init__(self, output: Path, checked: Path) -> None:
-        self._prefix, self._file = len(str(output)) + 1, checked
+        self._prefix, self._checked = len(str(output)) + 1, Cache(checked)
         self._readings: dict[str, Reading] = {}
-        self._checked: dict[str, str] = {}
-        self._has_news = False
-
-    @cached_property
-    def _checked_before(self) -> set[str]:
-        return set((files.read_if_present(self._file) or b"").decode(errors="replace").split("\n"))
 
     def read(self, folder: str) -> Reading:
         known = self._readings.get(folder)
@@ -47,10 +41,11 @@ class ResultReader:
         for name in result.other_files():
             path = f"{folder}/{name}"
             stamps[path] = files.stamp(path)
-            line = f"{path[self._prefix :]} {stamps[path]}"
-            if line in self._checked_before or result.accepts(name, files.read_if_present(path)):
-                self._checked[path] = line
-                self._has_news |= line not in self._checked_before
+            key = f"{path[self._prefix :]} {stamps[path]}"
+            if self._checked.get(key):
+                continue
+            if result.accepts(name, files.read_if_present(path)):
+                self._checked.put(key, True)
             else:
                 damaged.append(path)
         return Reading(result, damaged, stamps or {main: files.stamp(main)})
@@ -61,7 +56,4 @@ class ResultReader:
 
     def save(self) -> None:
         """Only the holder of the controller's lock may call this."""
-        if self._has_news:
-            content = "\n".join(self._checked.values()).encode(errors="replace")
-            files.write_atomically(self._file, content, durable=False)
-            self._has_news = False
+        self._checked.save()

@@ -14,25 +14,27 @@ from ckpteval.core.records import FORMAT, indented_json
 from ckpteval.core.result_files import RESULT
 from ckpteval.core.store import METRICS, PROBLEMS, Store
 from ckpteval.planning.status import CheckpointStatus, State
-from ckpteval.results.values import values_of
+from ckpteval.results.table import MetricTable
 
 _warn_once = lru_cache(maxsize=256)(warn)
 
 
-def update_view(store: Store, status: CheckpointStatus, *, even_if_empty: bool = False) -> None:
+def update_view(
+    store: Store, table: MetricTable, status: CheckpointStatus, *, even_if_empty: bool = False
+) -> None:
     folder = store.results_dir(status.run.name, status.step)
     results = status.results()
     _update_problems(f"{folder}/{PROBLEMS}", status)
     if any(source.results_in_run for source in status.run.sources):
         try:
-            _update_view_in_run(store, status)
+            _update_view_in_run(store, table, status)
         except OSError as error:
             _warn_once(
                 f"results_in_run: cannot write in {status.run.history.run_dir}: {error.strerror}"
             )
     links = {safe_name(task): store.result_link(result) for task, result in results.items()}
     if results or even_if_empty:
-        has_changed = write_if_changed(folder / METRICS, _metrics_json(store, status))
+        has_changed = write_if_changed(folder / METRICS, _metrics_json(store, table, status))
         if not has_changed and _has_links(folder, links):
             return
     else:
@@ -43,12 +45,12 @@ def update_view(store: Store, status: CheckpointStatus, *, even_if_empty: bool =
             folder.rmdir()
 
 
-def _update_view_in_run(store: Store, status: CheckpointStatus) -> None:
+def _update_view_in_run(store: Store, table: MetricTable, status: CheckpointStatus) -> None:
     """Real files, so that the run's folder can be archived or moved with its results."""
     run_dir, results = Path(status.run.history.run_dir), status.results()
     folder = run_dir / f"{RESULTS_PREFIX}{status.step}"
     own = store.results_dir(status.run.name, status.step)
-    content = _metrics_json(store, status) if results else None
+    content = _metrics_json(store, table, status) if results else None
     before = read_if_present(folder / METRICS)
     if content == before or not run_dir.is_dir() or folder.resolve() == own.resolve():
         return
@@ -86,7 +88,7 @@ def _update_problems(log: str, status: CheckpointStatus) -> None:
             os.unlink(log)
 
 
-def _metrics_json(store: Store, status: CheckpointStatus) -> bytes:
+def _metrics_json(store: Store, table: MetricTable, status: CheckpointStatus) -> bytes:
     results = status.results()
     content = {
         "format": FORMAT,
@@ -94,7 +96,7 @@ def _metrics_json(store: Store, status: CheckpointStatus) -> bytes:
         "step": status.step,
         "epoch": status.epoch,
         "checkpoint": status.path,
-        "metrics": values_of(status),
+        "metrics": table.values(status),
         "provenance": {
             task: {
                 "folder": store.result_link(result),

@@ -11,7 +11,7 @@ from ckpteval.control.terminal.states import activity, runs_table, totals
 from ckpteval.core.console import announce, console
 from ckpteval.core.errors import count, some_of
 from ckpteval.planning.status import CheckpointStatus, State
-from ckpteval.results.values import values_of
+from ckpteval.results.table import MetricTable
 
 _MOST_LINES = 10
 _MOST_RUNS = 15
@@ -35,7 +35,8 @@ class LiveView:
         if self._live:
             self._live.stop()
 
-    def update(self, statuses: list[CheckpointStatus], jobs: int) -> None:
+    def update(self, table: MetricTable, jobs: int) -> None:
+        statuses = table.statuses
         known = [status for status in statuses if status.outcomes]
         states = {status.key: _overall(status) for status in known}
         if self._states is None:
@@ -46,7 +47,7 @@ class LiveView:
                 if self._states.get(key) != state:
                     changes[state].append(status)
             for state, changed in changes.items():
-                _report(state, changed)
+                _report(table, state, changed)
         self._states = states
         if self._live:
             now = activity(statuses) or (
@@ -63,7 +64,7 @@ def _overall(status: CheckpointStatus) -> State:
     return next(state for state in _WORST_FIRST if state in states)
 
 
-def _report(state: State, changed: list[CheckpointStatus]) -> None:
+def _report(table: MetricTable, state: State, changed: list[CheckpointStatus]) -> None:
     if state == State.INCOMPLETE:  # every checkpoint is, for a moment
         return
     if state == State.PENDING or len(changed) > _MOST_LINES:
@@ -72,7 +73,7 @@ def _report(state: State, changed: list[CheckpointStatus]) -> None:
     for status in changed:
         if state == State.DONE:
             detail = some_of(
-                (f"{name} {value:.4g}" for name, value in values_of(status).items()), 4
+                (f"{name} {value:.4g}" for name, value in table.values(status).items()), 4
             )
         else:
             task = status.tasks_in(state)[0]

@@ -12,7 +12,7 @@ from ckpteval.core.console import new_table
 from ckpteval.core.errors import count, did_you_mean, some_of
 from ckpteval.core.store import PROBLEMS
 from ckpteval.planning.status import CheckpointStatus, State, outcomes_in, tally
-from ckpteval.results.values import run_arguments
+from ckpteval.results.table import MetricTable
 
 _COLOURS = {State.FAILED: "red", State.LOST: "yellow", State.STALE: "yellow", State.DONE: "green"}
 _MOST_REASONS = 8
@@ -49,7 +49,7 @@ def print_problems(out: Console, scan: Scan, statuses: list[CheckpointStatus]) -
     store = scan.project.store
     for text in (*scan.warnings, *notices(scan, statuses)):
         out.print(f"warning: {text}", style="yellow")
-    _print_unknown_arguments(out, scan)
+    _print_unknown_arguments(out, MetricTable(scan.project.config, statuses))
     for state in (State.INCOMPLETE, State.LOST, State.STALE, State.FAILED):
         print_grouped(out, statuses, state)
     cut = defaultdict(list)
@@ -84,9 +84,9 @@ def print_grouped(out: Console, statuses: list[CheckpointStatus], state: State) 
         out.print(f"{state}: {len(groups) - _MOST_REASONS} more reasons are in status.csv")
 
 
-def _print_unknown_arguments(out: Console, scan: Scan) -> None:
-    if names := scan.project.config.group_by:
-        known = {"run"}.union(*run_arguments(scan).values())
+def _print_unknown_arguments(out: Console, table: MetricTable) -> None:
+    if names := table.config.group_by:
+        known = {"run"}.union(*table.arguments.values())
         for name in names:
             if name not in known:
                 problem = f'group_by: no run has the argument "{name}"; {did_you_mean(name, known)}'

@@ -17,25 +17,21 @@ from ckpteval.core.errors import abridged, did_you_mean, some_of
 from ckpteval.core.store import Store
 from ckpteval.planning.retention import best_checkpoints
 from ckpteval.planning.status import CheckpointStatus
-from ckpteval.results.analysis.curves import Curve
-from ckpteval.results.values import curves_of, trained_and_references, values_of
+from ckpteval.results.table import Curve, MetricTable
 
 _TABLES = ("summary", "metrics", "best", "leaderboard", "references", "status", "stale")
 _COLUMNS = 4
 _MOST_ROWS = 40
 
 
-def print_summary(
-    scan: Scan, statuses: list[CheckpointStatus], hold: Hold, warnings: Iterable[str] = ()
-) -> None:
+def print_summary(scan: Scan, table: MetricTable, hold: Hold, warnings: Iterable[str] = ()) -> None:
     out = console(stderr=True)
     store, config = scan.project.store, scan.project.config
-    trained, _ = trained_and_references(statuses)
-    if newest := _newest(trained):
+    statuses, curves = table.statuses, table.curves
+    if newest := _newest(table.trained):
         out.print()
-        out.print(_results_table(newest))
+        out.print(_results_table(table, newest))
         _print_unmatched(out, store, newest[-1])
-    curves = curves_of(config, trained)
     _print_best(out, config, curves)
     _print_directions(out, curves)
     if kept := sorted(best_checkpoints(config, statuses) & hold.keys()):
@@ -46,7 +42,7 @@ def print_summary(
         out.print(f"warning: {text}", style="yellow")
     out.print(f"Results: {totals(statuses)}.")
     tables = map(store.table_file, _TABLES)
-    out.print(f"Tables: {', '.join(str(table) for table in tables if table.exists())}")
+    out.print(f"Tables: {', '.join(str(file) for file in tables if file.exists())}")
     if store.report_file().exists():
         out.print(f"Report: {store.report_file()}")
 
@@ -65,8 +61,8 @@ def _newest(statuses: list[CheckpointStatus]) -> list[CheckpointStatus]:
     return [status for run in runs for status in by_run[run][-(_COLUMNS // len(runs)) :]]
 
 
-def _results_table(statuses: list[CheckpointStatus]) -> Table:
-    columns = [values_of(status) for status in statuses]
+def _results_table(metrics: MetricTable, statuses: list[CheckpointStatus]) -> Table:
+    columns = [metrics.values(status) for status in statuses]
     table = new_table("newest results", *(status.label for status in statuses))
     for name in list(dict.fromkeys(name for values in columns for name in values))[:_MOST_ROWS]:
         table.add_row(name, *(f"{v[name]:.4g}" if name in v else "" for v in columns))

@@ -15,11 +15,10 @@ from ckpteval.core.records import Result, indented_json
 from ckpteval.core.store import Store
 from ckpteval.planning.status import CheckpointStatus
 from ckpteval.results.analysis import paired
-from ckpteval.results.analysis.curves import Curve, Point
 from ckpteval.results.analysis.flips import Flip, flips_between, print_flips
 from ckpteval.results.analysis.lookup import Lookup
 from ckpteval.results.analysis.pairing import TermReader, why_unpaired
-from ckpteval.results.values import curves_of
+from ckpteval.results.table import Curve, MetricRow
 
 _LEVEL = 0.05
 _WIDTH_FOR_WORDS = 100
@@ -28,8 +27,8 @@ _WIDTH_FOR_WORDS = 100
 @dataclass
 class Comparison:
     curve: Curve
-    a: Point
-    b: Point
+    a: MetricRow
+    b: MetricRow
     unpaired: str | None
     """Why there is no test."""
     interval: tuple[float, float] | None = None
@@ -40,7 +39,7 @@ class Comparison:
     def difference(self) -> float:
         return self.b.value - self.a.value
 
-    def verdict(self) -> Text:
+    def conclusion(self) -> Text:
         if self.p_value is None:
             return Text(self.unpaired or "", style="dim")
         if self.p_value >= _LEVEL:
@@ -54,23 +53,17 @@ class Comparison:
 
 
 def compare(
-    project: Project, labels: tuple[str, str], tasks: list[str], *, as_json: bool, flips: int
+    lookup: Lookup, labels: tuple[str, str], tasks: list[str], *, as_json: bool, flips: int
 ) -> None:
-    """`flips`: how many examples to show of those that each metric gained, and that it lost."""
-    lookup = Lookup(project)
+    """`flips` is the most examples to show that a metric gained, and the most that it lost."""
     a, b = map(lookup.checkpoint, labels)
-    config = project.config
-    first, second = ({c.name: c for c in curves_of(config, [status])} for status in (a, b))
-    known = {
-        name for c in (first | second).values() for name in (c.task, config.task_behind(c.task))
-    }
+    project, config = lookup.project, lookup.project.config
+    first, second = ({c.name: c for c in lookup.table.curves_of([status])} for status in (a, b))
+    tasks_of = {name: {c.task, c.points[0].stored_as[0]} for name, c in (first | second).items()}
+    known = set[str]().union(*tasks_of.values())
     for task in set(tasks) - known:
         raise UserError(f'neither has a result of a task "{task}"', did_you_mean(task, known))
-    chosen = [
-        name
-        for name, curve in (first | second).items()
-        if not tasks or {curve.task, config.task_behind(curve.task)}.intersection(tasks)
-    ]
+    chosen = [name for name, own in tasks_of.items() if not tasks or own.intersection(tasks)]
     reader = TermReader(project.store)
     comparisons = [
         _compare(project, reader, first[name], second[name].points[0], flips)
@@ -93,7 +86,7 @@ def compare(
 
 
 def _compare(
-    project: Project, reader: TermReader, curve: Curve, b: Point, flips: int
+    project: Project, reader: TermReader, curve: Curve, b: MetricRow, flips: int
 ) -> Comparison:
     a = curve.points[0]
     if reason := why_unpaired(a, b):
@@ -105,9 +98,7 @@ def _compare(
         curve, a, b, None, paired.interval(first, second), paired.p_value(first, second)
     )
     if flips and first.right_or_wrong and second.right_or_wrong:
-        found.flips = flips_between(
-            project, curve.task, (a, b), (first.values, second.values), flips
-        )
+        found.flips = flips_between(project, (a, b), (first.values, second.values), flips)
     return found
 
 
@@ -177,10 +168,10 @@ def _print(
         table.add_row(
             each.curve.name,
             *(f"{each.a.value:.4g}", f"{each.b.value:.4g}"),
-            Text(f"{each.difference:+.3g}", style=each.verdict().style),
+            Text(f"{each.difference:+.3g}", style=each.conclusion().style),
             "{:+.3g} to {:+.3g}".format(*each.interval) if each.interval else "",
             "" if each.p_value is None else f"{each.p_value:.2g}",
-            each.verdict(),
+            each.conclusion(),
         )
     if out.width < _WIDTH_FOR_WORDS:
         table.columns.pop()

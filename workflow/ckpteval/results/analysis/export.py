@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from ckpteval.config.project import Project
 from ckpteval.core.errors import UserError, count, some_of
 from ckpteval.core.files import write_atomically
 from ckpteval.results.analysis.lookup import Lookup
@@ -13,11 +12,11 @@ from ckpteval.results.analysis.pairing import TermReader
 from ckpteval.tasks.estimates import FORMULAS, per_example
 
 
-def export(project: Project, run: str, name: str, file: Path) -> str:
-    """Returns what was written."""
+def export(lookup: Lookup, run: str, name: str, file: Path) -> str:
+    """Write the file, and return a description of its size."""
     if file.suffix != ".npz":
         raise UserError(f"{file}: the export is a NumPy archive, so its name must end in .npz")
-    curve, reader = Lookup(project).curves_named(name, [run])[0], TermReader(project.store)
+    curve, reader = lookup.curves_named(name, [run])[0], TermReader(lookup.project.store)
     terms, values = [], []
     for point in curve.points:
         found, formula = reader.terms(point), point.metric.formula

@@ -10,7 +10,7 @@ from rich.text import Text
 from ckpteval.config.project import Project
 from ckpteval.core.errors import abridged, printable
 from ckpteval.core.store import Row
-from ckpteval.results.analysis.curves import Point
+from ckpteval.results.table import MetricRow, has_subtasks
 from ckpteval.tasks.multiple_choice import likeliest_per_character
 
 _LONGEST = 600
@@ -28,17 +28,16 @@ class Flip(NamedTuple):
 
 def flips_between(
     project: Project,
-    task: str,
-    points: tuple[Point, Point],
+    points: tuple[MetricRow, MetricRow],
     scores: tuple[NDArray[np.float64], NDArray[np.float64]],
     most: int,
 ) -> list[Flip]:
     """The first few that went from 0 to 1, then the first few that went the other way."""
-    (before, after), name = scores, project.config.task_behind(task)
+    (before, after), name = scores, points[0].stored_as[0]
     examples, settings = project.examples[name], project.config.tasks[name]
     has_rows = len(examples) == len(before) and not settings.RUNS_USER_CODE
     samples = [_samples(project, point) for point in points]
-    per_character = points[0].stored_name == "acc_norm"
+    per_character = points[0].stored_as[1] == "acc_norm"
     flips = []
     for index in (*np.flatnonzero(after > before)[:most], *np.flatnonzero(after < before)[:most]):
         example = {k: v for k, v in examples[index].items() if k != "shots"} if has_rows else {}
@@ -55,14 +54,14 @@ def flips_between(
     return flips
 
 
-def _samples(project: Project, point: Point) -> list[Row]:
+def _samples(project: Project, point: MetricRow) -> list[Row]:
     try:
         rows = project.store.samples(point.result)
     except (FileNotFoundError, ValueError):  # the scores alone still tell which examples flipped
         return []
-    if point.result.provenance.definition.get("type") != "lm_eval":
+    if not has_subtasks(point.result):
         return rows
-    task, _, metric = point.stored_name.partition("/")
+    task, _, metric = point.stored_as[1].partition("/")
     own = [row for row in rows if row["task"] == task]
     filtered = [row for row in own if metric.endswith(f".{row['filter']}")]
     return filtered or [row for row in own if row["filter"] == "none"]

@@ -12,7 +12,7 @@ from ckpteval.core.errors import UserError, did_you_mean, some_of
 from ckpteval.core.files import read_if_present, read_whole
 from ckpteval.core.records import Result
 from ckpteval.core.store import Store
-from ckpteval.results.tables import FORMULA
+from ckpteval.results.csv_file import FORMULA
 
 _DECIMALS = ("epoch", "value", "stderr", "ci_low", "ci_high")
 _KEYS = ("run", "step", "example")

@@ -1,53 +1,42 @@
 """Finding the runs, checkpoints and metrics that a command names. Nothing here writes."""
 
-from collections.abc import Iterable
-
-from ckpteval.checkpoints.hold import Hold
-from ckpteval.checkpoints.runs import Run
-from ckpteval.checkpoints.scan import scan
 from ckpteval.config.project import Project
 from ckpteval.core.errors import UserError, did_you_mean, some_of
-from ckpteval.planning.status import CheckpointStatus, assess
-from ckpteval.results.analysis.curves import Curve
-from ckpteval.results.values import curves_of
+from ckpteval.planning.status import CheckpointStatus
+from ckpteval.results.table import Curve, MetricTable
 
 
 class Lookup:
-    """The results as they are now, which may be ahead of the tables."""
+    """Looks names up in the current results, which may be newer than the CSV files."""
 
-    def __init__(self, project: Project) -> None:
-        self.project, self.scan = project, scan(project, Hold(project.store))
+    def __init__(self, project: Project, statuses: list[CheckpointStatus]) -> None:
+        self.project, self.table = project, MetricTable(project.config, statuses)
+        self._runs: dict[str, list[CheckpointStatus]] = {}
+        for status in statuses:
+            self._runs.setdefault(status.run.name, []).append(status)
 
-    def run(self, name: str) -> Run:
-        if name not in self.scan.runs:
-            self.scan.require_checkpoints()
-            raise UserError(f'there is no run "{name}"', did_you_mean(name, self.scan.runs))
-        return self.scan.runs[name]
+    def statuses(self, run: str) -> list[CheckpointStatus]:
+        if run not in self._runs:
+            raise UserError(f'there is no run "{run}"', did_you_mean(run, self._runs))
+        return self._runs[run]
 
-    def statuses(self, name: str) -> list[CheckpointStatus]:
-        run = self.run(name)
-        return [assess(self.scan, run, step) for step in run.steps()]
-
-    def curves(self, runs: Iterable[str]) -> list[Curve]:
-        return curves_of(self.project.config, (s for run in runs for s in self.statuses(run)))
-
-    def curves_named(self, name: str, runs: Iterable[str]) -> list[Curve]:
-        """At least one curve of this task/metric."""
+    def curves_named(self, name: str, runs: list[str]) -> list[Curve]:
+        """Return these runs' curves of a task/metric. It is an error if there is none."""
         if problem := self.project.config.why_no_metric(name):
             raise UserError(problem)
-        curves = self.curves(chosen := list(runs))
+        curves = self.table.curves_of([status for run in runs for status in self.statuses(run)])
         if found := [curve for curve in curves if curve.name == name]:
             return found
         task = name.partition("/")[0]
         others = {curve.name for curve in curves if curve.task == task}
         raise UserError(
-            f"there is no result with {name} for {some_of(chosen) or 'any run'}",
+            f"there is no result with {name} for {some_of(runs) or 'any run'}",
             did_you_mean(name, others) if others else "`ckpteval status` shows what is missing",
         )
 
     def checkpoint(self, label: str) -> CheckpointStatus:
-        """RUN@STEP, RUN@best, RUN@latest, or a reference's name. It has results."""
-        if label in self.scan.runs and self.scan.runs[label].is_reference:
+        """Find the evaluated checkpoint that RUN@STEP, RUN@best, RUN@latest or a reference is."""
+        if any(status.run.name == label for status in self.table.references):
             label += "@0"
         name, _, which = label.rpartition("@")
         if not name or not (which.isdecimal() or which in ("best", "latest")):
@@ -65,7 +54,7 @@ class Lookup:
                 f"{label} has no results" if step in statuses else f"{name} has no step {step}",
                 f"the nearest steps with results are {some_of(nearest)}",
                 "`ckpteval eval` evaluates a checkpoint that the selection leaves out"
-                if self.run(name).is_readable(step)
+                if self.statuses(name)[0].run.is_readable(step)
                 else "",
             )
         return statuses[step]

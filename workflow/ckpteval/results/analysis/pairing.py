@@ -6,7 +6,7 @@ import numpy as np
 
 from ckpteval.core.records import Result
 from ckpteval.core.store import Store
-from ckpteval.results.analysis.curves import Point
+from ckpteval.results.table import MetricRow
 from ckpteval.tasks.estimates import FORMULAS, Terms
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _TERMS_KEPT = 2
 
 
-def why_unpaired(a: Point, b: Point) -> str | None:
+def why_unpaired(a: MetricRow, b: MetricRow) -> str | None:
     """None where a paired test can be made."""
     if a.metric.formula not in FORMULAS or b.metric.formula not in FORMULAS:
         return "no per-example scores"
@@ -35,7 +35,7 @@ class TermReader:
         self._store = store
         self._recent: dict[int, dict[str, list[list[float]]]] = {}
 
-    def terms(self, point: Point) -> Terms | None:
+    def terms(self, point: MetricRow) -> Terms | None:
         """None where there are none, or their file is damaged."""
         stored = self._recent.pop(id(point.result), None)
         try:
@@ -43,10 +43,10 @@ class TermReader:
         except ValueError:
             return None
         self._recent = dict([*self._recent.items(), (id(point.result), stored)][-_TERMS_KEPT:])
-        rows = stored.get(point.stored_name)
+        rows = stored.get(point.stored_as[1])
         return np.array(rows, float) if rows else None
 
-    def contributions(self, point: Point) -> "Contributions | None":
+    def contributions(self, point: MetricRow) -> "Contributions | None":
         from ckpteval.results.analysis.paired import Contributions  # SciPy is slow to import
 
         terms, formula = self.terms(point), point.metric.formula

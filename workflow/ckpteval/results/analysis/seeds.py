@@ -3,11 +3,10 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-Arguments = Mapping[str, Mapping[str, Any]]
-"""Each run's flattened arguments."""
+from ckpteval.results.table import Arguments
 
 _SEED = re.compile(r"(.*[._])?seed", re.IGNORECASE)
 _SEED_IN_NAME = re.compile(r"(?<=seed)([-_=]?)\d+", re.IGNORECASE)

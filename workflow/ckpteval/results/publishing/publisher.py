@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from ckpteval.config.project import Project
 from ckpteval.core.console import announce, warn
 from ckpteval.core.errors import UserError, count, some_of
-from ckpteval.planning.status import CheckpointStatus
+from ckpteval.results.publishing.backlog import Backlog, backlogs
 from ckpteval.results.publishing.sender import Order, Report
-from ckpteval.results.publishing.survey import Survey, survey_all
+from ckpteval.results.table import MetricTable
 
 _COMMAND = [sys.executable, "-P", "-c", f"from {Order.__module__} import main; main()"]
 _LONGEST_PAUSE = 300.0
@@ -79,7 +79,7 @@ class Publisher:
     def __init__(self) -> None:
         self._channels: dict[str, _Channel] = {}
 
-    def advance(self, project: Project, statuses: list[CheckpointStatus]) -> None:
+    def advance(self, project: Project, table: MetricTable) -> None:
         """Take note of senders that have ended, and start those that are due. Never waits."""
         self._collect(project, wait=False)
         trackers = project.config.trackers()
@@ -89,49 +89,48 @@ class Publisher:
                 channel.settings, channel.failures, channel.not_before = tracker, 0, 0.0
         idle = (name for name in trackers if self._channels[name].sending is None)
         if due := [name for name in idle if time.monotonic() >= self._channels[name].not_before]:
-            for name, survey in survey_all(project, statuses, due).items():
-                self._start(name, survey, Order(survey.tracker, survey.folder, survey.behind))
+            for name, backlog in backlogs(project, table, due).items():
+                self._start(name, backlog)
 
-    def finish(self, project: Project, statuses: list[CheckpointStatus]) -> None:
+    def finish(self, project: Project, table: MetricTable) -> None:
         """Send what is owed, and wait for it."""
         just_failed = self._collect(project, wait=True)
         try:
-            surveys = survey_all(project, statuses, project.config.trackers().keys() - just_failed)
+            found = backlogs(project, table, project.config.trackers().keys() - just_failed)
         except (UserError, OSError) as error:
             warn(f"nothing was published: {error}")
             return
-        for name, survey in surveys.items():
-            if self._start(name, survey, Order(survey.tracker, survey.folder, survey.behind)):
-                announce(f"Publishing to {survey.tracker.TITLE}")
+        for name, backlog in found.items():
+            if self._start(name, backlog):
+                announce(f"Publishing to {backlog.tracker.TITLE}")
         self._collect(project, wait=True)
 
-    def publish(self, project: Project, statuses: list[CheckpointStatus], *, again: bool) -> bool:
+    def publish(self, project: Project, table: MetricTable, *, again: bool) -> bool:
         """`ckpteval publish`. Returns whether every tracker took all that it was owed."""
-        surveys = survey_all(project, statuses)
-        for name, survey in surveys.items():
-            check = survey.tracker.CHECKS_CHEAPLY
-            runs = survey.runs if again or check else survey.behind
-            announce(f"{survey.tracker.TITLE}: sending everything anew" if again else str(survey))
-            if not self._start(
-                name, survey, Order(survey.tracker, survey.folder, runs, again, check)
-            ):
-                for advice in survey.advice():
+        found = backlogs(project, table)
+        for name, backlog in found.items():
+            announce(f"{backlog.tracker.TITLE}: sending everything anew" if again else str(backlog))
+            if not self._start(name, backlog, again=again, check=backlog.tracker.CHECKS_CHEAPLY):
+                for advice in backlog.advice():
                     announce(advice)
         failed = self._collect(project, wait=True)
-        held_back = (s.problem or (s.behind and s.tracker.switched_off()) for s in surveys.values())
+        held_back = (s.problem or (s.behind and s.tracker.switched_off()) for s in found.values())
         return not failed and not any(held_back)
 
-    def _start(self, name: str, survey: Survey, order: Order) -> bool:
+    def _start(
+        self, name: str, backlog: Backlog, *, again: bool = False, check: bool = False
+    ) -> bool:
+        runs = backlog.runs if again or check else backlog.behind
         channel = self._channels.setdefault(name, _Channel())
-        if survey.problem and channel.is_news(survey.problem):
-            warn(survey.problem)
-        if not order.runs:
+        if backlog.problem and channel.is_news(backlog.problem):
+            warn(backlog.problem)
+        if not runs:
             return False
-        if reason := survey.tracker.switched_off():
+        if reason := backlog.tracker.switched_off():
             if channel.is_news(reason):
-                warn(f"nothing is sent to {survey.tracker.TITLE}, since {reason}")
+                warn(f"nothing is sent to {backlog.tracker.TITLE}, since {reason}")
             return False
-        channel.sending = _Sending(order)
+        channel.sending = _Sending(Order(backlog.tracker, backlog.folder, runs, again, check))
         channel.sending.start()
         return True
 

@@ -5,13 +5,13 @@ from collections import defaultdict
 from typing import Any
 
 from ckpteval import __version__
-from ckpteval.config.project import Project
 from ckpteval.core.errors import abridged, some_of
+from ckpteval.core.store import Store
 from ckpteval.planning.status import CheckpointStatus, State, outcomes_in, tally
-from ckpteval.results.analysis.curves import Curve, Point
-from ckpteval.results.analysis.findings import Findings, Standing
+from ckpteval.results.analysis.ranking import RankedRun, Ranking
 from ckpteval.results.analysis.seeds import differing
 from ckpteval.results.report.excerpts import excerpts_of
+from ckpteval.results.table import Curve, MetricRow
 
 Json = dict[str, Any]
 
@@ -24,15 +24,17 @@ _MOST_RANGES = 8
 _PROBLEMS = (State.FAILED, State.LOST, State.STALE)
 
 
-def content_of(project: Project, statuses: list[CheckpointStatus], findings: Findings) -> Json:
-    config, by_name = project.config, defaultdict(list)
-    for curve in findings.curves:
+def content_of(store: Store, ranking: Ranking) -> Json:
+    table, by_name = ranking.table, defaultdict(list)
+    config, statuses = table.config, table.statuses
+    for curve in table.curves:
         by_name[curve.name].append(curve)
     directed = (name for name, curves in by_name.items() if curves[0].direction)
-    ranked_by = config.primary if findings.standings(config.primary) else next(directed, None)
-    standings = {each.curve.run: each for each in findings.standings(ranked_by)}
-    runs = list(dict.fromkeys([*standings, *(curve.run for curve in findings.curves)]))
-    arguments = differing({run: findings.arguments[run] for run in runs})
+    ranked_by = config.primary if ranking.runs_by(config.primary) else next(directed, None)
+    ranked = {each.curve.run: each for each in ranking.runs_by(ranked_by)}
+    runs = list(dict.fromkeys([*ranked, *(curve.run for curve in table.curves)]))
+    best_steps = {run: ranked[run].best.step if run in ranked else None for run in runs}
+    arguments = differing({run: table.arguments[run] for run in runs})
     arguments = arguments[: _MOST_ARGUMENT_CELLS // max(1, len(runs))]
     names = sorted(by_name, key=lambda name: name != ranked_by)
     shown = names[: max(1, _MOST_CURVES // max(1, len(runs)))]
@@ -41,7 +43,7 @@ def content_of(project: Project, statuses: list[CheckpointStatus], findings: Fin
     counts = tally(statuses)
     counts[State.PENDING] += counts.pop(State.RUNNING, 0)
     return {
-        "title": project.store.output.absolute().name,
+        "title": store.output.absolute().name,
         "version": __version__,
         "newest": max((result.provenance.finished for result in results), default=None),
         "checkpoints": sum(bool(s.results()) and not s.run.is_reference for s in statuses),
@@ -49,13 +51,13 @@ def content_of(project: Project, statuses: list[CheckpointStatus], findings: Fin
         "primary": config.primary,
         "rankedBy": ranked_by,
         "arguments": arguments,
-        "runs": [_run(run, standings.get(run), arguments, findings) for run in runs],
-        "metrics": [_metric(by_name[name], standings, findings, most) for name in shown],
+        "runs": [_run(run, ranked.get(run), arguments, ranking) for run in runs],
+        "metrics": [_metric(by_name[name], best_steps, ranking, most) for name in shown],
         "metricsLeftOut": len(names) - len(shown),
         "thinnedTo": most,
         "problems": _problems(statuses),
-        **_drops(findings),
-        "samples": excerpts_of(project, statuses, runs, standings) if config.report.samples else [],
+        **_drops(ranking),
+        "samples": excerpts_of(store, statuses, best_steps) if config.report.samples else [],
     }
 
 
@@ -68,26 +70,26 @@ def _number(value: float | None, digits: int = 6) -> float | str | None:
     return float(f"{value:.{digits}g}")
 
 
-def _run(run: str, standing: Standing | None, arguments: list[str], findings: Findings) -> Json:
-    values = map(findings.arguments[run].get, arguments)
+def _run(run: str, ranked: RankedRun | None, arguments: list[str], ranking: Ranking) -> Json:
+    values = map(ranking.table.arguments[run].get, arguments)
     row: Json = {
         "name": run,
-        "setting": findings.settings[run],
+        "setting": ranking.settings[run],
         "arguments": [abridged(each, 80) if isinstance(each, str) else each for each in values],
     }
-    if standing:
-        metric, tied = standing.best.metric, findings.verdicts[standing.curve].tied
+    if ranked:
+        metric, tied = ranked.best.metric, ranking.significance[ranked.curve].tied
         row["best"] = {
-            "rank": standing.rank,
-            "step": standing.best.step,
+            "rank": ranked.rank,
+            "step": ranked.best.step,
             "value": _number(metric.value),
             "low": _number(metric.ci_low),
             "high": _number(metric.ci_high),
-            "tied": _ranges(standing.curve, set(tied)),
+            "tied": _ranges(ranked.curve, set(tied)),
             "tiedCount": len(tied),
-            "of": len(standing.curve.points),
-            "mean": _number(standing.spread.mean),
-            "std": _number(standing.spread.std),
+            "of": len(ranked.curve.points),
+            "mean": _number(ranked.spread.mean),
+            "std": _number(ranked.spread.std),
         }
     return row
 
@@ -115,18 +117,13 @@ def _most_per_curve(curves: list[Curve]) -> int | None:
 
 
 def _metric(
-    curves: list[Curve], standings: dict[str, Standing], findings: Findings, most: int | None
+    curves: list[Curve], best_steps: dict[str, int | None], ranking: Ranking, most: int | None
 ) -> Json:
     name, direction = curves[0].name, curves[0].direction
-    references = (curve for curve in findings.references if curve.name == name)
+    references = (curve for curve in ranking.table.reference_curves if curve.name == name)
     lines = []
     for curve in curves:
-        chosen = standings[curve.run].best.step if curve.run in standings else None
-        points = (
-            _thinned(curve, findings, chosen, most)
-            if most and len(curve.points) > most
-            else curve.points
-        )
+        points = _thinned(curve, ranking, best_steps[curve.run], most)
         line: Json = {
             "run": curve.run,
             "best": curve.best and curve.best.step,
@@ -146,9 +143,13 @@ def _metric(
     }
 
 
-def _thinned(curve: Curve, findings: Findings, chosen: int | None, most: int) -> list[Point]:
+def _thinned(
+    curve: Curve, ranking: Ranking, chosen: int | None, most: int | None
+) -> list[MetricRow]:
     """Evenly spaced points, with the run's chosen step, the curve's best and its largest drops."""
-    drops = findings.verdicts[curve].drops if curve in findings.verdicts else []
+    if not most or len(curve.points) <= most:
+        return curve.points
+    drops = ranking.significance[curve].drops if curve in ranking.significance else []
     clearest = sorted(drops, key=lambda drop: drop.p_value)[: most // 10]
     kept = {curve.best, *(point for drop in clearest for point in (drop.before, drop.after))}
     # A power of two, so that the seeds of a setting keep the same steps whatever their lengths.
@@ -157,8 +158,9 @@ def _thinned(curve: Curve, findings: Findings, chosen: int | None, most: int) ->
     return [point for point in curve.points if point in kept or point.step == chosen]
 
 
-def _drops(findings: Findings) -> Json:
-    drops = [(c, drop) for c, verdict in findings.verdicts.items() for drop in verdict.drops]
+def _drops(ranking: Ranking) -> Json:
+    drops = [(c, drop) for c, tested in ranking.significance.items() for drop in tested.drops]
+    drops.sort(key=lambda each: each[1].p_value)
     rows = [
         {
             "run": curve.run,
@@ -167,9 +169,7 @@ def _drops(findings: Findings) -> Json:
             "values": [_number(before.value), _number(after.value)],
             "p": _number(p_value, 2),
         }
-        for curve, (before, after, p_value) in sorted(drops, key=lambda d: d[1].p_value)[
-            :_MOST_DROPS
-        ]
+        for curve, (before, after, p_value) in drops[:_MOST_DROPS]
     ]
     return {"drops": rows, "dropCount": len(drops)}
 

@@ -2,38 +2,32 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping
 from typing import Any
 
-from ckpteval.config.project import Project
+from ckpteval.core.cache import Cache
+from ckpteval.core.digest import digest
 from ckpteval.core.errors import abridged
 from ckpteval.core.records import Result
 from ckpteval.core.store import Store
 from ckpteval.planning.status import CheckpointStatus
-from ckpteval.results.analysis.curves import identity
-from ckpteval.results.analysis.findings import Standing
-from ckpteval.results.analysis.memo import Memo
+from ckpteval.results.table import identity
 
 _STEPS, _EXAMPLES, _LONGEST = 5, 10, 500
 _MOST_BYTES = 2_500_000
 
 
 def excerpts_of(
-    project: Project,
-    statuses: list[CheckpointStatus],
-    runs: list[str],
-    standings: Mapping[str, Standing],
+    store: Store, statuses: list[CheckpointStatus], best_steps: dict[str, int | None]
 ) -> list[dict[str, Any]]:
-    """For each generation task, and as many of these runs as fit, in their order."""
+    """Return an excerpt for each generation task of the runs in `best_steps`, as many as fit."""
     results: dict[str, dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
     for status in statuses:
         for task, result in status.results().items():
             if result.provenance.definition.get("type") == "generation":
                 results[status.run.name][task].append(result)
     excerpts, room = list[dict[str, Any]](), _MOST_BYTES
-    for run in (run for run in runs if run in results):
-        best = standings[run].best.step if run in standings else None
-        for excerpt in _of_run(project.store, run, results[run], best):
+    for run in (run for run in best_steps if run in results):
+        for excerpt in _of_run(store, run, results[run], best_steps[run]):
             if (room := room - len(json.dumps(excerpt))) < 0:
                 return excerpts
             excerpts.append(excerpt)
@@ -43,15 +37,17 @@ def excerpts_of(
 def _of_run(
     store: Store, run: str, results: dict[str, list[Result]], best: int | None
 ) -> list[dict[str, Any]]:
-    memo, read, excerpts = Memo(store, "excerpts-1", run), {}, []
+    cache, excerpts = Cache(store.cache_file(f"excerpts-1/{digest(run)}.json")), []
     for task, each in results.items():
         spread = (each[round(i * (len(each) - 1) / (_STEPS - 1))] for i in range(_STEPS))
         steps = {best, *(result.step for result in spread)}
         columns = {}
         for result in (result for result in each if result.step in steps):
             key = identity(result)
-            if rows := memo.known.get(key) or _first_rows(store, result):
-                columns[result.step] = read[key] = rows
+            if not cache.get(key) and (rows := _first_rows(store, result)):
+                cache.put(key, rows)
+            if rows := cache.get(key):
+                columns[result.step] = rows
         examples = [
             {
                 "prompt": row[0]["prompt"],
@@ -61,7 +57,7 @@ def _of_run(
             for row in zip(*columns.values(), strict=False)
         ]
         excerpts.append({"run": run, "task": task, "steps": list(columns), "examples": examples})
-    memo.replace(read)
+    cache.save()
     return excerpts
 
 

@@ -7,9 +7,8 @@ from functools import cache
 from importlib.resources import files
 from string import Template
 
-from ckpteval.config.project import Project
-from ckpteval.planning.status import CheckpointStatus
-from ckpteval.results.analysis.findings import Findings
+from ckpteval.core.store import Store
+from ckpteval.results.analysis.ranking import Ranking
 from ckpteval.results.report.content import content_of
 
 _SCRIPTS = ("basics.js", "series.js", "chart.js", "tables.js", "samples.js", "main.js")
@@ -24,9 +23,9 @@ def assets() -> dict[str, str]:
     return {"page": read("page.html"), "style": read("style.css"), "script": script}
 
 
-def render(project: Project, statuses: list[CheckpointStatus], findings: Findings) -> bytes:
+def render(store: Store, ranking: Ranking) -> bytes:
     """Users' text is only ever in the data, and the page's policy lets no other script run."""
-    content = content_of(project, statuses, findings)
+    content = content_of(store, ranking)
     data = json.dumps(content, separators=(",", ":"), allow_nan=False).replace("<", r"\u003c")
     script_hash = base64.b64encode(hashlib.sha256(assets()["script"].encode()).digest()).decode()
     return Template(assets()["page"]).substitute(assets(), data=data, hash=script_hash).encode()

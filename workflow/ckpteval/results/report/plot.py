@@ -13,15 +13,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 
-from ckpteval.config.project import Project
 from ckpteval.core.console import warn
 from ckpteval.core.errors import UserError, count, printable
 from ckpteval.core.files import write_atomically
-from ckpteval.results.analysis.curves import Curve
-from ckpteval.results.analysis.findings import Spread
 from ckpteval.results.analysis.lookup import Lookup
+from ckpteval.results.analysis.ranking import Spread
 from ckpteval.results.analysis.seeds import settings_of
-from ckpteval.results.values import run_arguments
+from ckpteval.results.table import Curve
 
 _FORMATS = (".png", ".svg", ".pdf")
 _COLOURS, _STYLES = 10, ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)))
@@ -32,7 +30,7 @@ _LEGEND_ROWS = 17
 
 
 @dataclass(frozen=True)
-class Look:
+class PlotOptions:
     log_steps: bool
     log_values: bool
     by_setting: bool
@@ -45,34 +43,37 @@ class _Line:
     """Step, value, and the band's two edges."""
 
 
-def plot(project: Project, file: Path, metrics: list[str], runs: list[str], look: Look) -> None:
+def plot(
+    lookup: Lookup, file: Path, metrics: list[str], runs: list[str], options: PlotOptions
+) -> None:
+    table = lookup.table
     if file.suffix.lower() not in _FORMATS:
         raise UserError(f"{file}: the name must end in one of {', '.join(_FORMATS)}")
-    if not (names := list(filter(None, dict.fromkeys(metrics or [project.config.primary or ""])))):
+    if not (names := list(filter(None, dict.fromkeys(metrics or [table.config.primary or ""])))):
         raise UserError("say what to plot: --metric TASK/METRIC, or `primary` in the config")
-    lookup, lines, levels = Lookup(project), list[_Line](), dict[str, float]()
-    fixed = [each for each, run in lookup.scan.runs.items() if run.is_reference]
-    chosen = [each for each in dict.fromkeys(runs or lookup.scan.runs) if each not in fixed]
+    lines, levels = list[_Line](), dict[str, float]()
+    fixed = {status.run.name for status in table.references}
+    chosen = [each for each in dict.fromkeys(runs or table.arguments) if each not in fixed]
     for name in names:
         curves, ending = lookup.curves_named(name, chosen), f": {name}" * (len(names) > 1)
         for run in set(runs) - {*fixed, *(curve.run for curve in curves)}:
             warn(f"{run} has no {name}")
         settings = {curve.run: curve.run for curve in curves}
-        if look.by_setting:
-            settings = settings_of(run_arguments(lookup.scan), project.config.group_by)
+        if options.by_setting:
+            settings = settings_of(table.arguments, table.config.group_by)
         groups = defaultdict(list)
         for curve in curves:
             groups[settings[curve.run]].append(curve)
         own = (line for label, group in groups.items() for line in _lines(label, group))
         lines += (replace(line, label=line.label + ending) for line in own)
         levels |= {
-            c.run + ending: c.points[0].value for c in lookup.curves(fixed) if c.name == name
+            c.run + ending: c.points[0].value for c in table.reference_curves if c.name == name
         }
     name = ", ".join(names)
     # Text stays editable text, in fonts that journals accept.
     with matplotlib.rc_context({"svg.fonttype": "none", "pdf.fonttype": 42, "font.size": 9}):
         content = io.BytesIO()
-        figure = _figure(name, lines, levels, look)
+        figure = _figure(name, lines, levels, options)
         figure.savefig(content, format=file.suffix[1:].lower(), dpi=300, bbox_inches="tight")
     write_atomically(file, content.getvalue())
 
@@ -98,7 +99,9 @@ def _lines(label: str, curves: list[Curve]) -> list[_Line]:
     return [_Line(f"{label} ({count(len(curves), 'seed')})", points)]
 
 
-def _figure(name: str, lines: list[_Line], levels: dict[str, float], look: Look) -> Figure:
+def _figure(
+    name: str, lines: list[_Line], levels: dict[str, float], options: PlotOptions
+) -> Figure:
     figure = Figure(figsize=(5.5, 3.4))
     axes = figure.add_subplot()
     handles = [_draw(axes, line, index, len(lines)) for index, line in enumerate(lines)]
@@ -106,12 +109,12 @@ def _figure(name: str, lines: list[_Line], levels: dict[str, float], look: Look)
     for index, value in enumerate(levels.values()):
         style = _STYLES[1:][index % len(_STYLES[1:])]
         handles.append(axes.axhline(value, color="0.35", linewidth=1, linestyle=style))
-    if look.log_steps:
+    if options.log_steps:
         _use_log_steps(axes, {point[0] for line in lines for point in line.points})
     else:
         axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    if look.log_values:
+    if options.log_values:
         if any(point[1] <= 0 for line in lines for point in line.points):
             raise UserError(f"--log-values: {name} has values that are not above 0")
         axes.set_yscale("log")

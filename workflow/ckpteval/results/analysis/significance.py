@@ -1,43 +1,43 @@
-"""Within each curve: the steps that are as good as the best, and the drops that are real."""
+"""Paired tests within a curve: which steps tie with the best, and which drops are real."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
+from ckpteval.core.cache import Cache
+from ckpteval.core.digest import digest
 from ckpteval.core.store import Store
-from ckpteval.results.analysis.curves import Curve, Point, by_run, identity
-from ckpteval.results.analysis.memo import Memo
 from ckpteval.results.analysis.pairing import TermReader, why_unpaired
+from ckpteval.results.table import Curve, MetricRow, identity
 
 _LEVEL = 0.05
-_TOPIC = "p-values-1"  # a change to the tests needs a new name
+_CACHE = "p-values-1"  # rename this whenever the statistical tests change
 
-Pair = tuple[Point, Point]
+Pair = tuple[MetricRow, MetricRow]
 
 
 class Drop(NamedTuple):
-    before: Point
-    after: Point
+    before: MetricRow
+    after: MetricRow
     p_value: float
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Significance(NamedTuple):
     tied: list[int]
-    """The steps that are not measurably worse than the best, which is one of them.
-
-    Empty where no test can be made.
-    """
+    """The best step and those not measurably worse. It is empty if no test can be made."""
     drops: list[Drop]
 
 
-def judge(store: Store, curves: list[Curve]) -> dict[Curve, Verdict]:
-    """Of the curves that have a best point. Only pairs that are new are read and tested."""
-    verdicts = {}
-    for run, own in by_run(curve for curve in curves if curve.best).items():
+def significance_of(store: Store, curves: list[Curve]) -> dict[Curve, Significance]:
+    """Test the curves that have a best point. Pairs that were tested before are not read again."""
+    by_run, found = defaultdict(list), {}
+    for curve in curves:
+        if curve.best:
+            by_run[curve.run].append(curve)
+    for run, own in by_run.items():
         scored = [curve for curve in own if curve.best and curve.best.metric.formula]
         pairs = {pair: c for c in scored for pair in (*_against_best(c), *_worsening(c))}
         p_values = _p_values(store, run, pairs) if pairs else {}
@@ -45,8 +45,8 @@ def judge(store: Store, curves: list[Curve]) -> dict[Curve, Verdict]:
         for curve in own:
             falls = (Drop(*pair, p_values[pair]) for pair in _worsening(curve) if pair in p_values)
             drops = [drop for drop in falls if drop.p_value * neighbours < _LEVEL]
-            verdicts[curve] = Verdict(_tied(curve, p_values), drops)
-    return verdicts
+            found[curve] = Significance(_tied(curve, p_values), drops)
+    return found
 
 
 def _against_best(curve: Curve) -> Iterator[Pair]:
@@ -71,21 +71,21 @@ def _tied(curve: Curve, p_values: dict[Pair, float]) -> list[int]:
 
 
 def _p_values(store: Store, run: str, pairs: dict[Pair, Curve]) -> dict[Pair, float]:
-    memo = Memo(store, _TOPIC, run)
+    cache = Cache(store.cache_file(f"{_CACHE}/{digest(run)}.json"))
     keys = {
         (a, b): f"{identity(a.result)} {identity(b.result)} {curve.name}"
         for (a, b), curve in pairs.items()
         if not why_unpaired(a, b)
     }
-    found = {pair: memo.known[key] for pair, key in keys.items() if key in memo.known}
-    if new := [pair for pair in keys if pair not in found]:
-        found |= _test(store, new, curves=len(set(pairs.values())))
-    memo.replace({keys[pair]: p_value for pair, p_value in found.items()})
-    return found
+    if new := [pair for pair, key in keys.items() if cache.get(key) is None]:
+        for pair, p_value in _test(store, new, curves=len(set(pairs.values()))).items():
+            cache.put(keys[pair], p_value)
+        cache.save()
+    return {pair: p_value for pair, key in keys.items() if (p_value := cache.get(key)) is not None}
 
 
 def _test(store: Store, pairs: list[Pair], curves: int) -> dict[Pair, float]:
-    """Step by step, so that memory holds just each curve's best point and the last two."""
+    """Test in step order, so that memory holds only each curve's best point and the last two."""
     from ckpteval.results.analysis.paired import p_value
 
     read, found = lru_cache(4 * curves)(TermReader(store).contributions), {}

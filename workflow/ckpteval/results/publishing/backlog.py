@@ -1,4 +1,4 @@
-"""What a tracker is owed: the current results, less its ledger. It writes and sends nothing."""
+"""A tracker's backlog: the current results that its ledger lacks. Nothing here writes."""
 
 import os
 from collections.abc import Collection
@@ -8,16 +8,15 @@ from itertools import groupby
 from pathlib import Path
 
 from ckpteval.config.project import Project
-from ckpteval.config.schema import Config
 from ckpteval.core.errors import UserError, count, some_of
-from ckpteval.planning.status import CheckpointStatus, best_first
+from ckpteval.planning.status import CheckpointStatus
 from ckpteval.results.publishing.ledger import Ledger, description, values_in
-from ckpteval.results.values import values_of
+from ckpteval.results.table import MetricTable
 from ckpteval.trackers.base import Best, Point, Target, Tracker, Training
 
 
 @dataclass
-class Survey:
+class Backlog:
     tracker: Tracker
     folder: Path
     """For the ledger, and the tracker's own files."""
@@ -44,49 +43,52 @@ class Survey:
         return f"{self.tracker.TITLE}: {state}" + (f" to {places}" if places else "")
 
 
-def survey_all(
-    project: Project, statuses: list[CheckpointStatus], only: Collection[str] | None = None
-) -> dict[str, Survey]:
+def backlogs(
+    project: Project, table: MetricTable, only: Collection[str] | None = None
+) -> dict[str, Backlog]:
     """One for each tracker that the config names."""
     named = project.config.trackers().items()
     trackers = {name: each for name, each in named if only is None or name in only}
-    trainings = _trainings(project.config, statuses) if trackers else []
-    return {name: _survey(project, name, each, trainings) for name, each in trackers.items()}
+    trainings = _trainings(table) if trackers else []
+    return {name: _backlog(project, name, each, trainings) for name, each in trackers.items()}
 
 
-def _survey(project: Project, name: str, tracker: Tracker, trainings: list[Training]) -> Survey:
-    survey = Survey(tracker, project.store.tracker_dir().absolute() / name)
-    ledger, refused = Ledger(survey.folder), {}
+def _backlog(project: Project, name: str, tracker: Tracker, trainings: list[Training]) -> Backlog:
+    backlog = Backlog(tracker, project.store.tracker_dir().absolute() / name)
+    ledger, refused = Ledger(backlog.folder), {}
     for training in trainings:
         page = ledger.page(training)
         training = replace(training, arguments=training.arguments or page.arguments)
         try:
-            target = tracker.target(training, survey.folder)
+            target = tracker.target(training, backlog.folder)
         except UserError as error:
             refused[training.name] = error
-            survey.values += values_in(training.points)
+            backlog.values += values_in(training.points)
             continue
         account = page.account(training, target)
         owed = account.owed(training.points)
-        survey.runs.append((training, target))
-        survey.values += values_in(owed)
+        backlog.runs.append((training, target))
+        backlog.values += values_in(owed)
         if owed or account.described != description(training, target):
-            survey.behind.append((training, target))
+            backlog.behind.append((training, target))
     if refused:
         config, first = project.source.locate(()), next(iter(refused.values()))
-        survey.problem = (
+        backlog.problem = (
             f"{config}: {first}\n  not published to {tracker.TITLE}: {some_of(refused)}"
         )
-    return survey
+    return backlog
 
 
-def _trainings(config: Config, statuses: list[CheckpointStatus]) -> list[Training]:
-    trainings = []
-    for name, group in groupby(statuses, key=lambda status: status.run.name):
-        own = list(group)
-        run = own[0].run
-        if not run.is_reference and (points := [point for s in own for point in _points(s)]):
-            folder, best = os.path.realpath(run.history.run_dir), _best(config, own)
+def _trainings(table: MetricTable) -> list[Training]:
+    trainings, primary = [], table.config.primary
+    best_steps = {c.run: c.best.step for c in table.curves if c.name == primary and c.best}
+    for name, group in groupby(table.trained, key=lambda status: status.run.name):
+        own = {status.step: status for status in group}
+        if points := [point for status in own.values() for point in _points(table, status)]:
+            run, best = own[points[0].step].run, None
+            if primary and (status := own.get(best_steps.get(name, -1))):
+                best = Best(primary, table.values(status)[primary], status.step, status.path)
+            folder = os.path.realpath(run.history.run_dir)
             weights = {step: each.version.sketch for step, each in run.history.steps.items()}
             trainings.append(
                 Training(name, folder, run.arguments, points, best, set(run.superseded), weights)
@@ -94,23 +96,16 @@ def _trainings(config: Config, statuses: list[CheckpointStatus]) -> list[Trainin
     return trainings
 
 
-def _points(status: CheckpointStatus) -> list[Point]:
+def _points(table: MetricTable, status: CheckpointStatus) -> list[Point]:
     return [
         Point(
             step=status.step,
             epoch=status.epoch,
             task=task,
-            values=values_of(replace(status, outcomes={task: status.outcomes[task]})),
+            values={row.name: row.value for row in table.rows(status) if row.stored_as[0] == task},
             version=f"{result.key} {result.provenance.finished}",
             time=round(datetime.fromisoformat(result.provenance.finished).timestamp() * 1000),
         )
         for task, result in status.results().items()
         if result.metrics
     ]
-
-
-def _best(config: Config, statuses: list[CheckpointStatus]) -> Best | None:
-    best = next(iter(best_first(config, statuses)), None)
-    if best is None or config.primary is None:
-        return None
-    return Best(config.primary, values_of(best)[config.primary], best.step, best.path)

@@ -1,0 +1,58 @@
+"""Ranking the runs by their best checkpoints, for best.csv, leaderboard.csv and the report."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ckpteval.core.store import Store
+from ckpteval.results.analysis.seeds import settings_of
+from ckpteval.results.analysis.significance import significance_of
+from ckpteval.results.table import Curve, MetricRow, MetricTable
+
+
+class Spread(NamedTuple):
+    seeds: int
+    mean: float
+    std: float | None
+    """The sample's standard deviation. None for one seed, or with an infinite value."""
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Spread":
+        defined = len(values) > 1 and all(map(math.isfinite, values))
+        std = statistics.stdev(values) if defined else None
+        return cls(len(values), sum(values) / len(values), std)
+
+
+class RankedRun(NamedTuple):
+    rank: int
+    curve: Curve
+    best: MetricRow
+    setting: str
+    spread: Spread
+    """The spread of the best values over the runs that have this setting."""
+
+
+class Ranking:
+    def __init__(self, store: Store, table: MetricTable) -> None:
+        self.table = table
+        self.significance = significance_of(store, table.curves)
+        self.settings = settings_of(table.arguments, table.config.group_by)
+
+    def runs_by(self, name: str | None) -> list[RankedRun]:
+        """The runs by their best value of this task/metric. Equal values share a rank."""
+        scored = [
+            (-curve.direction.sign * curve.best.value, curve, curve.best)
+            for curve in self.table.curves
+            if curve.name == name and curve.direction and curve.best
+        ]
+        values, ranks = defaultdict(list), dict[float, int]()
+        for _, curve, best in scored:
+            values[self.settings[curve.run]].append(best.value)
+        spreads = {setting: Spread.of(each) for setting, each in values.items()}
+        ranked = []
+        for place, (score, curve, best) in enumerate(sorted(scored, key=lambda x: x[0]), 1):
+            rank, setting = ranks.setdefault(score, place), self.settings[curve.run]
+            ranked.append(RankedRun(rank, curve, best, setting, spreads[setting]))
+        return ranked

@@ -1,0 +1,142 @@
+"""MetricTable: the one source of the CSVs, statistics, report, plots, trackers and metrics.json."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from ckpteval.config.directions import Direction
+from ckpteval.config.schema import Config
+from ckpteval.core.records import Metric, Result
+from ckpteval.formats.arguments import flattened
+from ckpteval.planning.status import CheckpointStatus, State
+from ckpteval.tasks import TASK_TYPES
+
+Arguments = Mapping[str, Mapping[str, Any]]
+"""Each run's flattened training arguments, by the run's name."""
+
+
+@dataclass(eq=False, slots=True)
+class MetricRow:
+    """One metric at one checkpoint, as in a row of metrics.csv."""
+
+    step: int
+    epoch: float | None
+    task: str
+    """The task as the tables name it: `h.arc_easy` for a subtask of the config's task `h`."""
+    metric_name: str
+    metric: Metric
+    result: Result
+    stored_as: tuple[str, str]
+    """The task's name in the config and the metric's name in the result: `h`, `arc_easy/acc`."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.task}/{self.metric_name}"
+
+    @property
+    def value(self) -> float:
+        return self.metric.value
+
+
+@dataclass(eq=False)
+class Curve:
+    """One metric of one run. Its points are in the order of their steps."""
+
+    run: str
+    task: str
+    metric: str
+    direction: Direction | None
+    points: list[MetricRow] = field(default_factory=list)
+    chosen_by: "Curve | None" = None
+    """The primary curve, if the task has `select: {best}`: a test set must not choose the best."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.task}/{self.metric}"
+
+    @cached_property
+    def ranked(self) -> list[MetricRow]:
+        """The points from best to worst. The list is empty if the direction is unknown."""
+        if self.chosen_by:
+            own = {point.step: point for point in self.points}
+            return [own[point.step] for point in self.chosen_by.ranked if point.step in own]
+        return self.direction.ranked(self.points, lambda p: p.value) if self.direction else []
+
+    @property
+    def best(self) -> MetricRow | None:
+        return self.ranked[0] if self.ranked else None
+
+
+class MetricTable:
+    """The metrics of these checkpoints. Each part is computed on first use, and only once."""
+
+    def __init__(self, config: Config, statuses: list[CheckpointStatus]) -> None:
+        self.config, self.statuses = config, statuses
+        self.trained = [status for status in statuses if not status.run.is_reference]
+        self.references = [status for status in statuses if status.run.is_reference]
+        self._rows: dict[tuple[str, int], list[MetricRow]] = {}
+
+    def rows(self, status: CheckpointStatus) -> list[MetricRow]:
+        """The checkpoint's current metrics. A row that is added here appears in every output."""
+        if status.key not in self._rows:
+            self._rows[status.key] = list(_stored_rows(status, State.DONE))
+        return self._rows[status.key]
+
+    def stale_rows(self, status: CheckpointStatus) -> Iterator[MetricRow]:
+        return _stored_rows(status, State.STALE)
+
+    def values(self, status: CheckpointStatus) -> dict[str, float]:
+        """The checkpoint's current values, by task/metric."""
+        return {row.name: row.value for row in self.rows(status)}
+
+    @cached_property
+    def arguments(self) -> Arguments:
+        runs = {status.run.name: status.run for status in self.trained}
+        return {name: flattened(run.arguments) for name, run in runs.items()}
+
+    @cached_property
+    def curves(self) -> list[Curve]:
+        return self.curves_of(self.trained)
+
+    @cached_property
+    def reference_curves(self) -> list[Curve]:
+        return self.curves_of(self.references)
+
+    def curves_of(self, statuses: list[CheckpointStatus]) -> list[Curve]:
+        config, curves = self.config, dict[tuple[str, str, str], Curve]()
+        for status in statuses:
+            for row in self.rows(status):
+                key = status.run.name, row.task, row.metric_name
+                if key not in curves:
+                    reported = row.result.higher_is_better.get(row.stored_as[1])
+                    curves[key] = Curve(*key, config.direction(row.task, row.metric_name, reported))
+                curves[key].points.append(row)
+        primary = {curve.run: curve for curve in curves.values() if curve.name == config.primary}
+        for_best = config.tasks_for_best()
+        for curve in curves.values():
+            if curve.points[0].stored_as[0] in for_best:
+                curve.chosen_by = primary.get(curve.run) or Curve(curve.run, "", "", None)
+        return list(curves.values())
+
+
+def _stored_rows(status: CheckpointStatus, state: State) -> Iterator[MetricRow]:
+    for task, result in status.results(state).items():
+        is_split = has_subtasks(result)
+        for stored, metric in result.metrics.items():
+            shown, name = task, stored
+            if is_split and "/" in stored:
+                subtask, _, name = stored.partition("/")
+                shown = f"{task}.{subtask}"
+            yield MetricRow(status.step, status.epoch, shown, name, metric, result, (task, stored))
+
+
+def has_subtasks(result: Result) -> bool:
+    """The result's own task type decides, since a stale result's may differ from the config's."""
+    kind = TASK_TYPES.get(str(result.provenance.definition.get("type")))
+    return kind is not None and kind.HAS_SUBTASKS
+
+
+def identity(result: Result) -> str:
+    """A cache key for one of a run's results. It changes when the result is computed again."""
+    return f"{result.step} {result.task_key[:12]} {result.provenance.finished}"
