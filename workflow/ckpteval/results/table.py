@@ -73,9 +73,15 @@ class MetricTable:
 
     def __init__(self, config: Config, statuses: list[CheckpointStatus]) -> None:
         self.config, self.statuses = config, statuses
-        self.trained = [status for status in statuses if not status.run.is_reference]
-        self.references = [status for status in statuses if status.run.is_reference]
         self._rows: dict[tuple[str, int], list[MetricRow]] = {}
+
+    @cached_property
+    def trained(self) -> list[CheckpointStatus]:
+        return [status for status in self.statuses if not status.run.is_reference]
+
+    @cached_property
+    def references(self) -> list[CheckpointStatus]:
+        return [status for status in self.statuses if status.run.is_reference]
 
     def rows(self, status: CheckpointStatus) -> list[MetricRow]:
         """The checkpoint's current metrics. A row that is added here appears in every output."""
