@@ -12,6 +12,7 @@ import pytest
 from ckpteval.config.schema import Config
 from ckpteval.results.publishing.backlog import backlogs
 from ckpteval.results.publishing.publisher import Publisher
+from ckpteval.results.table import MetricTable
 from support.inprocess import evaluate, open_session, run_jobs
 from support.notebook import Notebook
 from support.project import ROOT, probe_task, snapshot, wait_until
@@ -106,7 +107,8 @@ def test_only_current_results_of_training_runs_are_sent(project, shelf, arrive, 
     session = open_session(read_only=True)
     assert backlogs(session.project, session.table)["notebook"].runs
     session.scan.runs["a"].history.is_reference = True
-    assert not backlogs(session.project, session.table)["notebook"].runs
+    table = MetricTable(session.project.config, session.statuses)
+    assert not backlogs(session.project, table)["notebook"].runs
 
 
 def test_a_run_that_starts_over_gets_a_curve_of_its_own(project, shelf, arrive, publish):
