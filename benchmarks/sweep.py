@@ -230,6 +230,7 @@ def weight_flops(checkpoint, workload):
     from ckpteval.tasks.requests import Generated, Likelihood
     from ckpteval.worker.engine.prefix_tree import PrefixTree
     from ckpteval.worker.engine.tokenization import Encoder
+    from ckpteval.worker.evaluation import evaluate
 
     encoder = Encoder(transformers.AutoTokenizer.from_pretrained(checkpoint))
     with torch.device("meta"):
@@ -241,7 +242,7 @@ def weight_flops(checkpoint, workload):
     class Counter:
         flops = 0
 
-        def engine(self, **_):
+        def backend(self, **_):
             return self
 
         def score(self, requests, window):
@@ -260,7 +261,7 @@ def weight_flops(checkpoint, workload):
     counter = Counter()
     for settings in workload.tasks().values():
         task = TASK_TYPES[settings["type"]].model_validate(settings)
-        task.evaluate(task.prepare(), counter)
+        evaluate(task, task.prepare(), counter)
     return counter.flops
 
 

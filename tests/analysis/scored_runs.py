@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import yaml
@@ -10,12 +11,14 @@ from typer.testing import CliRunner
 import ckpteval.cli.analysis  # noqa: F401 (it adds its commands)
 from ckpteval.cli.app import app
 from ckpteval.core.console import console
-from ckpteval.tasks.generation import Generation
+from ckpteval.tasks.requests import Generated
+from ckpteval.worker.loaded_checkpoint import LoadedCheckpoint
 from support.inprocess import open_session
 
 TASK = {"type": "python", "function": "scores.py:evaluate"}
 _CODE = """
 import json
+from types import SimpleNamespace
 
 def evaluate(ctx):
     return json.loads((ctx.checkpoint / "scores.json").read_text())
@@ -44,11 +47,11 @@ def hits(right, n=100):
 def generation_task(project, monkeypatch, rows, write, **settings):
     """A real generation task, but for the model: `write(step, row)` gives each output."""
 
-    def evaluate(self, examples, subject):
-        outputs = (write(subject.member.step, row) for row in rows)
-        return self.rescore(examples, [{"output": text, "truncated": False} for text in outputs])
+    def backend(self, **_):
+        answers = [Generated(write(self.planned.step, row), False) for row in rows]
+        return SimpleNamespace(generate=lambda *_: answers)
 
-    monkeypatch.setattr(Generation, "evaluate", evaluate)
+    monkeypatch.setattr(LoadedCheckpoint, "backend", backend)
     project.write_rows("qa.jsonl", rows)
     templates = {"prompt": "{{ q }}", "target": "{{ a }}"}
     return {"type": "generation", "data": "qa.jsonl", **templates, **settings}

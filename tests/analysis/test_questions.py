@@ -22,7 +22,7 @@ from ckpteval.tasks import estimates
 from ckpteval.tasks.base import Scores
 from ckpteval.tasks.python import PythonTask
 from ckpteval.tasks.requests import Likelihood
-from ckpteval.worker.subject import Checkpoint
+from ckpteval.worker.loaded_checkpoint import LoadedCheckpoint
 from support.inprocess import evaluate
 from support.project import snapshot
 
@@ -114,8 +114,8 @@ def test_results_of_other_examples_are_never_paired(evaluated, monkeypatch):
 
 
 def test_infinite_values(project, monkeypatch):
-    def overflow(self, examples, subject):
-        nats = LOSS[0] * 0.1 + LOSS[subject.member.step] + 1000 * (subject.member.step > 1)
+    def overflow(self, examples, checkpoint):
+        nats = LOSS[0] * 0.1 + LOSS[checkpoint.planned.step] + 1000 * (checkpoint.planned.step > 1)
         return Scores({"perplexity": estimates.exponential(estimates.mean(nats.tolist()))})
 
     monkeypatch.setattr(PythonTask, "evaluate", overflow)
@@ -163,11 +163,11 @@ def test_flipped_examples_come_with_their_text(project, monkeypatch):
 
 
 def test_a_flip_in_acc_norm_shows_the_choice_that_it_made(project, monkeypatch):
-    def engine(self, chat):
-        pair = [Likelihood(p, 1, 0, False) for p in (-1, -30 if self.member.step == 1 else -3)]
+    def backend(self, chat):
+        pair = [Likelihood(p, 1, 0, False) for p in (-1, -30 if self.planned.step == 1 else -3)]
         return SimpleNamespace(score=lambda requests, _: pair * 2)
 
-    monkeypatch.setattr(Checkpoint, "engine", engine)
+    monkeypatch.setattr(LoadedCheckpoint, "backend", backend)
     project.write_rows("d.jsonl", [{"q": "?", "c": ["no", "a long right answer"], "a": 1}] * 2)
     task = {"data": "d.jsonl", "prompt": "{{ q }}", "choices": "c", "answer": "a"}
     project.configure(tasks={"m": {"type": "multiple_choice"} | task})

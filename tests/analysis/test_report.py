@@ -147,8 +147,8 @@ def test_many_runs_and_metrics(project, show):
 
 
 def test_no_results_and_awkward_values(project, show, monkeypatch):
-    def awkward(self, examples, subject):
-        nats = {1: 1000, 2: 709, 3: 1}[subject.member.step]
+    def awkward(self, examples, checkpoint):
+        nats = {1: 1000, 2: 709, 3: 1}[checkpoint.planned.step]
         metrics = {
             "perplexity": estimates.exponential(estimates.mean([nats - 1, nats + 1])),
             "always_inf_loss": estimates.exponential(estimates.mean([1000, 1001])),

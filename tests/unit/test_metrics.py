@@ -8,6 +8,7 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from ckpteval.tasks import estimates
 from ckpteval.tasks.generation import Generation
+from ckpteval.worker.evaluation import rescore
 
 OUTPUTS = ["The cat sat on a mat.", " Paris ", "it is four, I think", ""]
 TARGETS = [
@@ -21,7 +22,7 @@ TARGETS = [
 def scores(outputs=OUTPUTS, targets=TARGETS, **settings):
     task = Generation(type="generation", data="", prompt="", targets="t", **settings)
     examples = [{"prompt": "", "targets": each} for each in targets]
-    result = task.rescore(examples, [{"output": text, "truncated": False} for text in outputs])
+    result = rescore(task, examples, [{"output": text, "truncated": False} for text in outputs])
     return {name: metric.value for name, metric in result.metrics.items()}
 
 

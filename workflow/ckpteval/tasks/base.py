@@ -1,7 +1,7 @@
-"""The contract of a task type."""
+"""The base classes of task types, and what a task can ask of a checkpoint."""
 
 from abc import abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
@@ -9,67 +9,56 @@ from typing import Any, ClassVar, Protocol
 from ckpteval.core.digest import digest
 from ckpteval.core.records import Metric, PlannedCheckpoint
 from ckpteval.core.settings import Select, Settings
-from ckpteval.tasks.requests import Classifier, Embedder, Engine
+from ckpteval.tasks.requests import AnyRequest, Classifier, Embedder
 
 Example = dict[str, Any]
-"""Keys that start with "_" say where something is, and are no part of the task's key."""
+"""The input for one row. Fields that start with "_", such as paths, are left out of the key."""
+
+Sample = dict[str, Any]
+"""One example's scores, as plain JSON data."""
 
 
 @dataclass(frozen=True)
 class Scores:
+    """A task's outcome on one checkpoint. `Result` describes the fields."""
+
     metrics: dict[str, Metric]
-    samples: list[dict[str, Any]] = field(default_factory=list)
-    """One per example, with all that it takes to compute the metrics again."""
+    samples: list[Sample] = field(default_factory=list)
+    """The lines of samples.jsonl."""
     truncated: int = 0
     higher_is_better: dict[str, bool] = field(default_factory=dict)
     examples_key: str | None = None
 
 
-class Subject(Protocol):
-    """The checkpoint under evaluation. It loads on demand, and notes what each task reads."""
+class CheckpointReader(Protocol):
+    """A task's access to the checkpoint. `LoadedCheckpoint` implements and describes it."""
 
-    member: PlannedCheckpoint
+    planned: PlannedCheckpoint
     output_dir: Path
 
-    def engine(self, *, chat: bool, generates: bool = False) -> Engine: ...
-
     def classifier(self) -> Classifier: ...
-
     def embedder(self) -> Embedder: ...
-
     def logged(self) -> dict[str, float]: ...
-
-    def unload(self) -> None:
-        """Leave the device's memory to another process."""
-
-    def model(self) -> Any:
-        """The model, for code that may change it: later tasks get a fresh one."""
-
+    def unload(self) -> None: ...
+    def model(self) -> Any: ...
     def tokenizer(self) -> Any: ...
-
     def state_dict(self) -> dict[str, Any]: ...
-
     def device(self) -> str: ...
-
     def run_args(self) -> dict[str, Any]: ...
-
     def run_dir(self) -> Path: ...
-
-    def path(self) -> Path:
-        """The checkpoint itself. The files directly in it then count as read."""
-
-    def seed(self, *, with_torch: bool) -> None:
-        """Reset the global random generators."""
+    def path(self) -> Path: ...
+    def seed(self, *, with_torch: bool) -> None: ...
 
 
 class Task(Settings):
-    """A task's settings, and how to run it.
+    """A task's settings, and the three steps that evaluate it: `requests`, `score`, `summarize`.
 
-    A task is known by its examples and its other settings, never by its name or its files' paths.
+    Results are stored under a key of the examples and settings, so renaming a task or moving its
+    files computes nothing again.
     """
 
     VERSION: ClassVar[int] = 1
-    """Raise it to outdate every stored result. corrections/faults.py outdates only some."""
+    """Raising this outdates all the type's results. corrections/faults.py outdates only some."""
     NOT_IN_KEY: ClassVar[frozenset[str]] = frozenset({"type", "select", "higher_is_better"})
     """Settings that cannot change a score, or whose whole effect is in the examples."""
     RUNS_USER_CODE: ClassVar[bool] = False
@@ -82,27 +71,43 @@ class Task(Settings):
     higher_is_better: bool | dict[str, bool] | None = None
     """The direction of all this task's metrics, or of each by name, where names do not tell."""
 
-    @abstractmethod
     def files(self) -> list[Path]:
-        """The local files that `prepare` reads. A watcher prepares again when one changes."""
+        """List the local files that `prepare` reads. A watcher prepares again when one changes."""
+        return []
 
-    @abstractmethod
     def prepare(self) -> list[Example]:
-        """Read and check all input, as plain JSON data. Runs on the controller, without torch."""
+        """Read and check all input, as plain JSON data. The controller runs this, without torch."""
+        return []
 
-    @abstractmethod
-    def evaluate(self, examples: list[Example], subject: Subject) -> Scores: ...
-
-    @abstractmethod
     def preview(self, examples: list[Example]) -> dict[str, str]:
-        """What `ckpteval check` shows of the task."""
+        """Return the labelled texts that `ckpteval check` shows for the task."""
+        return {}
+
+    def examples_for(self, prepared: list[Example], checkpoint: CheckpointReader) -> list[Example]:
+        """Return the examples to evaluate. A type overrides this if only a job can list them."""
+        return prepared
+
+    @abstractmethod
+    def requests(self, example: Example) -> Sequence[AnyRequest]:
+        """Step 1: say what the model has to compute for one example."""
+
+    @abstractmethod
+    def score(self, example: Example, answers: Sequence[Any]) -> Sample:
+        """Step 2: score one example from the answers, which are in the order of its requests."""
+
+    @abstractmethod
+    def summarize(self, prepared: list[Example], samples: list[Sample]) -> Scores:
+        """Step 3: compute the metrics from the examples' scores. This needs no model or torch."""
+
+    def uses_chat(self) -> bool:
+        return False
 
     def files_named_in(self, examples: list[Example]) -> list[str]:
-        """Further files that `prepare` has read, such as images."""
+        """List the further files that `prepare` has read, such as images."""
         return []
 
     def metric_names(self) -> Collection[str] | None:
-        """None where only running the task tells."""
+        """Name the task's metrics, or return None if they are known only once it has run."""
         return None
 
     def key(self, examples: list[Example]) -> str:
@@ -110,18 +115,38 @@ class Task(Settings):
         return self._key(content, leave_out=self.NOT_IN_KEY)
 
     def earlier_key(self, examples: list[Example]) -> str | None:
-        """The key that these rows had before revision 1, if that left out a part of them."""
+        """Return the key that these rows had before revision 1, if it was a different one."""
         return None
 
     def outputs_key(self, examples: list[Example]) -> str | None:
-        """The key of what the model produces, for tasks that can score it again later."""
+        """Return a key for the model's outputs alone, if the type can score stored ones again."""
         return None
 
-    def rescore(self, examples: list[Example], samples: list[dict[str, Any]]) -> Scores:
-        """Score the samples of a result that has the same `outputs_key`."""
+    def answers_in(self, sample: Sample) -> Sequence[Any]:
+        """Recover the answers from a stored sample. Types with an `outputs_key` implement this."""
         raise NotImplementedError
 
     def _key(self, content: object, leave_out: frozenset[str]) -> str:
         # Leaving defaults out lets a later release add settings without outdating any result.
         settings = self.model_dump(mode="json", exclude=set(leave_out), exclude_defaults=True)
         return digest([self.type, self.VERSION, settings, content])
+
+
+class WholeTask(Task):
+    """A task that cannot be divided into examples. It has `evaluate` in place of the steps."""
+
+    @abstractmethod
+    def evaluate(self, examples: list[Example], checkpoint: CheckpointReader) -> Scores: ...
+
+    def requests(self, example: Example) -> Sequence[AnyRequest]:
+        return ()
+
+    def score(self, example: Example, answers: Sequence[Any]) -> Sample:
+        raise NotImplementedError
+
+    def summarize(self, prepared: list[Example], samples: list[Sample]) -> Scores:
+        raise NotImplementedError
+
+
+def column(samples: list[Sample], name: str) -> list[Any]:
+    return [sample[name] for sample in samples]

@@ -1,6 +1,6 @@
 """Whether a classifier picks the right class for a text or an image."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -8,9 +8,10 @@ from pydantic import model_validator
 
 from ckpteval.core.errors import UserError
 from ckpteval.tasks import estimates
-from ckpteval.tasks.base import Example, Scores, Subject
+from ckpteval.tasks.base import CheckpointReader, Example, Sample, Scores, column
 from ckpteval.tasks.fields import AnswerFormat, answer_indices
 from ckpteval.tasks.images import ImageTask, picture_of
+from ckpteval.tasks.requests import Classify
 from ckpteval.tasks.rows import Row
 from ckpteval.tasks.templates import render_varying
 
@@ -67,38 +68,43 @@ class Classification(ImageTask):
     def metric_names(self) -> Collection[str]:
         return ("acc", "macro_f1", "loss")
 
-    def evaluate(self, examples: list[Example], subject: Subject) -> Scores:
-        classifier = subject.classifier()
-        classes = self.classes or classifier.classes()
-        if len(classes) != (known := len(classifier.classes())):
-            raise UserError(f"`classes` names {len(classes)} classes, and the model has {known}")
-        labels = self._labels(examples, classes)
-        if self.image is not None:
-            logits, truncated = classifier.of_images(list(map(picture_of, examples)))
-        else:
-            texts = [[each[k] for k in ("text", "text_pair") if k in each] for each in examples]
-            logits, truncated = classifier.of_texts(texts, self.max_length)
-        losses = np.logaddexp.reduce(logits.astype(float), 1) - logits[range(len(labels)), labels]
-        pairs = list(zip(labels, logits.argmax(1).tolist(), strict=True))
-        samples: list[dict[str, Any]] = [
-            {
-                "label": label,
-                "predicted": predicted,
-                "acc": int(label == predicted),
-                "loss": loss,
-                "truncated": cut,
-            }
-            for (label, predicted), loss, cut in zip(pairs, losses.tolist(), truncated, strict=True)
-        ]
-        metrics = {
-            "acc": estimates.proportion([sample["acc"] for sample in samples]),
-            "macro_f1": estimates.corpus("macro_f1", pairs),
-            "loss": estimates.mean(losses.tolist()),
+    def examples_for(self, prepared: list[Example], checkpoint: CheckpointReader) -> list[Example]:
+        """Turn each label into the index of its class, which may take the model's config."""
+        known = checkpoint.classifier().classes()
+        classes = self.classes or known
+        if len(classes) != len(known):
+            raise UserError(
+                f"`classes` names {len(classes)} classes, and the model has {len(known)}"
+            )
+        labels = self._labels(prepared, classes)
+        return [example | {"label": label} for example, label in zip(prepared, labels, strict=True)]
+
+    def requests(self, example: Example) -> Sequence[Classify]:
+        texts = tuple(example[name] for name in ("text", "text_pair") if name in example)
+        return [Classify(texts or picture_of(example))]
+
+    def score(self, example: Example, answers: Sequence[Any]) -> Sample:
+        logits, truncated = answers[0]
+        label, predicted = example["label"], int(logits.argmax())
+        return {
+            "label": label,
+            "predicted": predicted,
+            "acc": int(label == predicted),
+            "loss": float(np.logaddexp.reduce(logits.astype(float)) - logits[label]),
+            "truncated": truncated,
         }
-        return Scores(metrics, samples, sum(truncated))
+
+    def summarize(self, prepared: list[Example], samples: list[Sample]) -> Scores:
+        pairs = [(sample["label"], sample["predicted"]) for sample in samples]
+        metrics = {
+            "acc": estimates.proportion(column(samples, "acc")),
+            "macro_f1": estimates.corpus("macro_f1", pairs),
+            "loss": estimates.mean(column(samples, "loss")),
+        }
+        return Scores(metrics, samples, sum(column(samples, "truncated")))
 
     def _labels(self, examples: list[Example], classes: list[str]) -> list[int]:
-        """Configs often have their classes in capitals."""
+        """Match the labels to the classes, ignoring case: configs often write in capitals."""
         names = [name.casefold() for name in classes]
         fold = str.casefold if len(set(names)) == len(names) else str
         values = (fold(v) if isinstance(v := each["label"], str) else v for each in examples)

@@ -19,7 +19,7 @@ from pydantic import Field
 from ckpteval.core.errors import UserError
 from ckpteval.core.files import read_if_present
 from ckpteval.core.text import what_is_near
-from ckpteval.tasks.base import Example, Scores, Subject
+from ckpteval.tasks.base import CheckpointReader, Example, Scores
 from ckpteval.tasks.own_code import CodeTask, scores_from
 from ckpteval.tasks.rows import Row
 from ckpteval.tasks.templates import render_template
@@ -72,16 +72,16 @@ class CommandTask(CodeTask):
     def preview(self, examples: list[Example]) -> dict[str, str]:
         return {"runs": " ".join(self.command)} | super().preview(examples)
 
-    def call(self, example: Example, subject: Subject) -> Scores:
-        subject.unload()
+    def call(self, example: Example, checkpoint: CheckpointReader) -> Scores:
+        checkpoint.unload()
         if any("run_dir" in word for word in self.command):
             with contextlib.suppress(UserError):
-                subject.run_args()  # which the script may read there
-        subject.output_dir.mkdir(exist_ok=True)
-        metrics_file, member = subject.output_dir / "metrics.json", subject.member
-        values = (subject.path(), member.run, subject.run_dir(), member.step, member.epoch)
-        fields = dict(zip(_FIELDS, (*values, metrics_file, subject.output_dir), strict=True))
-        words = self._words(fields | ({"epoch": ""} if member.epoch is None else {}))
+                checkpoint.run_args()  # which the script may read there
+        checkpoint.output_dir.mkdir(exist_ok=True)
+        metrics_file, planned = checkpoint.output_dir / "metrics.json", checkpoint.planned
+        values = (checkpoint.path(), planned.run, checkpoint.run_dir(), planned.step, planned.epoch)
+        fields = dict(zip(_FIELDS, (*values, metrics_file, checkpoint.output_dir), strict=True))
+        words = self._words(fields | ({"epoch": ""} if planned.epoch is None else {}))
         output = self._run(words, metrics_file)
         if (content := read_if_present(metrics_file)) is None:
             raise CommandFailed(f"{words[0]} wrote nothing to {{{{ metrics_file }}}}", output)

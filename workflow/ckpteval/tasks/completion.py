@@ -1,12 +1,12 @@
 """How likely the model finds a given answer, teacher-forced."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import model_validator
 
 from ckpteval.tasks import estimates
-from ckpteval.tasks.base import Example, Scores, Subject
+from ckpteval.tasks.base import Example, Sample, Scores, column
 from ckpteval.tasks.conversations import conversation_in, texts_only
 from ckpteval.tasks.prompted import PromptedTask, as_text, require_text
 from ckpteval.tasks.requests import Likelihood, Message, Reply, Request
@@ -64,20 +64,6 @@ class Completion(PromptedTask):
     def metric_names(self) -> Collection[str]:
         return ("loss", "perplexity", "token_acc", "acc", "target_perplexity")
 
-    def evaluate(self, examples: list[Example], subject: Subject) -> Scores:
-        samples = list(map(_sample, self.likelihoods(examples, subject)))
-        nats = [-sample["logprob"] for sample in samples]
-        tokens = [sample["tokens"] for sample in samples]
-        loss = estimates.ratio(nats, tokens)
-        metrics = {
-            "loss": loss,
-            "perplexity": estimates.exponential(loss),
-            "token_acc": estimates.ratio([sample["greedy_tokens"] for sample in samples], tokens),
-            "acc": estimates.proportion([sample["acc"] for sample in samples]),
-            "target_perplexity": estimates.exponential(estimates.mean(nats)),
-        }
-        return Scores(metrics, samples, sum(sample["truncated"] for sample in samples))
-
     def _turns(self, example: Example) -> tuple[Message, ...]:
         turns = [Message(*turn) for turn in example["messages"]]
         return (*([] if turns[0].role == "system" else self.opening()), *turns)
@@ -90,13 +76,25 @@ class Completion(PromptedTask):
         added = len(turns) - len(example["messages"])
         return [Reply(turns, added + index, options) for index in example["scored"]]
 
+    def score(self, example: Example, answers: Sequence[Likelihood]) -> Sample:
+        tokens = sum(answer.tokens for answer in answers)
+        greedy = sum(answer.greedy_tokens for answer in answers)
+        return {
+            "logprob": sum(answer.logprob for answer in answers),
+            "tokens": tokens,
+            "greedy_tokens": greedy,
+            "acc": int(greedy == tokens),
+            "truncated": any(answer.truncated for answer in answers),
+        }
 
-def _sample(parts: list[Likelihood]) -> dict[str, Any]:
-    tokens, greedy = sum(p.tokens for p in parts), sum(p.greedy_tokens for p in parts)
-    return {
-        "logprob": sum(part.logprob for part in parts),
-        "tokens": tokens,
-        "greedy_tokens": greedy,
-        "acc": int(greedy == tokens),
-        "truncated": any(part.truncated for part in parts),
-    }
+    def summarize(self, prepared: list[Example], samples: list[Sample]) -> Scores:
+        nats, tokens = [-sample["logprob"] for sample in samples], column(samples, "tokens")
+        loss = estimates.ratio(nats, tokens)
+        metrics = {
+            "loss": loss,
+            "perplexity": estimates.exponential(loss),
+            "token_acc": estimates.ratio(column(samples, "greedy_tokens"), tokens),
+            "acc": estimates.proportion(column(samples, "acc")),
+            "target_perplexity": estimates.exponential(estimates.mean(nats)),
+        }
+        return Scores(metrics, samples, sum(column(samples, "truncated")))

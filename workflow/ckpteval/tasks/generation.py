@@ -1,17 +1,17 @@
 """Whether the model writes the right answer."""
 
-from collections.abc import Collection
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Collection, Sequence
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from ckpteval.core.bounded import first_match
 from ckpteval.core.errors import UserError
 from ckpteval.core.settings import Regex, Strings
-from ckpteval.tasks.base import Example, Scores, Subject
+from ckpteval.tasks.base import Example, Sample, Scores, column
 from ckpteval.tasks.fields import list_field, texts_of
 from ckpteval.tasks.prompted import PromptedTask, require_text
-from ckpteval.tasks.requests import Decoding
+from ckpteval.tasks.requests import Decoding, Generate, Generated
 from ckpteval.tasks.rows import Row
 from ckpteval.tasks.templates import render, render_varying
 from ckpteval.tasks.text_metrics import SCORERS, SQUAD, MetricName, Normalization, normalize
@@ -93,7 +93,7 @@ class Generation(PromptedTask):
         texts = [p if isinstance(p, str) else [(m.role, m.content) for m in p] for p in prompts]
         return self._key(texts, leave_out=self.NOT_IN_KEY | self.SCORING_ONLY)
 
-    def evaluate(self, examples: list[Example], subject: Subject) -> Scores:
+    def requests(self, example: Example) -> Sequence[Generate]:
         decoding = Decoding(
             max_new_tokens=self.max_new_tokens,
             stop=tuple(filter(None, self.stop)),
@@ -102,35 +102,28 @@ class Generation(PromptedTask):
             top_k=self.top_k,
             seed=self.seed,
         )
-        prompts = [self.full_prompt(example) for example in examples]
-        engine = subject.engine(chat=self.chat, generates=True)
-        generated = engine.generate(prompts, decoding, self.max_length)
-        samples = [
-            {"output": each.text, "truncated": each.truncated, "ended_by": each.ended_by}
-            for each in generated
-        ]
-        return self.rescore(examples, samples)
+        return [Generate(self.full_prompt(example), decoding)]
 
-    def rescore(self, examples: list[Example], samples: list[dict[str, Any]]) -> Scores:
-        outputs = [self._comparable(sample["output"], unmatched="") for sample in samples]
-        targets = [list(map(self._comparable_target, each["targets"])) for each in examples]
-        rows = [
-            {
-                "prompt": example["prompt"],
-                "output": sample["output"],
-                "prediction": outputs[i],
-                "targets": targets[i],
-                "truncated": sample["truncated"],
-                **({"ended_by": sample["ended_by"]} if sample.get("ended_by") else {}),
-            }
-            for i, (example, sample) in enumerate(zip(examples, samples, strict=True))
-        ]
-        metrics = {}
-        for name in self.metric_names():
-            metrics[str(name)], parts = SCORERS[name](outputs, targets)
-            for row, part in zip(rows, parts, strict=True):
-                row[name] = part
-        return Scores(metrics, rows, sum(sample["truncated"] for sample in samples))
+    def answers_in(self, sample: Sample) -> Sequence[Generated]:
+        return [Generated(sample["output"], sample["truncated"], sample.get("ended_by", ""))]
+
+    def score(self, example: Example, answers: Sequence[Generated]) -> Sample:
+        (answer,) = answers
+        prediction = self._comparable(answer.text, unmatched="")
+        targets = list(map(self._comparable_target, example["targets"]))
+        return {
+            "prompt": example["prompt"],
+            "output": answer.text,
+            "prediction": prediction,
+            "targets": targets,
+            "truncated": answer.truncated,
+            **({"ended_by": answer.ended_by} if answer.ended_by else {}),
+            **{name: SCORERS[name].score(prediction, targets) for name in self.metric_names()},
+        }
+
+    def summarize(self, prepared: list[Example], samples: list[Sample]) -> Scores:
+        metrics = {str(n): SCORERS[n].summarize(column(samples, n)) for n in self.metric_names()}
+        return Scores(metrics, samples, sum(column(samples, "truncated")))
 
     def _comparable_target(self, target: str) -> str:
         return self._comparable(target, unmatched=target)  # it may be the bare answer already

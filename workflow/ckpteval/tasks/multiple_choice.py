@@ -1,10 +1,10 @@
 """Whether the model finds the right choice the likeliest."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from ckpteval.tasks import estimates
-from ckpteval.tasks.base import Example, Scores, Subject
+from ckpteval.tasks.base import Example, Sample, Scores, column
 from ckpteval.tasks.choices import choices_in
 from ckpteval.tasks.fields import AnswerFormat, answer_indices, labelled_indices
 from ckpteval.tasks.prompted import PromptedTask
@@ -58,27 +58,22 @@ class MultipleChoice(PromptedTask):
     def requests(self, example: Example) -> Sequence[Request]:
         return self.continuations(example, example["choices"])
 
-    def evaluate(self, examples: list[Example], subject: Subject) -> Scores:
-        samples = list(map(_sample, examples, self.likelihoods(examples, subject)))
-        metrics = {
-            name: estimates.proportion([sample[name] for sample in samples])
-            for name in self.metric_names()
+    def score(self, example: Example, answers: Sequence[Likelihood]) -> Sample:
+        logprobs, right = [answer.logprob for answer in answers], example["answer"]
+        predicted = logprobs.index(max(logprobs))
+        return {
+            "logprobs": logprobs,
+            "answer": right,
+            "predicted": predicted,
+            "acc": int(predicted == right),
+            "acc_norm": int(likeliest_per_character(logprobs, example["choices"]) == right),
+            "truncated": any(answer.truncated for answer in answers),
         }
-        return Scores(metrics, samples, sum(sample["truncated"] for sample in samples))
+
+    def summarize(self, prepared: list[Example], samples: list[Sample]) -> Scores:
+        metrics = {n: estimates.proportion(column(samples, n)) for n in self.metric_names()}
+        return Scores(metrics, samples, sum(column(samples, "truncated")))
 
 
 def likeliest_per_character(logprobs: list[float], choices: list[str]) -> int:
     return max(range(len(choices)), key=lambda i: logprobs[i] / len(choices[i]))
-
-
-def _sample(example: Example, scored: list[Likelihood]) -> dict[str, Any]:
-    logprobs = [likelihood.logprob for likelihood in scored]
-    predicted = logprobs.index(max(logprobs))
-    return {
-        "logprobs": logprobs,
-        "answer": example["answer"],
-        "predicted": predicted,
-        "acc": int(predicted == example["answer"]),
-        "acc_norm": int(likeliest_per_character(logprobs, example["choices"]) == example["answer"]),
-        "truncated": any(likelihood.truncated for likelihood in scored),
-    }

@@ -16,11 +16,11 @@ from ckpteval.core.records import Metric
 from ckpteval.core.settings import Seconds, Strings
 from ckpteval.core.text import what_is_near
 from ckpteval.tasks import estimates
-from ckpteval.tasks.base import Example, Scores, Subject, Task
+from ckpteval.tasks.base import CheckpointReader, Example, Scores, WholeTask
 
 
-class CodeTask(Task):
-    NOT_IN_KEY: ClassVar = Task.NOT_IN_KEY | {"depends_on", "timeout"}
+class CodeTask(WholeTask):
+    NOT_IN_KEY: ClassVar = WholeTask.NOT_IN_KEY | {"depends_on", "timeout"}
     RUNS_USER_CODE: ClassVar = True
 
     depends_on: Strings = Field(default=[])
@@ -38,7 +38,7 @@ class CodeTask(Task):
         """Check the code without running it, and say what is run, without paths in the key."""
 
     @abstractmethod
-    def call(self, example: Example, subject: Subject) -> Scores: ...
+    def call(self, example: Example, checkpoint: CheckpointReader) -> Scores: ...
 
     def files(self) -> list[Path]:
         return [*([] if self.version is not None else self.sources()), *self._data_files()]
@@ -54,9 +54,9 @@ class CodeTask(Task):
     def preview(self, examples: list[Example]) -> dict[str, str]:
         return {"reruns on a change to": ", ".join(examples[0]["_stamps"]) or "its settings"}
 
-    def evaluate(self, examples: list[Example], subject: Subject) -> Scores:
+    def evaluate(self, examples: list[Example], checkpoint: CheckpointReader) -> Scores:
         self._require_unchanged(examples)
-        scores = self.call(examples[0], subject)
+        scores = self.call(examples[0], checkpoint)
         self._require_unchanged(examples)
         return scores
 

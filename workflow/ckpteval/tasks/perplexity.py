@@ -7,9 +7,9 @@ from typing import ClassVar, Literal
 
 from ckpteval.core.errors import UserError
 from ckpteval.tasks import estimates
-from ckpteval.tasks.base import Example, Scores, Subject
+from ckpteval.tasks.base import Example, Sample, Scores, column
 from ckpteval.tasks.prompted import DataTask
-from ckpteval.tasks.requests import Document, Request
+from ckpteval.tasks.requests import Document, Likelihood, Request
 from ckpteval.tasks.templates import render_varying
 
 
@@ -37,25 +37,24 @@ class Perplexity(DataTask):
     def requests(self, example: Example) -> Sequence[Request]:
         return [Document(example["text"])]
 
-    def evaluate(self, examples: list[Example], subject: Subject) -> Scores:
-        texts = [example["text"] for example in examples]
-        scored = [only for (only,) in self.likelihoods(examples, subject)]
-        nats = [-likelihood.logprob for likelihood in scored]
-        tokens = [likelihood.tokens for likelihood in scored]
-        # As in lm-evaluation-harness, white space at either end counts as a word.
-        words = [len(re.split(r"\s+", text)) for text in texts]
-        sizes = [len(text.encode()) for text in texts]
-        loss = estimates.ratio(nats, tokens)
-        return Scores(
-            metrics={
-                "loss": loss,
-                "perplexity": estimates.exponential(loss),
-                "word_perplexity": estimates.exponential(estimates.ratio(nats, words)),
-                "byte_perplexity": estimates.exponential(estimates.ratio(nats, sizes)),
-                "bits_per_byte": estimates.ratio([n / math.log(2) for n in nats], sizes),
-            },
-            samples=[
-                {"logprob": -nats[i], "tokens": tokens[i], "words": words[i], "bytes": sizes[i]}
-                for i in range(len(texts))
-            ],
-        )
+    def score(self, example: Example, answers: Sequence[Likelihood]) -> Sample:
+        return {
+            "logprob": answers[0].logprob,
+            "tokens": answers[0].tokens,
+            # As in lm-evaluation-harness, white space at either end counts as a word.
+            "words": len(re.split(r"\s+", example["text"])),
+            "bytes": len(example["text"].encode()),
+        }
+
+    def summarize(self, prepared: list[Example], samples: list[Sample]) -> Scores:
+        nats = [-sample["logprob"] for sample in samples]
+        words, sizes = column(samples, "words"), column(samples, "bytes")
+        loss = estimates.ratio(nats, column(samples, "tokens"))
+        metrics = {
+            "loss": loss,
+            "perplexity": estimates.exponential(loss),
+            "word_perplexity": estimates.exponential(estimates.ratio(nats, words)),
+            "byte_perplexity": estimates.exponential(estimates.ratio(nats, sizes)),
+            "bits_per_byte": estimates.ratio([n / math.log(2) for n in nats], sizes),
+        }
+        return Scores(metrics, samples)

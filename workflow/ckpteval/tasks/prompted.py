@@ -3,7 +3,7 @@
 import codecs
 import contextlib
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import ClassVar, Self
@@ -13,11 +13,11 @@ from pydantic import PositiveInt, field_validator, model_validator
 from ckpteval.core import notes
 from ckpteval.core.errors import UserError
 from ckpteval.core.limits import count_text
-from ckpteval.tasks.base import Example, Subject, Task
+from ckpteval.tasks.base import Example, Task
 from ckpteval.tasks.data import Data, read_rows, stream_rows
 from ckpteval.tasks.fewshot import FewShot
 from ckpteval.tasks.fields import numbers_in_column
-from ckpteval.tasks.requests import Continuation, Likelihood, Message, Prompt, Request
+from ckpteval.tasks.requests import Continuation, Message, Prompt
 from ckpteval.tasks.rows import Row, names_in_settings
 from ckpteval.tasks.templates import check_bare_name
 
@@ -72,20 +72,6 @@ class DataTask(Task):
             each for value in own for each in (value if isinstance(value, list) else [value])
         )
         return names_in_settings(settings)
-
-    def uses_chat(self) -> bool:
-        return False
-
-    def requests(self, example: Example) -> Sequence[Request]:
-        """What a language model is to score for this example."""
-        return ()
-
-    def likelihoods(self, examples: list[Example], subject: Subject) -> list[list[Likelihood]]:
-        """The answers to each example's requests."""
-        groups = list(map(self.requests, examples))
-        engine = subject.engine(chat=self.uses_chat())
-        answers = iter(engine.score([each for group in groups for each in group], self.max_length))
-        return [list(islice(answers, len(group))) for group in groups]
 
     def highest_label(self, field: str, rows: list[Row]) -> int | None:
         """Of all the data, if no label there is 0: the first rows may not show a count from 1."""

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, JsonValue
 
-from ckpteval.tasks.base import Example, Scores, Subject
+from ckpteval.tasks.base import CheckpointReader, Example, Scores
 from ckpteval.tasks.own_code import CodeTask, scores_from
 from ckpteval.tasks.user_code import UserFunction
 
@@ -16,46 +16,46 @@ from ckpteval.tasks.user_code import UserFunction
 class Context:
     """What `evaluate(ctx)` is given. The costly attributes are loaded on first use."""
 
-    def __init__(self, subject: Subject, options: dict[str, Any]) -> None:
-        self._subject = subject
-        self.run = subject.member.run
-        self.run_dir = subject.run_dir()
-        self.step = subject.member.step
-        self.epoch = subject.member.epoch
+    def __init__(self, checkpoint: CheckpointReader, options: dict[str, Any]) -> None:
+        self._reader = checkpoint
+        self.run = checkpoint.planned.run
+        self.run_dir = checkpoint.run_dir()
+        self.step = checkpoint.planned.step
+        self.epoch = checkpoint.planned.epoch
         self.options = copy.deepcopy(options)
 
     @cached_property
     def checkpoint(self) -> Path:
         """The folder or file to read."""
-        return self._subject.path()
+        return self._reader.path()
 
     @cached_property
     def output_dir(self) -> Path:
         """Files left here are kept with the result."""
-        self._subject.output_dir.mkdir(exist_ok=True)
-        return self._subject.output_dir
+        self._reader.output_dir.mkdir(exist_ok=True)
+        return self._reader.output_dir
 
     @cached_property
     def run_args(self) -> dict[str, Any]:
-        return self._subject.run_args()
+        return self._reader.run_args()
 
     @cached_property
     def device(self) -> str:
-        return self._subject.device()
+        return self._reader.device()
 
     @cached_property
     def state_dict(self) -> dict[str, Any]:
         """The saved tensors, on the CPU, without the prefixes that wrappers add."""
-        return self._subject.state_dict()
+        return self._reader.state_dict()
 
     @cached_property
     def model(self) -> Any:
         """The model, on `device` and in evaluation mode."""
-        return self._subject.model()
+        return self._reader.model()
 
     @cached_property
     def tokenizer(self) -> Any:
-        return self._subject.tokenizer()
+        return self._reader.tokenizer()
 
 
 class PythonTask(CodeTask):
@@ -80,11 +80,11 @@ class PythonTask(CodeTask):
     def preview(self, examples: list[Example]) -> dict[str, str]:
         return {"calls": self.function} | super().preview(examples)
 
-    def call(self, example: Example, subject: Subject) -> Scores:
-        subject.seed(with_torch=example["_uses_torch"])
+    def call(self, example: Example, checkpoint: CheckpointReader) -> Scores:
+        checkpoint.seed(with_torch=example["_uses_torch"])
         # The working directory is put back afterwards, in case the function changes it.
         with contextlib.chdir("."), UserFunction.find(self.function).load() as function:
             # Again, so that the checkpoint whose turn imports the code is treated like the rest.
-            subject.seed(with_torch=False)
-            returned = function(Context(subject, self.options))
+            checkpoint.seed(with_torch=False)
+            returned = function(Context(checkpoint, self.options))
         return scores_from(returned, self.function)

@@ -1,4 +1,4 @@
-"""What a task may ask of an engine. Tasks deal in text; only engines tokenise and batch."""
+"""The requests that tasks make and their answers. Tasks use text; backends tokenise and batch."""
 
 import json
 from collections.abc import Sequence
@@ -65,6 +65,7 @@ class Reply(NamedTuple):
 
 
 Request = Continuation | Document | Reply
+"""A request that is answered with a `Likelihood`."""
 
 
 class Likelihood(NamedTuple):
@@ -93,6 +94,13 @@ class Decoding(NamedTuple):
         return [self.seed, self.indices[row] if self.indices else row]
 
 
+class Generate(NamedTuple):
+    """Continue `prompt`. The answer is a `Generated`."""
+
+    prompt: Prompt
+    decoding: Decoding
+
+
 class Generated(NamedTuple):
     text: str
     truncated: bool
@@ -100,8 +108,8 @@ class Generated(NamedTuple):
     """One of "stop", "end_token" and "length"."""
 
 
-class Engine(Protocol):
-    """`max_length` narrows the model's window. Answers come in the order of the requests."""
+class Backend(Protocol):
+    """Answers a language model's requests, in order. `max_length` narrows the model's window."""
 
     def score(self, requests: Sequence[Request], max_length: int | None) -> list[Likelihood]: ...
 
@@ -113,6 +121,21 @@ class Engine(Protocol):
 class Picture(NamedTuple):
     path: str
     digest: str
+
+
+class Classify(NamedTuple):
+    """Classify an image, a text or a pair of texts. The answer is (logits, truncated)."""
+
+    content: Picture | tuple[str, ...]
+
+
+class Embed(NamedTuple):
+    """Embed an image or a text. The answer is (embedding, truncated)."""
+
+    content: Picture | tuple[str]
+
+
+AnyRequest = Request | Generate | Classify | Embed
 
 
 class Vectors(NamedTuple):

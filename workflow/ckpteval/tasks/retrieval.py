@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckpteval.tasks import estimates
-from ckpteval.tasks.base import Example, Scores, Subject
+from ckpteval.tasks.base import CheckpointReader, Example, Scores, WholeTask
 from ckpteval.tasks.images import ImageTask, picture_of
 from ckpteval.tasks.prompted import require_text
 from ckpteval.tasks.templates import render_varying
@@ -19,7 +19,7 @@ _CUTS = (1, 5, 10)
 _QUERIES_AT_ONCE = 512
 
 
-class Retrieval(ImageTask):
+class Retrieval(ImageTask, WholeTask):
     """Among all the rows. An image may have several captions, and a caption several images."""
 
     NOT_IN_KEY: ClassVar = ImageTask.NOT_IN_KEY | {"caption"}
@@ -43,18 +43,15 @@ class Retrieval(ImageTask):
     def metric_names(self) -> Collection[str]:
         return (*(f"{way}_recall_at_{cut}" for way in _WAYS for cut in _CUTS), "loss")
 
-    def evaluate(self, examples: list[Example], subject: Subject) -> Scores:
-        embedder = subject.embedder()
+    def evaluate(self, examples: list[Example], checkpoint: CheckpointReader) -> Scores:
+        embedder = checkpoint.embedder()
         pictures = {example["image"]: picture_of(example) for example in examples}
-        image_at, text_at = (
-            _places(each[key] for each in examples) for key in ("image", "caption")
-        )
+        image_at = _places(example["image"] for example in examples)
+        text_at = _places(example["caption"] for example in examples)
         pairs = [(image_at[each["image"]], text_at[each["caption"]]) for each in examples]
         embedded, truncated = embedder.of_texts([[text] for text in text_at], self.max_length)
-        texts, images = (
-            normalised(embedded),
-            normalised(embedder.of_images(list(pictures.values())).values),
-        )
+        texts = normalised(embedded)
+        images = normalised(embedder.of_images(list(pictures.values())).values)
         by_image = _search(images, texts, pairs, embedder.scale())
         by_text = _search(texts, images, [(text, image) for image, text in pairs], embedder.scale())
         metrics = {

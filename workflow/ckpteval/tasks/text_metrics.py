@@ -5,7 +5,7 @@ import string
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from rapidfuzz.distance import LCSseq, Levenshtein
 
@@ -14,8 +14,6 @@ from ckpteval.tasks import estimates
 
 MetricName = Literal["exact_match", "f1", "rouge_l", "bleu", "chrf", "wer", "cer"]
 Normalization = Literal["number", "lowercase", "punctuation", "articles", "whitespace"]
-Scorer = Callable[[list[str], list[list[str]]], tuple[Metric, list[Any]]]
-"""From outputs and each one's targets to the metric and each example's part in it."""
 
 SQUAD: tuple[Normalization, ...] = ("lowercase", "punctuation", "articles", "whitespace")
 
@@ -52,46 +50,42 @@ def _rouge_l(output: str, target: str) -> float:
     return _f_measure(LCSseq.similarity(ours, theirs), ours, theirs)
 
 
-def _best(
-    compare: Callable[[str, str], float],
-    summarise: Callable[[Sequence[float]], Metric],
-    outputs: list[str],
-    targets: list[list[str]],
-) -> tuple[Metric, list[Any]]:
-    pairs = zip(outputs, targets, strict=True)
-    scores = [max(compare(output, target) for target in options) for output, options in pairs]
-    return summarise(scores), scores
+def _exact_match(output: str, target: str) -> int:
+    return int(bool(output) and output == target)
 
 
-def _error_rate(
-    units: Callable[[str], Sequence[str]], outputs: list[str], targets: list[list[str]]
-) -> tuple[Metric, list[Any]]:
-    counts = [
-        min([Levenshtein.distance(units(output), units(t)), len(units(t))] for t in options)
-        for output, options in zip(outputs, targets, strict=True)
-    ]
-    edits, lengths = zip(*counts, strict=True)
-    return estimates.ratio(edits, lengths), counts
+def _best(compare: Callable[[str, str], float], output: str, targets: list[str]) -> float:
+    return max(compare(output, target) for target in targets)
 
 
-def _sacrebleu(name: str, outputs: list[str], targets: list[list[str]]) -> tuple[Metric, list[Any]]:
-    most = max(map(len, targets))
-    streams = [
-        [options[i] if i < len(options) else None for options in targets] for i in range(most)
-    ]
-    # This is what sacrebleu's own significance tests resample.
-    counts = estimates.sacrebleu_metric(name)._extract_corpus_statistics(outputs, streams)
-    return estimates.corpus(name, counts), counts
+def _edits(units: Callable[[str], Sequence[str]], output: str, targets: list[str]) -> list[int]:
+    """Return the edit distance to the nearest target, and that target's length."""
+    return min([Levenshtein.distance(units(output), units(t)), len(units(t))] for t in targets)
+
+
+def _error_rate(edits: list[list[int]]) -> Metric:
+    return estimates.ratio(*zip(*edits, strict=True))
+
+
+def _ngram_counts(name: str, output: str, targets: list[str]) -> Any:
+    """Return the counts that sacrebleu sums over a corpus, and that its own tests resample."""
+    references = [[target] for target in targets]
+    return estimates.sacrebleu_metric(name)._extract_corpus_statistics([output], references)[0]
+
+
+class Scorer(NamedTuple):
+    score: Callable[[str, list[str]], Any]
+    """Scores one output against its targets."""
+    summarize: Callable[[list[Any]], Metric]
+    """Computes the metric from all the outputs' scores."""
 
 
 SCORERS: dict[MetricName, Scorer] = {
-    "exact_match": partial(
-        _best, lambda output, target: int(bool(output) and output == target), estimates.proportion
-    ),
-    "f1": partial(_best, _f1, estimates.mean),
-    "rouge_l": partial(_best, _rouge_l, estimates.mean),
-    "bleu": partial(_sacrebleu, "bleu"),
-    "chrf": partial(_sacrebleu, "chrf"),
-    "wer": partial(_error_rate, str.split),
-    "cer": partial(_error_rate, list),
+    "exact_match": Scorer(partial(_best, _exact_match), estimates.proportion),
+    "f1": Scorer(partial(_best, _f1), estimates.mean),
+    "rouge_l": Scorer(partial(_best, _rouge_l), estimates.mean),
+    "bleu": Scorer(partial(_ngram_counts, "bleu"), partial(estimates.corpus, "bleu")),
+    "chrf": Scorer(partial(_ngram_counts, "chrf"), partial(estimates.corpus, "chrf")),
+    "wer": Scorer(partial(_edits, str.split), _error_rate),
+    "cer": Scorer(partial(_edits, list), _error_rate),
 }

@@ -1,6 +1,6 @@
 """Whether an image-text model puts an image nearest to the name of its class."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from ckpteval.core.errors import UserError
 from ckpteval.core.text import read_text
 from ckpteval.tasks import estimates
-from ckpteval.tasks.base import Example, Scores, Subject
+from ckpteval.tasks.base import CheckpointReader, Example, Sample, Scores, column
 from ckpteval.tasks.fields import AnswerFormat, answer_indices
 from ckpteval.tasks.images import ImageTask, picture_of
+from ckpteval.tasks.requests import Embed
 
 
 class ZeroShot(ImageTask):
@@ -36,10 +37,8 @@ class ZeroShot(ImageTask):
         return [*super().files(), *(Path(each).expanduser() for each in named if "{" not in each)]
 
     def prepare(self) -> list[Example]:
-        classes, templates = (
-            _lines(self.classes, self.encoding),
-            _lines(self.templates, self.encoding),
-        )
+        classes = _lines(self.classes, self.encoding)
+        templates = _lines(self.templates, self.encoding)
         if len(classes) < 2 or not templates:
             raise UserError("it takes at least two classes and one template")
         for template in templates:
@@ -47,14 +46,8 @@ class ZeroShot(ImageTask):
                 raise UserError(f'the template "{template}" has no {{c}} for the class\'s name')
         rows = self.rows()
         examples = self.images(self.image, rows)
-        labels = answer_indices(
-            rows,
-            self.label,
-            [classes] * len(rows),
-            self.label_format,
-            "label",
-            self.highest_label(self.label, rows),
-        )
+        choices, highest = [classes] * len(rows), self.highest_label(self.label, rows)
+        labels = answer_indices(rows, self.label, choices, self.label_format, "label", highest)
         for example, label in zip(examples, labels, strict=True):
             example["label"] = label
         examples[0] |= {"classes": classes, "templates": templates}
@@ -62,35 +55,40 @@ class ZeroShot(ImageTask):
 
     def preview(self, examples: list[Example]) -> dict[str, str]:
         first = examples[0]
-        text = _filled(
-            _lines(self.templates, self.encoding)[0],
-            _lines(self.classes, self.encoding)[first["label"]],
-        )
+        text = _filled(first["templates"][0], first["classes"][first["label"]])
         return {"image": first["_path"], "its class": text}
 
     def metric_names(self) -> Collection[str]:
         return ("acc", "top5_acc")
 
-    def evaluate(self, examples: list[Example], subject: Subject) -> Scores:
-        embedder, classes, templates = (
-            subject.embedder(),
-            examples[0]["classes"],
-            examples[0]["templates"],
-        )
+    def examples_for(self, prepared: list[Example], checkpoint: CheckpointReader) -> list[Example]:
+        """Embed the classes once, and give every example their vectors."""
+        classes, templates = prepared[0]["classes"], prepared[0]["templates"]
         texts = [[_filled(template, name)] for name in classes for template in templates]
-        embedded, truncated = embedder.of_texts(texts, self.max_length)
+        embedded, truncated = checkpoint.embedder().of_texts(texts, self.max_length)
         centres = normalised(normalised(embedded).reshape(len(classes), len(templates), -1).mean(1))
-        images = normalised(embedder.of_images(list(map(picture_of, examples))).values)
-        samples = []
-        for example, image in zip(examples, images, strict=True):
-            best = np.argsort(-(centres @ image), kind="stable")[:5].tolist()
-            hits = {
-                "acc": int(best[0] == example["label"]),
-                "top5_acc": int(example["label"] in best),
-            }
-            samples.append({"label": example["label"], "predicted": best[0], **hits})
-        metrics = {n: estimates.proportion([s[n] for s in samples]) for n in self.metric_names()}
-        return Scores(metrics, samples, sum(truncated))
+        shared = {"centres": centres, "truncated_texts": sum(truncated)}
+        return [example | shared for example in prepared]
+
+    def requests(self, example: Example) -> Sequence[Embed]:
+        return [Embed(picture_of(example))]
+
+    def score(self, example: Example, answers: Sequence[Any]) -> Sample:
+        embedding, _ = answers[0]
+        best = np.argsort(-(example["centres"] @ normalised(embedding)), kind="stable")[:5].tolist()
+        return {
+            "label": example["label"],
+            "predicted": best[0],
+            "acc": int(best[0] == example["label"]),
+            "top5_acc": int(example["label"] in best),
+            "truncated_texts": example["truncated_texts"],
+        }
+
+    def summarize(self, prepared: list[Example], samples: list[Sample]) -> Scores:
+        metrics = {n: estimates.proportion(column(samples, n)) for n in self.metric_names()}
+        # Every sample has the same count of truncated class texts, and the result keeps it once.
+        lines = [{k: v for k, v in each.items() if k != "truncated_texts"} for each in samples]
+        return Scores(metrics, lines, samples[0]["truncated_texts"])
 
 
 def normalised(vectors: NDArray[Any]) -> NDArray[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ckpteval.core.errors import Unsuited
-from ckpteval.tasks.requests import Classifier, Embedder, Engine
+from ckpteval.tasks.requests import Backend, Classifier, Embedder
 from ckpteval.worker.engine.budget import Budget
 from ckpteval.worker.engine.encoders import ClassifierEngine, EmbedderEngine
 from ckpteval.worker.engine.images import ImageCache
@@ -21,7 +21,7 @@ from ckpteval.worker.models.base import Loader
 from ckpteval.worker.models.mistral_tokens import MistralEncoder, MistralTokenizer
 
 
-def language(loader: Loader, loaded: Any, progress: Progress) -> Engine:
+def language(loader: Loader, loaded: Any, progress: Progress) -> Backend:
     model = loader.runnable(loaded)
     is_bare = not isinstance(model, loader.runtime.transformers.PreTrainedModel)
     if is_bare:

@@ -32,11 +32,12 @@ from ckpteval.core.store import Store
 from ckpteval.tasks import TASK_TYPES
 from ckpteval.tasks.base import Example, Scores, Task
 from ckpteval.tasks.python import PythonTask
+from ckpteval.worker import evaluation
 from ckpteval.worker.cursor import Cursor, Work
 from ckpteval.worker.devices import JobError, gpu_error, is_gpu_fault
 from ckpteval.worker.hasher import Hasher
+from ckpteval.worker.loaded_checkpoint import LoadedCheckpoint
 from ckpteval.worker.runtime import Runtime, library_versions
-from ckpteval.worker.subject import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ class JobRunner:
             following = [members[upcoming] for upcoming in order[:1]]
             self._runtime.read_ahead = partial(self._hasher.read_ahead, following)
             with self._store.checkpoint_lock(member.run, member.step) as lock:
-                checkpoint = Checkpoint(
+                checkpoint = LoadedCheckpoint(
                     member, self._pack, self._runtime, self._hasher, self._store
                 )
                 for name in sorted([*member.tasks, *member.hash_for], key=self._turn):
@@ -106,8 +107,8 @@ class JobRunner:
     def _deaths(self, member: PlannedCheckpoint) -> int:
         return max((failure.deaths for failure in self._failures(member).values()), default=0)
 
-    def _attempt(self, work: Work, checkpoint: Checkpoint, lock: Lock) -> None:
-        member, planned = checkpoint.member, self._pack.tasks[work.task]
+    def _attempt(self, work: Work, checkpoint: LoadedCheckpoint, lock: Lock) -> None:
+        member, planned = checkpoint.planned, self._pack.tasks[work.task]
         failure = planned.failure_among(self._failures(member), member.state)
         if failure and failure.final:
             return
@@ -171,8 +172,8 @@ class JobRunner:
             if set(threading.enumerate()) - before:
                 self._cursor.has_stray_threads.value = True
 
-    def _compute(self, planned: PlannedTask, checkpoint: Checkpoint) -> None:
-        member, started = checkpoint.member, time.monotonic() - self._runtime.setup_seconds
+    def _compute(self, planned: PlannedTask, checkpoint: LoadedCheckpoint) -> None:
+        member, started = checkpoint.planned, time.monotonic() - self._runtime.setup_seconds
         results = self._store.results(member.run, member.step)
         stored = [result for result in results if result.key not in member.outdated]
         task, examples = self._task(planned.name)
@@ -186,12 +187,12 @@ class JobRunner:
         with self._store.draft(self._pack.id) as draft:
             checkpoint.output_dir = draft / "files"
             if earlier := planned.outputs_among(stored, inputs):
-                scores = task.rescore(examples, self._store.samples(earlier))
+                scores = evaluation.rescore(task, examples, self._store.samples(earlier))
                 read, device = earlier.inputs, earlier.provenance.device
                 vocabulary = earlier.vocabulary
             else:
                 with self._runtime.own_precision(planned.key), self._watching(task):
-                    scores = task.evaluate(examples, checkpoint)
+                    scores = evaluation.evaluate(task, examples, checkpoint)
                 read, device = checkpoint.inputs_read(), checkpoint.device_name()
                 vocabulary = checkpoint.vocabulary()
             seconds = time.monotonic() - self._runtime.setup_seconds - started

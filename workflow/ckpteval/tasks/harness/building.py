@@ -22,7 +22,9 @@ from ckpteval.core.digest import digest
 from ckpteval.core.errors import UserError, count, did_you_mean, some_of
 from ckpteval.core.files import read_if_present, write_atomically
 from ckpteval.tasks.base import Example
-from ckpteval.tasks.harness.task import HarnessTask
+
+HarnessSettings = dict[str, Any]
+"""The fields of a `HarnessTask`."""
 
 _SHIPPED = Path(lm_eval.__file__).parent / "tasks"
 _WHERE_DATA_IS = {"dataset_path", "dataset_kwargs", "metadata", "task_alias", "tag"}
@@ -44,13 +46,13 @@ class Built:
         return tasks | groups
 
 
-def build(settings: HarnessTask, folders: list[str] | None = None) -> Built:
+def build(settings: HarnessSettings, folders: list[str] | None = None) -> Built:
     manager, folders = _manager(settings, folders)
     random.seed(0)
     np.random.seed(1234)
-    loaded = manager.load(list(settings.tasks))
+    loaded = manager.load(list(settings["tasks"]))
     for name, task in loaded["tasks"].items():
-        if getattr(task, "UNSAFE_CODE", False) and not settings.confirm_run_unsafe_code:
+        if getattr(task, "UNSAFE_CODE", False) and not settings["confirm_run_unsafe_code"]:
             raise UserError(
                 f"{name} executes the code that the model writes",
                 "to allow that, set `confirm_run_unsafe_code: true`",
@@ -58,17 +60,17 @@ def build(settings: HarnessTask, folders: list[str] | None = None) -> Built:
         if getattr(task, "MULTIMODAL", False):
             raise UserError(f"{name} needs a multimodal model, which an lm_eval task cannot run")
         if (own := task.get_config("num_fewshot")) != 0:  # a task's own 0 is final
-            shots = own or 0 if settings.num_fewshot is None else settings.num_fewshot
+            shots = own or 0 if settings["num_fewshot"] is None else settings["num_fewshot"]
             task.set_config(key="num_fewshot", value=shots)
         task.set_fewshot_seed(seed=1234)
     for task in loaded["tasks"].values():
-        task.build_all_requests(limit=settings.limit)
+        task.build_all_requests(limit=settings["limit"])
     return Built(loaded, folders)
 
 
-def _manager(settings: HarnessTask, folders: list[str] | None) -> tuple[Any, list[str]]:
+def _manager(settings: HarnessSettings, folders: list[str] | None) -> tuple[Any, list[str]]:
     """Indexing all the shipped tasks takes a quarter of a minute, so only their folders are."""
-    own = [os.path.expanduser(settings.include_path)] if settings.include_path else []
+    own = [os.path.expanduser(settings["include_path"])] if settings["include_path"] else []
 
     def over(shipped: list[str]) -> Any:
         paths = [*(_SHIPPED / folder for folder in shipped), *own]
@@ -79,13 +81,14 @@ def _manager(settings: HarnessTask, folders: list[str] | None) -> tuple[Any, lis
     folders = []
     while True:
         manager = over(folders)
-        unknown = set(_referred_to(manager.task_index, settings.tasks)) - manager.task_index.keys()
+        known = manager.task_index
+        unknown = set(_referred_to(known, settings["tasks"])) - known.keys()
         index = _shipped_index() if unknown else {}
         # A tag may have tasks in several folders.
         if more := {f for name in unknown for f in index.get(name, ())} - set(folders):
             folders = sorted({*folders, *more})
-        elif missing := sorted(unknown.intersection(settings.tasks)):
-            hint = did_you_mean(missing[0], [*index, *manager.task_index])
+        elif missing := sorted(unknown.intersection(settings["tasks"])):
+            hint = did_you_mean(missing[0], [*index, *known])
             raise UserError(f'the harness has no task, group or tag "{missing[0]}"', hint)
         else:
             return manager, folders
@@ -137,7 +140,7 @@ def _plain(value: Any) -> str:
     return re.sub(r" at 0x[0-9a-f]+", "", text)
 
 
-def _describe(settings: HarnessTask) -> Example:
+def _describe(settings: HarnessSettings) -> Example:
     built = build(settings)
     tasks = built.loaded["tasks"]
     sizes = (
@@ -154,17 +157,13 @@ def _describe(settings: HarnessTask) -> Example:
 
 
 def main() -> int:
-    settings = HarnessTask.model_validate_json(sys.stdin.read())
+    settings = json.loads(sys.stdin.read())
     try:
         with contextlib.redirect_stdout(sys.stderr):
             example = _describe(settings)
     except Exception as error:  # task files and data sets can fail in any way
-        known = isinstance(error, UserError)
-        print(
-            error
-            if known
-            else f"the harness cannot build {some_of(settings.tasks)}: {error!r:.600}"
-        )
+        problem = f"the harness cannot build {some_of(settings['tasks'])}: {error!r:.600}"
+        print(error if isinstance(error, UserError) else problem)
         return 1
     print(json.dumps(example))
     return 0

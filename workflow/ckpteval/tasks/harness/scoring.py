@@ -1,4 +1,4 @@
-"""Answering the harness's requests with an engine, and turning its results into metrics."""
+"""Translates the harness's requests into ours, and has the harness score our answers."""
 
 import contextlib
 import json
@@ -17,48 +17,47 @@ from ckpteval.core.digest import digest
 from ckpteval.core.errors import InputsChanged, UserError
 from ckpteval.core.records import Metric
 from ckpteval.tasks import estimates
-from ckpteval.tasks.base import Example, Scores, Subject
-from ckpteval.tasks.harness.building import Built, build
-from ckpteval.tasks.harness.task import HarnessTask
-from ckpteval.tasks.requests import Continuation, Decoding, Document, Engine
+from ckpteval.tasks.base import Example, Sample, Scores, column
+from ckpteval.tasks.harness.building import Built, HarnessSettings, build
+from ckpteval.tasks.requests import AnyRequest, Continuation, Decoding, Document, Generate
 
 _NO_EFFECT = {"num_beams": 1, "repetition_penalty": 1, "num_return_sequences": 1, "min_p": 0}
 _PROMPT_KEPT = 400  # characters at its end: the few-shot examples before them repeat
 _built: dict[str, Built] = {}
 
 
-def evaluate(settings: HarnessTask, planned: Example, subject: Subject) -> Scores:
+def examples_of(settings: HarnessSettings, planned: Example) -> list[Example]:
+    documents = _documents(_built_once(settings, planned).loaded)
+    return [{"requests": list(map(_request, instances))} for instances in documents]
+
+
+def summarize(settings: HarnessSettings, planned: Example, samples: list[Sample]) -> Scores:
     loaded = _built_once(settings, planned).loaded
-    for task in loaded["tasks"].values():
-        for instance in task.instances:
-            instance.resps, instance.filtered_resps = [], {}
-    generates = any(task.OUTPUT_TYPE == "generate_until" for task in loaded["tasks"].values())
-    model = _EngineModel(subject.engine(chat=False, generates=generates), settings.max_length)
     output = evaluator.evaluate(
-        model,
+        _Replay(_documents(loaded), samples),
         loaded,
-        limit=settings.limit,
+        limit=settings["limit"],
         bootstrap_iters=0,
-        confirm_run_unsafe_code=settings.confirm_run_unsafe_code,
+        confirm_run_unsafe_code=settings["confirm_run_unsafe_code"],
     )
     metrics, directions = {}, dict[str, bool]()
     for name, values in output["results"].items():
         group = loaded["groups"].get(name)
-        members = [task.task_name for task in group.get_all_tasks()] if group else [name]
+        subtasks = [task.task_name for task in group.get_all_tasks()] if group else [name]
         for key, value in values.items():
             metric, comma, chosen = key.partition(",")
             if comma and isinstance(value, numbers.Real) and not metric.endswith("_stderr"):
-                rows = (row for member in members for row in output["samples"][member])
+                rows = (row for subtask in subtasks for row in output["samples"][subtask])
                 parts = [row[metric] for row in rows if row["filter"] == chosen and metric in row]
                 full = f"{name}/{metric}" + ("" if chosen == "none" else f".{chosen}")
                 metrics[full] = _estimate(full, float(value), parts)
                 direction = output["higher_is_better"].get(name, {}).get(metric)
                 directions |= {full: direction} if isinstance(direction, bool) else {}
-    return Scores(metrics, list(_samples(output)), len(model.truncated), directions)
+    return Scores(metrics, list(_samples(output)), sum(column(samples, "truncated")), directions)
 
 
-def _built_once(settings: HarnessTask, planned: Example) -> Built:
-    key = digest([settings.model_dump(mode="json"), planned])
+def _built_once(settings: HarnessSettings, planned: Example) -> Built:
+    key = digest([settings, planned])
     if key not in _built:
         # The controller has fetched the data, and this node may have no network.
         before, datasets.config.HF_HUB_OFFLINE = datasets.config.HF_HUB_OFFLINE, True
@@ -78,36 +77,45 @@ def _built_once(settings: HarnessTask, planned: Example) -> Built:
     return _built[key]
 
 
-class _EngineModel(LM):  # type: ignore[misc]
-    def __init__(self, engine: Engine, max_length: int | None) -> None:
+def _documents(loaded: dict[str, Any]) -> list[list[Any]]:
+    """Group the harness's requests ("instances") by document, each as often as it is repeated."""
+    documents = defaultdict(list)
+    for name, task in loaded["tasks"].items():
+        for instance in task.instances:
+            documents[name, instance.doc_id] += [instance] * instance.repeats
+    return list(documents.values())
+
+
+def _request(instance: Any) -> AnyRequest:
+    if instance.request_type == "generate_until":
+        return Generate(instance.args[0], _decoding(instance.args[1]))
+    if instance.request_type == "loglikelihood_rolling":
+        return Document(instance.args[0], as_harness=True)
+    return Continuation(instance.args[0], instance.args[1], as_harness=True)
+
+
+class _Replay(LM):  # type: ignore[misc]
+    """A model for the harness that gives the answers that we have already computed."""
+
+    def __init__(self, documents: list[list[Any]], samples: list[Sample]) -> None:
         super().__init__()
-        self._engine, self._max_length = engine, max_length
-        self.truncated: set[tuple[str, int]] = set()
+        self._answers = defaultdict[int, list[Sample]](list)
+        for instances, sample in zip(documents, samples, strict=True):
+            for instance, answer in zip(instances, sample["answers"], strict=True):
+                instance.resps, instance.filtered_resps = [], {}  # from the previous checkpoint
+                self._answers[id(instance)].append(answer)
+
+    def _take(self, instances: list[Any]) -> list[Sample]:
+        return [self._answers[id(instance)].pop(0) for instance in instances]
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
-        asked = [Continuation(r.args[0], r.args[1], as_harness=True) for r in requests]
-        answers = self._engine.score(asked, self._max_length)
-        self._note_truncated(requests, answers)
-        return [(each.logprob, each.greedy_tokens == each.tokens) for each in answers]
+        return [(a["logprob"], a["greedy_tokens"] == a["tokens"]) for a in self._take(requests)]
 
     def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
-        asked = [Document(r.args[0], as_harness=True) for r in requests]
-        return [each.logprob for each in self._engine.score(asked, self._max_length)]
+        return column(self._take(requests), "logprob")
 
     def generate_until(self, requests: list[Any]) -> list[str]:
-        alike, texts = defaultdict(list), dict[int, str]()
-        for index, request in enumerate(requests):
-            alike[_decoding(request.args[1])].append(index)
-        for decoding, indices in alike.items():
-            prompts = [requests[index].args[0] for index in indices]
-            answers = self._engine.generate(prompts, decoding, self._max_length)
-            self._note_truncated([requests[index] for index in indices], answers)
-            texts |= {index: each.text for index, each in zip(indices, answers, strict=True)}
-        return [texts[index] for index in range(len(requests))]
-
-    def _note_truncated(self, requests: list[Any], answers: list[Any]) -> None:
-        pairs = zip(requests, answers, strict=True)
-        self.truncated |= {(r.task_name, r.doc_id) for r, answer in pairs if answer.truncated}
+        return column(self._take(requests), "text")
 
 
 def _decoding(given: dict[str, Any]) -> Decoding:

@@ -1,11 +1,12 @@
-"""The settings of an `lm_eval` task."""
+"""The `lm_eval` task type. Only jobs import the harness, because it is slow to import."""
 
 import importlib.util
 import json
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -13,7 +14,8 @@ from ckpteval.core.digest import digest_files
 from ckpteval.core.errors import UserError, missing_extra
 from ckpteval.core.settings import Strings
 from ckpteval.core.text import what_is_near
-from ckpteval.tasks.base import Example, Scores, Subject, Task
+from ckpteval.tasks.base import CheckpointReader, Example, Sample, Scores, Task
+from ckpteval.tasks.requests import AnyRequest
 
 
 class HarnessTask(Task):
@@ -44,7 +46,7 @@ class HarnessTask(Task):
         return sorted(file for pattern in ("*.yaml", "*.py") for file in folder.rglob(pattern))
 
     def prepare(self) -> list[Example]:
-        """In another process, since tasks may import torch. This also fetches their data."""
+        """Build the tasks and fetch their data in another process, as they may import torch."""
         if importlib.util.find_spec("lm_eval") is None:
             raise missing_extra("an lm_eval task", "lm-eval")
         code = digest_files(file for file in self.files() if file.suffix == ".py")
@@ -60,7 +62,22 @@ class HarnessTask(Task):
     def preview(self, examples: list[Example]) -> dict[str, str]:
         return dict(examples[0]["_preview"])
 
-    def evaluate(self, examples: list[Example], subject: Subject) -> Scores:
-        from ckpteval.tasks.harness.scoring import evaluate
+    def examples_for(self, prepared: list[Example], checkpoint: CheckpointReader) -> list[Example]:
+        """Make an example of each document of each of the harness's tasks."""
+        from ckpteval.tasks.harness.scoring import examples_of
 
-        return evaluate(self, examples[0], subject)
+        return examples_of(self.model_dump(mode="json"), prepared[0])
+
+    def requests(self, example: Example) -> Sequence[AnyRequest]:
+        return list(example["requests"])
+
+    def score(self, example: Example, answers: Sequence[Any]) -> Sample:
+        """Only keep the answers. The harness filters and scores a task's documents together."""
+        truncated = any(answer.truncated for answer in answers)
+        return {"answers": [answer._asdict() for answer in answers], "truncated": truncated}
+
+    def summarize(self, prepared: list[Example], samples: list[Sample]) -> Scores:
+        """Let the harness score the answers. It needs the samples of all documents, in order."""
+        from ckpteval.tasks.harness.scoring import summarize
+
+        return summarize(self.model_dump(mode="json"), prepared[0], samples)

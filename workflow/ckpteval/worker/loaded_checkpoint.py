@@ -11,7 +11,7 @@ from ckpteval.core.errors import InputsChanged, UserError
 from ckpteval.core.files import changed_files
 from ckpteval.core.records import ABSENT, Job, PlannedCheckpoint
 from ckpteval.core.store import Store
-from ckpteval.tasks.requests import Classifier, Embedder, Engine
+from ckpteval.tasks.requests import Backend, Classifier, Embedder
 from ckpteval.worker.hasher import Hasher
 from ckpteval.worker.runtime import Runtime
 
@@ -21,27 +21,27 @@ if TYPE_CHECKING:
 _OF_A_MODEL = frozenset({"dtype", "weight_names", "adapter", "base_weights", "model_code"})
 
 
-class Checkpoint:
+class LoadedCheckpoint:
     output_dir: Path
     progress: Callable[[float], None]
 
     def __init__(
-        self, member: PlannedCheckpoint, pack: Job, runtime: Runtime, hasher: Hasher, store: Store
+        self, planned: PlannedCheckpoint, job: Job, runtime: Runtime, hasher: Hasher, store: Store
     ) -> None:
-        self.member = member
-        self.location = member.location()
+        self.planned = planned
+        self.location = planned.location()
         self._runtime, self._hasher = runtime, hasher
-        self._run_args = pack.arguments.get(member.inputs.get("run_args", ABSENT), {})
-        self._dtype = member.inputs.get("dtype") or store.fixed_dtype(member.run)
+        self._run_args = job.arguments.get(planned.inputs.get("run_args", ABSENT), {})
+        self._dtype = planned.inputs.get("dtype") or store.fixed_dtype(planned.run)
         self._model: Any = None
-        self._engine: Engine | None = None
+        self._backend: Backend | None = None
         self._model_error: UserError | None = None
         self._reads: set[str] = set()
         self._tokenizer: Any = None
         self._model_exposed = self._files_exposed = False
 
     def inputs(self) -> dict[str, str]:
-        inputs = self.member.inputs | self._hasher.digests(self.member)
+        inputs = self.planned.inputs | self._hasher.digests(self.planned)
         return inputs | ({"dtype": self._dtype} if self._dtype else {})
 
     def inputs_read(self) -> dict[str, str]:
@@ -77,22 +77,22 @@ class Checkpoint:
 
     def close(self) -> None:
         if self._model is not None:
-            self._model = self._engine = None
+            self._model = self._backend = None
             self._runtime.free_memory()
 
     # What tasks call
 
-    def engine(self, *, chat: bool, generates: bool = False) -> Engine:
+    def backend(self, *, chat: bool, generates: bool = False) -> Backend:
         model = self._shared_model()
         self._reads |= {"tokenizer", "chat_template"} if chat else {"tokenizer"}
         if generates:
             self._read_end_tokens()
         from ckpteval.worker import engines
 
-        if self._engine is None:  # kept, with what it has prepared, while `progress` changes
-            self._engine = engines.language(self._loader, model, lambda s: self.progress(s))
+        if self._backend is None:  # kept, with what it has prepared, while `progress` changes
+            self._backend = engines.language(self._loader, model, lambda s: self.progress(s))
             self._tokenizer = self._loader.tokenizer()
-        return self._engine
+        return self._backend
 
     def classifier(self) -> Classifier:
         model = self._shared_model()
@@ -119,7 +119,7 @@ class Checkpoint:
 
     def logged(self) -> dict[str, float]:
         self._reads.add("logged")
-        return self.member.logged
+        return self.planned.logged
 
     def tokenizer(self) -> Any:
         self._reads |= {"tokenizer", "chat_template"}
@@ -142,7 +142,7 @@ class Checkpoint:
         return copy.deepcopy(self._run_args)
 
     def run_dir(self) -> Path:
-        original = Path(self.member.locations[-1].run_dir)
+        original = Path(self.planned.locations[-1].run_dir)
         return original if original.is_dir() else Path(self.location.run_dir)
 
     def path(self) -> Path:
@@ -161,8 +161,8 @@ class Checkpoint:
         assert self._runtime.device  # sets torch up, where a failure is the job's
         from ckpteval.worker.models import MODEL_TYPES
 
-        kind = MODEL_TYPES[self.member.model_type]
-        return kind(self.member, self.location, self._runtime, self.run_args)
+        kind = MODEL_TYPES[self.planned.model_type]
+        return kind(self.planned, self.location, self._runtime, self.run_args)
 
     def _shared_model(self) -> Any:
         if self._model_error is not None:
@@ -177,13 +177,13 @@ class Checkpoint:
             self._model, self._dtype = model, dtype
             self._runtime.after_loading()
         self._reads |= _OF_A_MODEL | self._loader.READS
-        if self.member.model.trust_remote_code:
+        if self.planned.model.trust_remote_code:
             self._reads.add("other_files")
         return self._model
 
     def _read_end_tokens(self) -> None:
         """An adapter may have its own. Any other model's are a part of its config."""
-        if "adapter" in self.member.inputs:
+        if "adapter" in self.planned.inputs:
             self._reads.add("end_tokens")
 
     def _require_unchanged(self) -> None:
