@@ -5,7 +5,7 @@ import stat
 from functools import partial
 
 from ckpteval.core.files import Stamp, retry_stale
-from ckpteval.formats.dcp import METADATA
+from ckpteval.layouts import HIDDEN_FILES
 
 
 def list_folder(folder: str) -> tuple[dict[str, Stamp], list[str]]:
@@ -17,7 +17,7 @@ def _list_once(folder: str) -> tuple[dict[str, Stamp], list[str]]:
     files, subfolders = {}, []
     with os.scandir(folder) as entries:
         for entry in entries:
-            if entry.name.startswith(".") and entry.name != METADATA:
+            if entry.name.startswith(".") and entry.name not in HIDDEN_FILES:
                 continue
             try:
                 status = retry_stale(partial(os.stat, entry.path))

@@ -9,17 +9,14 @@ from ckpteval.core.digest import digest, digest_files
 from ckpteval.core.files import Stamp
 from ckpteval.core.names import RESULTS_PREFIX
 from ckpteval.core.records import ABSENT
+from ckpteval.layouts import RESUME_FILE
+from ckpteval.layouts.base import is_for_resuming
 from ckpteval.layouts.tensor_files import sample_digest
 
 _LARGEST_HASHED = 1 << 24  # by the controller, which samples larger files
 _TEXT = (".json", ".yaml", ".yml", ".txt", ".py")
-_STATE = re.compile(
-    r"(optim|optimizer|rng_state|random_states|dl_state_dict|global_step\d+)((\b|_).*)?"
-    r"|(scheduler|sampler)((\b|_).*)?\.(pt|pth|bin)"
-    r"|.*_optim_states\.pt|.*\.distcp"
-    # Under FSDP the Trainer saves the weights twice: for `from_pretrained`, and for resuming.
-    r"|pytorch_model_fsdp(_0)?((_rank\d+)?\.bin)?"
-)
+# A model may have a scheduler, a sampler or a scaler of its own, as diffusion models do.
+_MAY_BE_THE_MODELS = re.compile(r"scaler|(scheduler|sampler)(?!.*\.(pt|pth|bin)$)")
 _GRADIENT_SCALER = re.compile(r"scaler((\b|_).*)?\.(pt|pth|bin)")
 
 
@@ -32,7 +29,8 @@ def training_state(names: Collection[str]) -> set[str]:
 
 
 def _is_state(name: str) -> bool:
-    return bool(_STATE.fullmatch(name)) and not name.endswith(_TEXT)
+    is_common = is_for_resuming(name) and not _MAY_BE_THE_MODELS.match(name)
+    return bool(is_common or RESUME_FILE.fullmatch(name)) and not name.endswith(_TEXT)
 
 
 def nested_files(folder: str, subfolders: Iterable[str]) -> dict[str, Stamp]:

@@ -2,7 +2,6 @@
 
 import json
 import os
-from functools import lru_cache
 from typing import Any
 
 from pydantic import Field
@@ -22,6 +21,7 @@ from ckpteval.core.digest import digest, digest_files
 from ckpteval.core.files import Stamp, read_whole
 from ckpteval.core.limits import LARGEST_CHECKPOINT_JSON
 from ckpteval.core.records import Record
+from ckpteval.core.stamp_cache import cached_by_stamp
 from ckpteval.formats.arguments import CHECKPOINT_FILES, RUN_FILES, read_run_args
 from ckpteval.formats.inert import Damaged
 from ckpteval.layouts.weight_sets import ADAPTER_CONFIG
@@ -117,14 +117,14 @@ def parts_in(folder: str) -> Parts | None:
     """None if there is no such folder."""
     try:
         files = list_folder(folder)[0] | named_templates(folder)
-        return _remembered(folder, tuple(item for item in files.items() if _is_part(item[0])))
+        return _cached_parts({name: files[name] for name in filter(_is_part, files)}, folder)
     except OSError:
         return None
 
 
-@lru_cache(maxsize=1024)
-def _remembered(folder: str, files: tuple[tuple[str, Stamp], ...]) -> Parts:
-    return parts_among(folder, dict(files))
+@cached_by_stamp(1024)
+def _cached_parts(files: dict[str, Stamp], folder: str) -> Parts:
+    return parts_among(folder, files)
 
 
 def arguments_of(path: str) -> tuple[RunArgs, bool]:

@@ -16,19 +16,23 @@ from ckpteval.config.sources import Source
 from ckpteval.core.bounded import step_in
 from ckpteval.core.files import Stamp, names_in, retry_stale
 from ckpteval.core.names import RESULTS_PREFIX
-from ckpteval.layouts import LAYOUTS
+from ckpteval.layouts import (
+    LAYOUTS,
+    MODEL_FOLDERS,
+    SHARD_FILE,
+    SHARD_FOLDER,
+    STAGING_PREFIXES,
+    WEIGHT_FILE_ENDINGS,
+    is_part_of_folder,
+    layout_of_file,
+    layout_of_folder,
+)
 from ckpteval.layouts.base import Candidate, is_for_resuming
-from ckpteval.layouts.distributed import META
-from ckpteval.layouts.mistral import FOLDERS as CONSOLIDATED
 from ckpteval.layouts.naming import WEIGHT_SUFFIXES, is_step_folder, names_only_a_step
 from ckpteval.layouts.steps import last_number, numbers_in, parse_name
 from ckpteval.layouts.weight_sets import ADAPTER_FILES, PRETRAINED, has_pretrained_files
 
 _MAX_DEPTH = 8
-# Where DeepSpeed and FSDP put the weights, within a trainer's folder for the step.
-_INNER_FOLDER = re.compile(r"global_step\d+|checkpoint|(pytorch_)?model(_fsdp_0|_and_optim)?")
-_SHARD_FILE = re.compile(r".*(\.distcp|_states\.pt)|\.metadata")
-_INSIDE = (*WEIGHT_SUFFIXES, ".distcp", ".index.json")
 _UNKNOWN = "not a checkpoint of a known layout"
 _OTHER_FORMATS = (".h5", ".hdf5", ".keras", ".gguf", ".nemo", ".msgpack", ".onnx", ".pdparams")
 _OF_ANY_KIND = (".pkl", ".npz", ".zip", ".tar", ".gz", ".zst", ".index")
@@ -86,16 +90,17 @@ class Search:
     def _with_outer_files(self, candidate: Candidate) -> Candidate:
         """In checkpoint-1/sft/, the tokenizer and the Trainer's own files lie one level up."""
         outer, name = os.path.split(candidate.path)
+        layout = LAYOUTS[candidate.layout]
         is_inner = candidate.path == candidate.folder and candidate.named_by == outer
-        if not (is_inner and candidate.layout == "huggingface"):
+        if not (is_inner and layout.outer_files):
             return candidate
         try:
             files = self._listing(outer)[0]
         except OSError:
             return candidate
-        if files.keys().isdisjoint({*PART_FILES, "trainer_state.json"}):
+        if files.keys().isdisjoint({*PART_FILES, *layout.outer_files}):
             return candidate
-        files = {n: each for n, each in files.items() if not PRETRAINED.fullmatch(n)}
+        files = {n: each for n, each in files.items() if not layout.owns(n, files)}
         own, nested = (
             {f"{name}/{n}": each for n, each in inner.items()}
             for inner in (candidate.files, candidate.nested)
@@ -130,8 +135,8 @@ class Search:
         except OSError:
             return
         # The weights inside a checkpoint's folder stand for the folder.
-        if _layout_of(os.path.basename(folder), [name]) and _has_weights([name]):
-            inner = _INNER_FOLDER.fullmatch(os.path.basename(folder)) and _SHARD_FILE.match(name)
+        if layout_of_folder(os.path.basename(folder), [name]) and _has_weights([name]):
+            inner = SHARD_FOLDER.fullmatch(os.path.basename(folder)) and SHARD_FILE.match(name)
             outer = os.path.dirname(folder)
             holds_step = inner and is_step_folder(os.path.basename(outer))
             yield from self._visit(outer if holds_step else folder, _MAX_DEPTH)
@@ -150,7 +155,7 @@ class Search:
             path = os.path.normpath(os.path.join(folder, name))
             if is_excluded(self._source, path):
                 self._passed += 1
-            elif (layout := _layout_of(name, None)) is None:
+            elif (layout := layout_of_file(name)) is None:
                 if _is_of_another_format(name):
                     self.missed[path] = _UNKNOWN
                 elif say_why or name.endswith(WEIGHT_SUFFIXES):
@@ -172,13 +177,12 @@ class Search:
         if stated is not None:
             return step_in(stated, file_name) is None and step_in(stated, name) is not None
         # A folder whose name is a bare number may be a run, called after its seed or its job.
-        numbered = (n for n in beside if _layout_of(n, None) and numbers_in(n) != (None, None))
+        numbered = (n for n in beside if layout_of_file(n) and numbers_in(n) != (None, None))
         is_run = name.isdecimal() and (file_name.endswith(("ckpt.pt", ".ckpt")) or any(numbered))
         return is_step_folder(name) and not is_run and numbers_in(file_name) == (None, None)
 
     def _visit(self, folder: str, depth: int) -> Iterator[Candidate]:
-        # Some versions of the Trainer stage a save under the second name.
-        is_ours = os.path.basename(folder).startswith((RESULTS_PREFIX, "tmp-checkpoint-"))
+        is_ours = os.path.basename(folder).startswith((RESULTS_PREFIX, *STAGING_PREFIXES))
         is_wanted = not (is_ours or is_excluded(self._source, folder))
         if is_wanted and not os.path.islink(folder):
             yield from self._walk(folder, depth)
@@ -204,12 +208,12 @@ class Search:
             printable = folder.encode(errors="backslashreplace").decode()
             self.missed[printable] = getattr(error, "strerror", "the name is not valid UTF-8")
             return
-        layout = _layout_of(name, files)
+        layout = layout_of_folder(name, files)
         passed = self._passed
         inner = subfolders if depth < _MAX_DEPTH else []
         below = [c for sub in inner for c in self._visit(os.path.join(folder, sub), depth + 1)]
-        if layout is None or not (is_step_folder(name) or name in CONSOLIDATED):
-            loose = (n for n in sorted(files) if not (layout and _is_part_of_folder(n, files)))
+        if layout is None or not (is_step_folder(name) or name in MODEL_FOLDERS):
+            loose = (n for n in sorted(files) if not (layout and is_part_of_folder(n, files)))
             below += self._loose_files(folder, files, loose, say_why=False)
         if _lies_in_a_subfolder(folder, files, below):
             yield from (each for each in below if each.named_by == folder)
@@ -235,7 +239,7 @@ def _named_by(folder: str, files: Collection[str]) -> str:
     # An adapter's name may have a number, as in checkpoint-100/lora_r16/.
     is_adapter = names_only_a_step(outer) and _has_adapter(files) and not is_step_folder(name)
     is_inner = is_step_folder(outer) and not outer.isdecimal() and last_number(name) is None
-    if is_inner or is_adapter or name in CONSOLIDATED:
+    if is_inner or is_adapter or name in MODEL_FOLDERS:
         return parent
     if names_only_a_step(name):  # most are, and making Paths is slow
         return folder
@@ -254,7 +258,7 @@ def _lies_in_a_subfolder(folder: str, files: Collection[str], below: list[Candid
     inner = [c for c in below if c.named_by == folder and c.path == c.folder != folder]
     # What FSDP and DeepSpeed save beside an adapter is for resuming.
     loadable = [name for name in files if PRETRAINED.fullmatch(name) and "_fsdp" not in name]
-    has_shards = any(_SHARD_FILE.fullmatch(name) or "_fsdp" in name for name in files)
+    has_shards = any(SHARD_FILE.fullmatch(name) or "_fsdp" in name for name in files)
     usable = [c for c in inner if _has_adapter(c.files) or not has_shards]
     is_alone = all(c.named_by == folder and c.folder != folder for c in below)
     return is_alone and not loadable and any(has_pretrained_files(c.files) for c in usable)
@@ -269,12 +273,6 @@ def _is_of_another_format(name: str) -> bool:
     return bool(name.endswith(_OTHER_FORMATS) or may_be_anything) and not is_for_resuming(name)
 
 
-def _is_part_of_folder(name: str, files: Collection[str]) -> bool:
-    by_accelerate = "random_states_0.pkl" in files  # which numbers its further models
-    is_shard = name == META or _SHARD_FILE.fullmatch(name)
-    return by_accelerate or bool(PRETRAINED.fullmatch(name) or is_shard)
-
-
 def _is_run(name: str, files: Collection[str], below: list[Candidate]) -> bool:
     """A run's folder often holds the final model too, beside its numbered checkpoints."""
     numbered = [c for c in below if c.files and _is_numbered(c.named_by)]
@@ -282,7 +280,7 @@ def _is_run(name: str, files: Collection[str], below: list[Candidate]) -> bool:
         return bool(numbered)
     # Unless it is a checkpoint with more inside, it is a run that is named after its seed.
     inner = (os.path.basename(c.path) for c in numbered if c.path == c.named_by)
-    return any(is_step_folder(each) and not _INNER_FOLDER.fullmatch(each) for each in inner)
+    return any(is_step_folder(each) and not SHARD_FOLDER.fullmatch(each) for each in inner)
 
 
 def _is_numbered(path: str) -> bool:
@@ -290,11 +288,12 @@ def _is_numbered(path: str) -> bool:
 
 
 def _without_weights(files: dict[str, Stamp]) -> dict[str, Stamp]:
-    return {name: each for name, each in files.items() if not name.endswith(WEIGHT_SUFFIXES)}
+    others = (n for n in files if not (n.endswith(WEIGHT_SUFFIXES) or layout_of_file(n)))
+    return {name: files[name] for name in others}
 
 
 def _has_weights(files: Iterable[str]) -> bool:
-    return any(name.endswith(_INSIDE) for name in files)
+    return any(name.endswith(WEIGHT_FILE_ENDINGS) for name in files)
 
 
 def _with_shards(
@@ -302,21 +301,15 @@ def _with_shards(
 ) -> tuple[dict[str, Stamp], list[str]]:
     """In a step's folder, a subfolder of shards counts among the files."""
     if subfolders and is_step_folder(os.path.basename(folder)):
-        inners = list(filter(_INNER_FOLDER.fullmatch, subfolders))
+        inners = list(filter(SHARD_FOLDER.fullmatch, subfolders))
         for inner in inners if len(inners) == 1 else ():  # with several, the folder is a run
             shards = list_folder(f"{folder}/{inner}")[0]
             # A run whose name is a bare number may have just one checkpoint so far.
-            is_run = inner.startswith("global_step") and os.path.basename(folder).isdecimal()
-            if any(map(_SHARD_FILE.fullmatch, shards)) and not is_run:
+            is_run = names_only_a_step(inner) and os.path.basename(folder).isdecimal()
+            if any(map(SHARD_FILE.fullmatch, shards)) and not is_run:
                 files = files | {f"{inner}/{name}": each for name, each in shards.items()}
                 subfolders = [s for s in subfolders if _has_adapter(names_in(f"{folder}/{s}"))]
     return files, subfolders
-
-
-def _layout_of(name: str, file_names: Collection[str] | None) -> str | None:
-    return next(
-        (key for key, layout in LAYOUTS.items() if layout.recognise(name, file_names)), None
-    )
 
 
 def is_excluded(source: Source, path: str) -> bool:

@@ -1,12 +1,13 @@
 """Finding the weights among all else that a trainer has saved with them."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ckpteval.formats.dcp import Sharded
+from ckpteval.formats.dcp import METADATA, Index, Sharded
 from ckpteval.formats.inert import Damaged, Inert, mapping, opened
-from ckpteval.formats.torch_file import Opaque, StoredTensor
+from ckpteval.formats.safetensors_file import SUFFIXES, tensors_in_header
+from ckpteval.formats.torch_file import Joined, Opaque, StoredTensor, TorchFile
 
 CONTAINERS = ("state_dict", "model_state_dict", "model", "module", "model_state", "net", "weights")
 """Where the weights are, if a checkpoint has several of these: in the first."""
@@ -28,7 +29,19 @@ def is_stored_tensor(value: Any) -> bool:
     if isinstance(value, Sharded):
         return value.shape is not None
     is_opaque = isinstance(value, Inert) and bool(_OPAQUE.match(value.name))
-    return is_opaque or isinstance(value, StoredTensor | Opaque)
+    return is_opaque or isinstance(value, StoredTensor | Joined | Opaque)
+
+
+def files_to_open(paths: Sequence[str]) -> Sequence[str]:
+    """A distributed checkpoint is opened through its metadata, which covers all its shards."""
+    return paths[:1] if paths[0].endswith(METADATA) else paths
+
+
+def tensors_in_file(path: str) -> dict[Place, Any]:
+    """Locate the tensors in a file of any format, without reading them. Raises `Damaged`."""
+    if path.endswith(SUFFIXES):
+        return tensors_in(tensors_in_header(path))
+    return tensors_in((Index(path) if path.endswith(METADATA) else TorchFile(path)).content)
 
 
 def tensors_in(content: Any, is_tensor: IsTensor = is_stored_tensor) -> dict[Place, Any]:
@@ -52,12 +65,15 @@ def tensors_in(content: Any, is_tensor: IsTensor = is_stored_tensor) -> dict[Pla
     return dict(walk(content, ()))
 
 
-def state_dict_among(tensors: dict[Place, Any]) -> dict[str, Any]:
-    """Those in the container, or all of them where there is none."""
+def state_dict_among(tensors: dict[Place, Any], key: str | None) -> dict[str, Any]:
+    """Pick the model's weights: those under `key`, else those in a known container, else all."""
+    if key is not None:
+        named, prefix = by_dotted_name(tensors).items(), f"{key}."
+        return {name.removeprefix(prefix): each for name, each in named if name.startswith(prefix)}
     while any(len(place) > 1 for place in tensors):
         outer = {place[0] for place in tensors if len(place) > 1}
         alone = len(outer) == 1 and not any(len(p) == 1 and "." in p[0] for p in tensors)
-        container = next((key for key in CONTAINERS if key in outer), min(outer) if alone else None)
+        container = next((c for c in CONTAINERS if c in outer), min(outer) if alone else None)
         if container is None:
             break
         tensors = {p[1:]: each for p, each in tensors.items() if p[0] == container and p[1:]}

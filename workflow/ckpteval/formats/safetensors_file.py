@@ -32,7 +32,7 @@ def read_metadata(path: str) -> dict[str, Any]:
     return _read_header(path)[0]
 
 
-def tensors_in_file(path: str) -> dict[str, StoredTensor]:
+def tensors_in_header(path: str) -> dict[str, StoredTensor]:
     """Where each tensor lies, by its name. Raises `Damaged`."""
     _, entries, origin = _read_header(path)
     try:

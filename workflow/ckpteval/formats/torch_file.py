@@ -6,9 +6,9 @@ import os
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import IO, Any, NamedTuple
 
 import xxhash
@@ -73,6 +73,18 @@ class StoredTensor:
         return value if isinstance(value, int | float) else None
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Joined:
+    """A tensor that several ranks have saved in pieces."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    pieces: list[tuple[tuple[int, ...], StoredTensor]]
+    """Each piece, after the index in the whole tensor at which it starts."""
+    is_flat: bool = False
+    """Whether the pieces are vectors, which index the flattened tensor."""
+
+
 class TorchFile:
     """Raises `Damaged`. `within` is for a file that is embedded in another."""
 
@@ -102,7 +114,7 @@ class TorchFile:
             raise Damaged(f"its pickle is larger than {_LARGEST_PICKLE >> 20} MiB")
         file.seek(extent.start - self._origin)
         pickled = file.read(extent.size)
-        require_checksum(extent, pickled)
+        require_checksum(extent, [pickled])
         return _TensorUnpickler(io.BytesIO(pickled), self._storage).read_all(), pickled
 
     def _read_legacy(self, file: IO[bytes]) -> tuple[Any, bytes]:
@@ -147,8 +159,8 @@ class TorchFile:
         return Extent(self._path, self._origin + start, info.file_size, info.CRC)
 
 
-def require_checksum(extent: Extent, content: bytes | memoryview) -> None:
-    if extent.crc and zlib.crc32(content) != extent.crc:
+def require_checksum(extent: Extent, blocks: Iterable[bytes | memoryview]) -> None:
+    if extent.crc and reduce(lambda crc, block: zlib.crc32(block, crc), blocks, 0) != extent.crc:
         raise Damaged(f"the checksum of its bytes from {extent.start:,} on is wrong")
 
 

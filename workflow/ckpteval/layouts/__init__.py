@@ -1,4 +1,8 @@
-"""The ways in which trainers lay out their checkpoints."""
+"""The table of checkpoint layouts, and the questions that other code asks of all of them."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
 
 from ckpteval.layouts.accelerate import Accelerate
 from ckpteval.layouts.base import Layout
@@ -6,6 +10,7 @@ from ckpteval.layouts.deepspeed import DeepSpeed
 from ckpteval.layouts.distributed import Distributed
 from ckpteval.layouts.huggingface import HuggingFace
 from ckpteval.layouts.mistral import MistralFinetune
+from ckpteval.layouts.naming import WEIGHT_SUFFIXES
 from ckpteval.layouts.own import OwnLayout
 from ckpteval.layouts.single_file import SingleFile
 from ckpteval.layouts.valle import VallE
@@ -20,4 +25,30 @@ LAYOUTS: dict[str, Layout] = {
     "vall_e": VallE(),
     "single_file": SingleFile(),
 }
-"""Tried in this order."""
+"""The first layout that recognises a path gets it. Histories store these names."""
+
+_ALL = LAYOUTS.values()
+WEIGHT_FILE_ENDINGS = (*WEIGHT_SUFFIXES, *(end for each in _ALL for end in each.weight_suffixes))
+HIDDEN_FILES = {name for each in _ALL for name in each.hidden_files}
+MODEL_FOLDERS = {name for each in _ALL for name in each.model_folders}
+STAGING_PREFIXES = tuple(prefix for each in _ALL for prefix in each.staging_prefixes)
+SHARD_FOLDER = re.compile("|".join(pattern for each in _ALL for pattern in each.shard_folders))
+SHARD_FILE = re.compile("|".join(pattern for each in _ALL for pattern in each.shard_files))
+RESUME_FILE = re.compile("|".join(pattern for each in _ALL for pattern in each.resume_files))
+
+
+def layout_of_folder(name: str, files: Collection[str]) -> str | None:
+    return next((key for key, each in LAYOUTS.items() if each.recognise_folder(name, files)), None)
+
+
+def layout_of_file(name: str) -> str | None:
+    return next((key for key, each in LAYOUTS.items() if each.recognise_file(name)), None)
+
+
+def is_part_of_folder(name: str, files: Collection[str]) -> bool:
+    return bool(SHARD_FILE.fullmatch(name)) or any(each.owns(name, files) for each in _ALL)
+
+
+def locate_tensors(paths: Sequence[str]) -> dict[str, Any] | None:
+    answers = (each.locate_tensors(paths) for each in _ALL)
+    return next((answer for answer in answers if answer is not None), None)

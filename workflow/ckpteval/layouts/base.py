@@ -1,11 +1,11 @@
-"""The contract of a layout."""
+"""The base class of layouts, and the data that they take and return."""
 
 import json
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from pydantic import Field
 
@@ -87,17 +87,61 @@ class NotACheckpoint(Exception):
     """The file is whole, and is something else. The message says what."""
 
 
-class Layout(Protocol):
-    def recognise(self, name: str, file_names: Collection[str] | None) -> bool:
-        """Whether a folder with these files (None: a file) is a checkpoint. Opens nothing."""
+class Layout:
+    """How one trainer lays out its checkpoints. A subclass overrides only what it needs."""
+
+    weight_suffixes: tuple[str, ...] = ()
+    """Endings of its weight files, beyond the common ones in `WEIGHT_SUFFIXES`."""
+    hidden_files: tuple[str, ...] = ()
+    """Files to list although their names start with a dot."""
+    shard_folders: tuple[str, ...] = ()
+    """Patterns for the subfolder of a step's folder that holds the shards."""
+    shard_files: tuple[str, ...] = ()
+    """Patterns for those shards. A subfolder that has one is a part of the checkpoint."""
+    resume_files: tuple[str, ...] = ()
+    """Patterns for files and folders that only serve to resume training. The hold skips them."""
+    model_folders: tuple[str, ...] = ()
+    """Names of folders that are a checkpoint, and take their step from the folder above."""
+    outer_files: tuple[str, ...] = ()
+    """Files that the trainer leaves in the step's folder when the model is in a subfolder."""
+    staging_prefixes: tuple[str, ...] = ()
+    """Prefixes of folders that the trainer renames when they are whole. Searches skip them."""
+
+    def recognise_folder(self, name: str, file_names: Collection[str]) -> bool:
+        """Whether a folder with these files is a checkpoint, whole or not. It opens no file."""
+        return False
+
+    def recognise_file(self, name: str) -> bool:
+        """Whether a file of this name is a checkpoint on its own."""
+        return False
+
+    def owns(self, name: str, file_names: Collection[str]) -> bool:
+        """Whether a file is a part of its folder's checkpoint, and so not one on its own."""
+        return False
 
     def inspect(self, candidate: Candidate, earlier: Candidate | None) -> Contents:
-        """Prove the checkpoint whole, or raise `Incomplete`. Reads no weights.
+        """Prove the checkpoint whole without reading its weights, or raise `Incomplete`.
 
         `earlier` is the run's previous checkpoint, which shows what this trainer writes.
         """
+        raise NotImplementedError
+
+    def locate_tensors(self, paths: Sequence[str]) -> dict[str, Any] | None:
+        """Map names to a `StoredTensor` or `Joined`, if these weight files need this layout.
+
+        Jobs do not name a layout, so go by the files' names, and return None for any others.
+        Files that no layout claims are read as safetensors, `torch.save` or distributed files.
+        """
+        return None
+
+    def tensor_sizes(self, paths: Sequence[str]) -> list[tuple[int, str]] | None:
+        """For the same files, list each tensor's number of values and dtype, to plan memory."""
+        return None
 
 
 def is_for_resuming(name: str) -> bool:
-    """Whether the name is one for optimizer or other state, so that it is no checkpoint."""
+    """Whether a name suggests optimizer or other training state, and so no checkpoint.
+
+    The first release left such files out of the hold, so its histories depend on this rule.
+    """
     return bool(_FOR_RESUMING.match(name))

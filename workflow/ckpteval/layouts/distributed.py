@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint, as FSDP uses it."""
+"""Folders written by torch.distributed.checkpoint, which FSDP uses."""
 
 import os
 import re
@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from ckpteval.formats.dcp import METADATA, Index
 from ckpteval.formats.inert import Damaged
-from ckpteval.layouts.base import Candidate, Contents, Incomplete
+from ckpteval.layouts.base import Candidate, Contents, Incomplete, Layout
 from ckpteval.layouts.single_file import describe
 from ckpteval.layouts.steps import numbers_in
 from ckpteval.layouts.tensor_files import numbers_among, progress_among, read_saved
@@ -17,47 +17,47 @@ META = "meta.pt"
 _COUNTERS = ("step", "global_step", "epoch")
 
 
-class Distributed:
-    def recognise(self, name: str, file_names: Collection[str] | None) -> bool:
-        return file_names is not None and has_distributed_files(file_names)
+class Distributed(Layout):
+    weight_suffixes = (".distcp",)
+    hidden_files = (METADATA,)
+    shard_folders = (r"(pytorch_)?model(_fsdp_0|_and_optim)?",)
+    shard_files = (r".*\.distcp", re.escape(METADATA))
+
+    def recognise_folder(self, name: str, file_names: Collection[str]) -> bool:
+        return any(each.endswith(".distcp") for each in file_names)
+
+    def owns(self, name: str, file_names: Collection[str]) -> bool:
+        return name == META
 
     def inspect(self, candidate: Candidate, earlier: Candidate | None) -> Contents:
-        return distributed_weights(candidate, earlier)
-
-
-def has_distributed_files(file_names: Collection[str]) -> bool:
-    return any(name.endswith(".distcp") for name in file_names)
-
-
-def distributed_weights(candidate: Candidate, earlier: Candidate | None = None) -> Contents:
-    files = candidate.files
-    inner = os.path.dirname(min(name for name in files if name.endswith(".distcp")))
-    metadata = os.path.join(inner, METADATA)
-    if metadata not in files:
-        raise Incomplete(f"there is no {METADATA} yet, which is written last")
-    try:
-        index = Index(f"{candidate.folder}/{metadata}")
-    except Damaged as error:
-        raise Incomplete(f"{METADATA} is cut off or damaged: {error}") from None
-    shards = {os.path.join(inner, name): size for name, size in index.shard_sizes().items()}
-    for name, size in shards.items():
-        if name not in files or files[name][0] < size:
-            raise Incomplete(f"{name} is missing or cut off")
-    contents = Contents(
-        weights=[metadata, *sorted(shards)],
-        # In a folder that is used again, the old metadata stays until the new shards are whole.
-        proved=all(files[name][1] <= files[metadata][1] for name in shards),
-        may_link=numbers_in(candidate.named_by) != (None, None),
-        **progress_among(_counters(index)),
-    )
-    if META in files:
-        return _with_meta(candidate, contents)
-    name = os.path.basename(candidate.path)
-    is_named_so = name.endswith(".ckpt")
-    has_its_keys = "optimizer_0" in index.content or re.search(r"(epoch|step)=\d", name)
-    if (is_named_so and has_its_keys) or (earlier and META in earlier.files):
-        raise Incomplete(f"Lightning has not written {META}, its last file")
-    return contents.model_copy(update={"proved": contents.proved and not is_named_so})
+        files = candidate.files
+        inner = os.path.dirname(min(name for name in files if name.endswith(".distcp")))
+        metadata = os.path.join(inner, METADATA)
+        if metadata not in files:
+            raise Incomplete(f"there is no {METADATA} yet, which is written last")
+        try:
+            index = Index(f"{candidate.folder}/{metadata}")
+        except Damaged as error:
+            raise Incomplete(f"{METADATA} is cut off or damaged: {error}") from None
+        shards = {os.path.join(inner, name): size for name, size in index.shard_sizes().items()}
+        for name, size in shards.items():
+            if name not in files or files[name][0] < size:
+                raise Incomplete(f"{name} is missing or cut off")
+        contents = Contents(
+            weights=[metadata, *sorted(shards)],
+            # In a reused folder, the old metadata stays until the new shards are whole.
+            proved=all(files[name][1] <= files[metadata][1] for name in shards),
+            may_link=numbers_in(candidate.named_by) != (None, None),
+            **progress_among(_counters(index)),
+        )
+        if META in files:
+            return _with_meta(candidate, contents)
+        name = os.path.basename(candidate.path)
+        is_ckpt = name.endswith(".ckpt")
+        is_by_lightning = "optimizer_0" in index.content or re.search(r"(epoch|step)=\d", name)
+        if (is_ckpt and is_by_lightning) or (earlier and META in earlier.files):
+            raise Incomplete(f"Lightning has not written {META}, its last file")
+        return contents.model_copy(update={"proved": contents.proved and not is_ckpt})
 
 
 def _with_meta(candidate: Candidate, contents: Contents) -> Contents:
@@ -68,7 +68,7 @@ def _with_meta(candidate: Candidate, contents: Contents) -> Contents:
         saved = None
     if saved is None:  # a factory would otherwise build the model with its defaults
         raise Incomplete(f"{META}, which holds the hyperparameters, is damaged")
-    # In a folder that is used again, such as last.ckpt, the old one stays until the very end.
+    # In a reused folder, such as last.ckpt, the old meta.pt stays until the save ends.
     is_last = candidate.files[META][1] >= candidate.files[contents.weights[0]][1]
     return found.model_copy(
         update={

@@ -5,11 +5,10 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ckpteval.core.files import read_if_present
-from ckpteval.layouts.base import Candidate, Contents, Incomplete
+from ckpteval.layouts.base import Candidate, Contents, Incomplete, Layout
 from ckpteval.layouts.steps import numbers_in
 from ckpteval.layouts.tensor_files import numbers_among, require_whole
 
-FOLDERS = ("consolidated", "tmp.consolidated")
 MERGED = ("consolidated.safetensors", "consolidated.00.pth")
 ADAPTER = "lora.safetensors"
 
@@ -21,17 +20,19 @@ LONE_ADAPTER = (
 _LOGGED = {"train": ("loss", "lr"), "eval": ("eval_loss", "perplexity")}
 
 
-class MistralFinetune:
-    def recognise(self, name: str, file_names: Collection[str] | None) -> bool:
-        if file_names is None or "config.json" in file_names:
+class MistralFinetune(Layout):
+    model_folders = ("consolidated", "tmp.consolidated")
+
+    def recognise_folder(self, name: str, file_names: Collection[str]) -> bool:
+        if "config.json" in file_names:
             return False
         is_model = "params.json" in file_names and not {ADAPTER, *MERGED}.isdisjoint(file_names)
-        return is_model or name in FOLDERS
+        return is_model or name in self.model_folders
 
     def inspect(self, candidate: Candidate, earlier: Candidate | None) -> Contents:
-        if Path(candidate.path).name == FOLDERS[1]:
-            raise Incomplete(f"the trainer has not renamed {FOLDERS[1]} yet")
-        # By the file's name: params.json speaks of LoRA in merged checkpoints too.
+        if Path(candidate.path).name == "tmp.consolidated":
+            raise Incomplete("the trainer has not renamed tmp.consolidated yet")
+        # Only the file's name marks an adapter: params.json mentions LoRA in merged models too.
         name = next((each for each in (*MERGED, ADAPTER) if each in candidate.files), None)
         if name is None or "params.json" not in candidate.files:
             raise Incomplete("mistral-finetune's weights file or its params.json is missing")
@@ -41,7 +42,7 @@ class MistralFinetune:
 
 
 def _logged(candidate: Candidate) -> dict[str, float]:
-    """The trainer logs a step before it saves it."""
+    """Read the step's metrics from the run's logs, which the trainer writes before it saves."""
     step, logged = numbers_in(candidate.named_by)[0], dict[str, float]()
     for kind, names in _LOGGED.items():
         log = Path(candidate.named_by).absolute().parent.parent / f"metrics.{kind}.jsonl"

@@ -5,17 +5,17 @@ from collections.abc import Collection
 from pydantic import ValidationError
 
 from ckpteval.formats.manifest import MANIFEST, Manifest
-from ckpteval.layouts.base import Candidate, Contents, Incomplete
+from ckpteval.layouts.base import Candidate, Contents, Incomplete, Layout
 from ckpteval.layouts.tensor_files import numbers_among
 from ckpteval.layouts.weight_sets import weights_of
 
 
-class OwnLayout:
-    def recognise(self, name: str, file_names: Collection[str] | None) -> bool:
-        return file_names is not None and MANIFEST in file_names
+class OwnLayout(Layout):
+    def recognise_folder(self, name: str, file_names: Collection[str]) -> bool:
+        return MANIFEST in file_names
 
     def inspect(self, candidate: Candidate, earlier: Candidate | None) -> Contents:
-        """They appear in one rename, but one may be on its way here from another machine."""
+        """The folder appears in one rename, but a copy from another machine may be partial."""
         try:
             manifest = Manifest.model_validate(candidate.read_json(MANIFEST))
         except ValidationError:

@@ -1,16 +1,14 @@
-"""One file of weights, perhaps written again and again: Lightning's, nanoGPT's, a plain loop's."""
+"""Checkpoints that are one file, as Lightning, nanoGPT and plain training loops save them."""
 
 import os
 import re
-from collections.abc import Collection
-from functools import lru_cache
 from typing import Any
 
-from ckpteval.core.files import Stamp
+from ckpteval.core.stamp_cache import cached_by_stamp
 from ckpteval.formats.arguments import cleaned
 from ckpteval.formats.containers import tensors_in
 from ckpteval.formats.inert import Damaged, mapping
-from ckpteval.layouts.base import Candidate, Contents, NotACheckpoint, is_for_resuming
+from ckpteval.layouts.base import Candidate, Contents, Layout, NotACheckpoint, is_for_resuming
 from ckpteval.layouts.naming import WEIGHT_SUFFIXES
 from ckpteval.layouts.tensor_files import numbers_among, progress_among, read_saved
 
@@ -22,14 +20,14 @@ _ARGUMENTS = ("config", "cfg", "args", "hparams", "hyper_parameters", "model_arg
 _NUMBERS = ("stats", "metrics")
 
 
-class SingleFile:
-    def recognise(self, name: str, file_names: Collection[str] | None) -> bool:
+class SingleFile(Layout):
+    def recognise_file(self, name: str) -> bool:
         is_other = is_for_resuming(name) or _SOMETHING_ELSE.fullmatch(name)
-        return file_names is None and name.endswith(WEIGHT_SUFFIXES) and not is_other
+        return name.endswith(WEIGHT_SUFFIXES) and not is_other
 
     def inspect(self, candidate: Candidate, earlier: Candidate | None) -> Contents:
         name = os.path.basename(candidate.path)
-        found = _describe(candidate.path, candidate.files[name])
+        found = _describe_file(candidate.path)
         if isinstance(found, str):
             raise NotACheckpoint(found)
         # Loops often resume from the file with the newest ctime, which a link would change.
@@ -37,8 +35,9 @@ class SingleFile:
         return found.model_copy(update={"may_link": may_link})
 
 
-@lru_cache(maxsize=256)  # aliases and other files are met again at every scan
-def _describe(path: str, _: Stamp) -> Contents | str:
+@cached_by_stamp(256)  # every scan inspects files such as last.ckpt again
+def _describe_file(path: str) -> Contents | str:
+    """Return the file's contents, or the reason why it is no checkpoint."""
     saved, rest = read_saved(path)
     if saved is None and path.endswith(".bin"):
         return "it was not written by torch.save"
@@ -51,9 +50,9 @@ def _describe(path: str, _: Stamp) -> Contents | str:
 
 
 def describe(saved: Any, weights: list[str], name: str | None = None) -> Contents:
-    """From what trainers commonly put beside the state dict. Raises `Damaged`.
+    """Collect the step, metrics and arguments that were saved with a state dict.
 
-    `name` is the checkpoint's, where that is not the name of its weights' file.
+    `name` is the checkpoint's name, if it differs from its weight file's. Raises `Damaged`.
     """
     fields, arguments = mapping(saved), dict[str, Any]()
     is_state_dict = any("." in key for key in fields if isinstance(key, str))
@@ -72,7 +71,7 @@ def describe(saved: Any, weights: list[str], name: str | None = None) -> Content
 
 
 def _monitored(fields: dict[Any, Any], name: str) -> dict[str, float]:
-    """The scores for which Lightning kept this very file. Its `current_score` may be older."""
+    """Find the scores for which Lightning kept this file. `current_score` may be out of date."""
     scores = {}
     for state in map(mapping, mapping(fields.get("callbacks")).values()):
         for path, score in numbers_among(state.get("best_k_models")).items():

@@ -1,4 +1,4 @@
-"""Telling a whole weights file from one that is cut off, and what else it says of itself.
+"""Checking that a weight file is whole, and reading the values saved beside its tensors.
 
 A file that is damaged in some other way passes here, and fails in the worker with its cause.
 """
@@ -8,11 +8,10 @@ import math
 import os
 import zipfile
 from collections.abc import Iterable
-from functools import lru_cache
 from typing import Any
 
 from ckpteval.core.digest import digest
-from ckpteval.core.files import Stamp, stamp
+from ckpteval.core.stamp_cache import cached_by_stamp
 from ckpteval.formats import safetensors_file
 from ckpteval.formats.inert import Damaged, mapping, opened
 from ckpteval.formats.torch_file import CutOff, StoredTensor, TorchFile
@@ -26,16 +25,12 @@ def require_whole(path: str) -> None:
         read_saved(path)
 
 
+@cached_by_stamp(8)
 def read_saved(path: str) -> tuple[Any, str | None]:
-    """What the file holds, without the tensors' values, and a digest of that.
+    """Return the file's content, without reading its tensors, and a digest of that content.
 
-    Raises `Incomplete` if it is cut off. One that is otherwise damaged gives None for both.
+    A file that is cut off raises `Incomplete`. One with other damage gives None for both.
     """
-    return _read_saved(path, stamp(path))
-
-
-@lru_cache(maxsize=8)
-def _read_saved(path: str, _: Stamp | None) -> tuple[Any, str | None]:
     try:
         if path.endswith(safetensors_file.SUFFIXES):
             metadata = safetensors_file.read_metadata(path)
@@ -57,7 +52,7 @@ def _parsed(text: Any) -> Any:
 
 
 def numbers_among(fields: Any) -> dict[str, float]:
-    """The entries that are one finite number."""
+    """Pick the entries of a saved mapping whose value is one finite number."""
     numbers = {}
     for name, saved in mapping(fields).items():
         value = saved.number() if isinstance(saved, StoredTensor) else opened(saved)
@@ -68,7 +63,7 @@ def numbers_among(fields: Any) -> dict[str, float]:
 
 
 def progress_among(numbers: dict[str, float]) -> dict[str, Any]:
-    """The fields of `Contents` that a trainer's saved numbers give."""
+    """Sort a trainer's saved numbers into the `step`, `epoch` and `logged` of `Contents`."""
     steps = (numbers[key] for key in _STEP_KEYS if key in numbers)
     step = next((int(s) for s in steps if 0 <= s < 1e18 and s == math.floor(s)), None)
     logged = {name: value for name, value in numbers.items() if name not in (*_STEP_KEYS, "epoch")}
@@ -76,7 +71,7 @@ def progress_among(numbers: dict[str, float]) -> dict[str, Any]:
 
 
 def sample_digest(paths: Iterable[str]) -> str:
-    """A digest of a few samples. It tells a copy from another training, but proves no equality."""
+    """Hash eight short samples of each file. Files with equal digests are probably copies."""
     samples = []
     for path in paths:
         with open(path, "rb", buffering=0) as file:

@@ -3,18 +3,18 @@
 from collections.abc import Collection
 
 from ckpteval.formats.inert import Damaged
-from ckpteval.layouts.base import Candidate, Contents
+from ckpteval.layouts.base import Candidate, Contents, Layout
+from ckpteval.layouts.deepspeed import by_latest
 from ckpteval.layouts.single_file import describe
-from ckpteval.layouts.tags import by_latest
 from ckpteval.layouts.tensor_files import read_saved, require_whole
 
 _STATES = ("state.sft", "state.pth")
 _OPTIMIZER = "optimizer.pth"
 
 
-class VallE:
-    def recognise(self, name: str, file_names: Collection[str] | None) -> bool:
-        return file_names is not None and any(state in file_names for state in _STATES)
+class VallE(Layout):
+    def recognise_folder(self, name: str, file_names: Collection[str]) -> bool:
+        return any(state in file_names for state in _STATES)
 
     def inspect(self, candidate: Candidate, earlier: Candidate | None) -> Contents:
         name = next(state for state in _STATES if state in candidate.files)

@@ -1,4 +1,4 @@
-"""The sets of files in which a folder can hold one model's weights, whichever trainer wrote it."""
+"""The weight files of transformers and PEFT, which several trainers put in their checkpoints."""
 
 import os
 import re
@@ -8,8 +8,8 @@ from dataclasses import replace
 from ckpteval.core.errors import some_of
 from ckpteval.core.files import Stamp
 from ckpteval.layouts.base import Candidate, Contents, Incomplete
-from ckpteval.layouts.deepspeed import deepspeed_weights, has_deepspeed_files
-from ckpteval.layouts.distributed import distributed_weights, has_distributed_files
+from ckpteval.layouts.deepspeed import DeepSpeed, deepspeed_weights
+from ckpteval.layouts.distributed import Distributed
 from ckpteval.layouts.tensor_files import require_whole
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -23,7 +23,7 @@ ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def weights_of(candidate: Candidate) -> Contents:
-    """The first set that is there, proved whole. The order is `from_pretrained`'s."""
+    """Pick the weight files that `from_pretrained` would, and prove them whole."""
     files = candidate.files
     if inner := inner_folder(candidate.path, candidate.folder, files):
         own = replace(candidate, folder=candidate.path, files=files_within(inner, files))
@@ -41,15 +41,15 @@ def weights_of(candidate: Candidate) -> Contents:
         return _adapter(candidate, name) if name in ADAPTER_FILES else Contents(weights=weights)
     if any(map(PRETRAINED.fullmatch, files)):
         raise Incomplete("there are shards, but not yet their index")
-    if has_deepspeed_files(files):
+    if DeepSpeed().recognise_folder("", files):
         return deepspeed_weights(candidate)
-    if has_distributed_files(files):
-        return distributed_weights(candidate)
+    if Distributed().recognise_folder("", files):
+        return Distributed().inspect(candidate, None)
     raise Incomplete("there is no weights file")
 
 
 def inner_folder(path: str, folder: str, file_names: Collection[str]) -> str | None:
-    """The subfolder that has the model, as in checkpoint-1/sft/ beside the Trainer's files."""
+    """Name the subfolder that has the model, if any, such as sft in checkpoint-1/sft/."""
     name = os.path.basename(path)
     return name if path != folder and any(n.startswith(f"{name}/") for n in file_names) else None
 
@@ -59,7 +59,7 @@ def files_within(inner: str, files: dict[str, Stamp]) -> dict[str, Stamp]:
 
 
 def with_adapter(contents: Contents, file_names: Collection[str], *, applied: bool) -> Contents:
-    """Of a folder with both a model and an adapter, take the two or only the model.
+    """If a folder has both a model and an adapter, use both (`applied`) or only the model.
 
     As in `from_pretrained`, the model is the adapter's base only if it has its config.json.
     """

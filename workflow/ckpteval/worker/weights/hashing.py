@@ -2,36 +2,31 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import xxhash
 
 from ckpteval.core.digest import digest, digest_files
 from ckpteval.formats import dcp, safetensors_file
-from ckpteval.formats.containers import by_dotted_name, tensors_in
+from ckpteval.formats.containers import by_dotted_name, files_to_open, tensors_in_file
 from ckpteval.formats.inert import Damaged
-from ckpteval.formats.torch_file import Extent, StoredTensor, TorchFile
+from ckpteval.formats.torch_file import Extent, StoredTensor
 
 _BLOCK = 1 << 22
 
 
 def digest_weights(paths: Sequence[str]) -> str:
-    """Optimizer state in the same files is neither read nor counted. Needs no torch."""
-    if not paths[0].endswith(safetensors_file.SUFFIXES):
+    """Hash the tensors, and skip any optimizer state in the same files. This needs no torch."""
+    if not any(path.endswith(safetensors_file.SUFFIXES) for path in paths):
         try:
-            is_dcp = paths[0].endswith(dcp.METADATA)
-            contents = (
-                [dcp.Index(paths[0]).content] if is_dcp else (TorchFile(p).content for p in paths)
-            )
-            return digest([list(_describe(content)) for content in contents])
+            return digest([list(_describe(path)) for path in files_to_open(paths)])
         except Damaged:  # loading will say why, unless `trust_pickle` can read it
             pass
     return digest_files(paths)
 
 
-def _describe(content: Any) -> Iterator[object]:
+def _describe(path: str) -> Iterator[object]:
     known: dict[Extent, str] = {}
-    for name, tensor in sorted(by_dotted_name(tensors_in(content)).items()):
+    for name, tensor in sorted(by_dotted_name(tensors_in_file(path)).items()):
         if isinstance(tensor, dcp.Sharded):
             pieces = sorted(tensor.pieces)
             yield name, [p.corner for p in pieces], _digest_of(p.extent for p in pieces)

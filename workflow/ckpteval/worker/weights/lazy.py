@@ -8,7 +8,6 @@ import math
 import mmap
 import os
 import threading
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -18,7 +17,7 @@ import torch
 
 from ckpteval.core.errors import UserError
 from ckpteval.formats.inert import Damaged
-from ckpteval.formats.torch_file import Extent, StoredTensor
+from ckpteval.formats.torch_file import Extent, StoredTensor, require_checksum
 from ckpteval.worker.engine.budget import is_out_of_memory
 
 _BLOCK = 1 << 23
@@ -115,8 +114,8 @@ class Reader:
         extent = stored.extent()
         with reading(extent.path), open(extent.path, "rb", buffering=0) as file:
             with self._locks[extent]:
-                if extent.crc and extent not in self._verified:
-                    _verify(file.fileno(), extent)
+                if extent not in self._verified:
+                    require_checksum(extent, _blocks_of(file.fileno(), extent))
                     self._verified.add(extent)
             _copy_blocks(file.fileno(), stored, target)
 
@@ -128,12 +127,10 @@ def fingerprint(stored: StoredTensor) -> Hashable:
     return storage, stored.dtype, stored.offset, stored.shape, stored.stride
 
 
-def _verify(descriptor: int, extent: Extent) -> None:
-    crc, end = 0, extent.start + extent.size
+def _blocks_of(descriptor: int, extent: Extent) -> Iterator[memoryview]:
+    end = extent.start + extent.size
     for start in range(extent.start, end, _BLOCK):
-        crc = zlib.crc32(_read_bytes(descriptor, start, min(_BLOCK, end - start)).numpy().data, crc)
-    if crc != extent.crc:
-        raise Damaged(f"the checksum of its bytes from {extent.start:,} on is wrong")
+        yield _read_bytes(descriptor, start, min(_BLOCK, end - start))
 
 
 def _copy_blocks(descriptor: int, stored: StoredTensor, target: torch.Tensor) -> None:
@@ -144,7 +141,7 @@ def _copy_blocks(descriptor: int, stored: StoredTensor, target: torch.Tensor) ->
     if start + size > extent.size:
         raise Damaged("a tensor reaches beyond its storage")
     if size <= _BLOCK:
-        values = _read_bytes(descriptor, extent.start + start, size).view(dtype)
+        values = torch.frombuffer(_read_bytes(descriptor, extent.start + start, size), dtype=dtype)
         target.copy_(values.as_strided(stored.shape, stored.stride))
         return
     dim = spans.index(max(spans))
@@ -155,8 +152,8 @@ def _copy_blocks(descriptor: int, stored: StoredTensor, target: torch.Tensor) ->
         _copy_blocks(descriptor, part, target.narrow(dim, first, length))
 
 
-def _read_bytes(descriptor: int, start: int, size: int) -> torch.Tensor:
-    """They last until this thread reads again."""
+def _read_bytes(descriptor: int, start: int, size: int) -> memoryview:
+    """Read into the thread's buffer. The bytes are valid until the thread reads again."""
     # One buffer for all reads: new ones would leave holes in the heap between the weights.
     if len(getattr(_per_thread, "buffer", ())) < size:
         _per_thread.buffer = mmap.mmap(-1, _BLOCK, mmap.MAP_PRIVATE)
@@ -165,4 +162,4 @@ def _read_bytes(descriptor: int, start: int, size: int) -> torch.Tensor:
         if not (count := os.preadv(descriptor, [block[done:]], start + done)):
             raise Damaged("it ends within a tensor")
         done += count
-    return torch.frombuffer(block, dtype=torch.uint8)
+    return block
