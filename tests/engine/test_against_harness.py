@@ -2,11 +2,11 @@
 
 import functools
 import json
-import os
 from pathlib import Path
 
 import lm_eval
 import pytest
+import transformers
 import yaml
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
@@ -157,12 +157,29 @@ def run_ours(project, names, batch_tokens, fast=True, **more):
     assert {row["state"] for row in project.table("status")} == {"done"}, project.table("status")
 
 
+def save_shrunk_gpt2(source, folder, size=4096):
+    """Keep the trained first and last blocks and the commonest tokens: a fifth of the work."""
+    vocabulary = json.loads(Path(source, "vocab.json").read_bytes())
+    kept = {token: i for token, i in vocabulary.items() if i < size} | {"<|endoftext|>": size}
+    merges = Path(source, "merges.txt").read_text("utf-8").splitlines()[1 : 1 + size - 256]
+    tokenizer = transformers.GPT2Tokenizer(vocab=kept, merges=[tuple(m.split()) for m in merges])
+    model = transformers.GPT2LMHeadModel.from_pretrained(source)
+    table = model.transformer.wte.weight.data
+    table[size] = table[-1]
+    model.resize_token_embeddings(size + 1)
+    del model.transformer.h[1:-1]
+    model.config.n_layer = 2
+    for config in (model.config, model.generation_config):
+        config.bos_token_id = config.eos_token_id = size
+    for part in (model, tokenizer):
+        part.save_pretrained(folder)
+
+
 @pytest.mark.parametrize("model", ["distilbert/distilgpt2", "tiny with BOS"])
 def test_all_task_types(project, model, caplog):
     checkpoint = project.root / "runs/a/checkpoint-1"
     if "/" in model:
-        checkpoint.parent.mkdir(parents=True)
-        os.symlink(hub_model(model), checkpoint)
+        save_shrunk_gpt2(hub_model(model), checkpoint)
     else:
         save_model(checkpoint)
     project.write_rows("rows.jsonl", ROWS)

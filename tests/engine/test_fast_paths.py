@@ -5,6 +5,7 @@ import logging
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -99,7 +100,9 @@ def test_a_fast_path_that_is_wrong_is_caught(monkeypatch, caplog):
 
 
 def test_a_wrong_stand_in_is_caught_on_every_path(monkeypatch, caplog):
-    monkeypatch.setattr(kernels, "_normalised", lambda norm, hidden: hidden)
+    """Even one that has passed the test of its own layer."""
+    monkeypatch.setattr(kernels, "_rms_norm", lambda norm, hidden: hidden)
+    monkeypatch.setattr(kernels, "_agrees", lambda *_: True)
     engine, decoding = engine_for(model_of("llama")), Decoding(5)
     assert_windows_right(engine, long_documents(0))
     texts = [each.text for each in engine.generate(PROMPTS, decoding, WINDOW)]
@@ -128,6 +131,44 @@ def test_stand_ins_replace_only_layers_that_they_equal(kind, replaced):
         assert {type(p).__name__ for p in model.modules() if "forward" in vars(p)} == replaced
         torch.testing.assert_close(logprobs_alone(model, ids), expected, atol=1e-4, rtol=0)
     assert not any("forward" in vars(part) for part in model.modules())
+
+
+def gated(block, x, activation=F.silu):
+    return block.down_proj(activation(block.gate_proj(x)) * block.up_proj(x))
+
+
+def normed(norm, x, epsilon=None):
+    return F.rms_norm(x, x.shape[-1:], eps=epsilon or norm.variance_epsilon)
+
+
+LOOKALIKES = {
+    "one plus weight": ("input_layernorm", lambda n, x: normed(n, x) * (1 + n.weight)),
+    "another epsilon": ("input_layernorm", lambda n, x: normed(n, x, 1e-5) * n.weight),
+    "another activation": ("mlp", lambda b, x: gated(b, x, F.gelu)),
+    "clamped gate": ("mlp", lambda b, x: gated(b, x, lambda g: F.silu(g.clamp(max=7)))),
+    "scaled output": ("mlp", lambda b, x: gated(b, x) * 0.5),
+    "scaled by less than the self-check sees": ("mlp", lambda b, x: gated(b, x) * 1.001),
+    "a second argument": ("mlp", lambda b, x, scale=1: gated(b, x) * scale),
+    "reads a weight itself": ("mlp", lambda b, x: gated(b, x) + 0 * b.up_proj.weight.sum()),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("difference", LOOKALIKES)
+def test_a_layer_that_only_looks_like_llamas_keeps_its_own_code(difference, dtype):
+    """As in remote code, it has the same class name and attributes. No fast path is lost."""
+    model, (name, forward) = tiny_model().to(dtype), LOOKALIKES[difference]
+    usual, odd = (getattr(layer, name) for layer in model.model.layers)
+    odd.__class__ = type(type(usual).__name__, (type(usual),), {"forward": forward})
+    with kernels.tuned(LanguageModel(model)):
+        assert "forward" not in vars(odd)
+        assert ("forward" in vars(usual)) == (name == "mlp" or dtype == torch.float32)
+    engine, decoding = engine_for(model), Decoding(4)
+    texts = [each.text for each in engine.generate(PROMPTS[:2], decoding, WINDOW)]
+    assert_scores_right(engine, BATCH, tolerance=2e-4 if dtype == torch.float32 else 0.2)
+    if dtype == torch.float32:
+        assert texts == [generate_alone(model, prompt, decoding) for prompt in PROMPTS[:2]]
+    assert paths(engine.trust.matched) == {"prefix trees", "cached decoding"}
 
 
 def test_a_row_that_does_not_fit_is_divided():

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ckpteval.tasks.requests import Decoding
 from ckpteval.worker.engine import head, plain, tree
-from ckpteval.worker.engine.scores import PendingScores
+from ckpteval.worker.engine.scores import TokenScores
 from support.engine import (
     BATCH,
     FAST,
@@ -133,7 +133,7 @@ def spread_over_two_devices(model):
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 def test_no_tensor_is_left_on_another_device(kind, monkeypatch):
     """Fake tensors hold no values, but refuse an operation on two devices just as CUDA does."""
-    monkeypatch.setattr(PendingScores, "collected", lambda self: self._waiting)
+    monkeypatch.setattr(TokenScores, "collected", lambda self: self._waiting)
     model = tiny_model(kind, **FAST[kind], tie_word_embeddings=False)
     real = engine_for(model)
     output_layer, encoded = real._head, real.encoder.requests(BATCH, WINDOW)

@@ -2,7 +2,7 @@
 
 import argparse
 import os
-import random
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -17,6 +17,7 @@ from ckpteval.checkpoints.hold import Hold
 from ckpteval.checkpoints.scan import scan
 from ckpteval.config.project import Project
 from ckpteval.training import Checkpointer, CheckpointError, Console
+from ckpteval.training.randomness import random_state, set_random_state
 from support.inprocess import CONFIG, evaluate
 from support.loop import Loop
 from support.models import reference_loss, save_model, text_task, tiny_model, tiny_tokenizer
@@ -138,11 +139,13 @@ def test_arguments_are_saved_without_secrets():
 def test_a_kill_at_any_point_of_a_save_leaves_only_whole_checkpoints(project):
     """The child kills itself at its n-th call of the operating system's files, for every n."""
     expected, seen = {step: Loop(enabled=False).until(step).values() for step in (2, 3)}, set()
+    loop, state = Loop(save_every=1, keep=2).until(2), random_state()
+    os.rename("runs/a", "before")
+    project.configure(checkpoints={"path": "runs/a", "settle": 0})
     for point in range(1, 1000):
-        loop = Loop(f"runs/{point}", save_every=1, keep=2).until(2)
-        state = random.getstate()
+        shutil.copytree("before", "runs/a")
         if (child := os.fork()) == 0:
-            random.setstate(state)  # a fork seeds it anew
+            set_random_state(state)
             calls = iter(range(point - 1, -1, -1))
 
             def count(frame, event, function, calls=calls):
@@ -157,14 +160,15 @@ def test_a_kill_at_any_point_of_a_save_leaves_only_whole_checkpoints(project):
                 sys.setprofile(None)
                 os._exit(0)
         status = os.waitpid(child, 0)[1]
-        steps = saved(f"runs/{point}")
+        steps = saved()
         seen.add(tuple(steps))
-        project.configure(checkpoints={"path": f"runs/{point}", "settle": 0})
         loaded = Project.load(CONFIG)
         (run,) = scan(loaded, Hold(loaded.store)).runs.values()
         assert (sorted(run.present), run.unfinished) == (steps, {})
-        assert Loop(f"runs/{point}", resume=True).values() == expected[steps[-1]]
-        assert not list(Path(f"runs/{point}").glob(".*"))
+        assert Loop(resume=True).values() == expected[steps[-1]]
+        assert not list(Path("runs/a").glob(".*"))
+        for folder in ("runs/a", project.output):
+            shutil.rmtree(folder, ignore_errors=True)
         if status == 0:
             break
     assert seen == {(1, 2), (1, 2, 3), (2, 3)} and point > 20

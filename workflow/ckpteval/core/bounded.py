@@ -1,4 +1,4 @@
-"""One bound on the time and memory of users' templates and regular expressions."""
+"""Limits on the CPU time and memory of users' templates and regular expressions."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ from typing import TypeVar
 from ckpteval.core.errors import UserError, abridged
 
 SECONDS = 3.0
-"""Of CPU time, for one use."""
+"""The CPU time allowed for one use."""
 SECONDS_ON_AVERAGE = 0.05
 MEMORY = 512 << 20
 
@@ -27,21 +27,21 @@ T = TypeVar("T")
 
 
 class PastLimit(Exception):
-    """The message says which limit."""
+    """A limit was exceeded. The message says which."""
 
 
 class _Interrupt(BaseException):
-    """It passes the `except Exception` of the code that it interrupts."""
+    """A BaseException, so that `except Exception` in the interrupted code does not catch it."""
 
 
 class Allowance:
-    """The CPU time of one template or pattern. Many uses that are each slow exhaust it too."""
+    """The CPU time allowed for one template or pattern, both per use and on average."""
 
     def __init__(self) -> None:
         self._left = SECONDS
 
     def run(self, work: Callable[[], T]) -> T:
-        """Only the main thread can be interrupted, so `work` has no deadline in any other."""
+        """Run `work` within the limit. Outside the main thread it is checked only afterwards."""
         allowed, started = min(SECONDS, self._left + SECONDS_ON_AVERAGE), time.thread_time()
         try:
             result = _until(started + allowed, work) if _is_main_thread() else work()
@@ -82,7 +82,7 @@ def _until(deadline: float, work: Callable[[], T]) -> T:
 
 @contextlib.contextmanager
 def capped_memory() -> Iterator[None]:
-    """Let the whole process grow by `MEMORY` at most. Only Linux tells its size in this way."""
+    """Let the process grow by at most `MEMORY`. This needs /proc, so it works only on Linux."""
     before = soft, hard = resource.getrlimit(resource.RLIMIT_AS)
     with contextlib.suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as sizes:
         cap = int(sizes.read(64).split()[0]) * resource.getpagesize() + MEMORY
@@ -96,12 +96,12 @@ def capped_memory() -> Iterator[None]:
 
 @lru_cache(maxsize=1 << 16)
 def step_in(pattern: str, name: str) -> str | None:
-    """What a source's `step` finds. A watcher asks about the same names at every look."""
+    """Apply a source's `step` pattern. It is cached, since a watcher sees the same names often."""
     return first_match(pattern, name, "step")
 
 
 def first_match(pattern: str, text: str, setting: str) -> str | None:
-    """What a user's pattern first finds: its first group that is not empty, or else the whole."""
+    """Search with a user's pattern. Return the first non-empty group, or else the whole match."""
     try:
         if _is_main_thread():
             return _allowance_of(pattern).run(partial(_first_match, pattern, text))
@@ -124,7 +124,7 @@ def _first_match(pattern: str, text: str) -> str | None:
 
 
 def _first_match_in_a_process(pattern: str, text: str) -> str | None:
-    """A search in another thread could not be interrupted, and would stop all the threads."""
+    """Search in a subprocess. In a thread, `re` holds the GIL and cannot be interrupted."""
     package = str(Path(__file__).parents[2])
     code = f"import sys; sys.path.append({package!r}); import {__name__} as m; m._answer()"
     question = json.dumps([pattern, text]).encode()

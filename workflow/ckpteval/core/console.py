@@ -1,4 +1,4 @@
-"""Lines, warnings and tables."""
+"""Terminal output: messages, warnings and tables."""
 
 import io
 import re
@@ -20,21 +20,21 @@ from ckpteval.core.files import read_if_present, refresh
 
 
 class _Console(Console):
-    """No text that it is given can steer the terminal."""
+    """A rich console that escapes control characters, so users' text cannot steer the terminal."""
 
     def render_str(self, text: str, **options: Any) -> Text:
-        """Here a text is spelled out before its width is measured."""
+        """Escape plain strings before rich measures their width."""
         return super().render_str(printable(text), **options)
 
     def render(self, *arguments: Any, **options: Any) -> Iterable[Segment]:
-        """Here pass the texts that were styled beforehand too."""
+        """Escape text that was already styled, which bypasses `render_str`."""
         for each in super().render(*arguments, **options):
             yield each if each.control else Segment(printable(each.text), each.style)
 
 
 @cache
 def console(*, stderr: bool = False) -> Console:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text, in a locale that lacks its letters
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may be unable to encode users' text
         sys.stdout.reconfigure(errors="backslashreplace")
     made = _Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
     if not made.is_terminal:
@@ -63,7 +63,7 @@ def explain_unfinished(*logs: Path) -> None:
 
 
 def errors_in(log: Path) -> list[str]:
-    """The last few errors with their indented hints, each once; or else the log's last lines."""
+    """Return the log's last few distinct errors with their hints, or else its last lines."""
     refresh(log.parent)
     text = (read_if_present(log) or b"").decode(errors="replace").strip()
     text = re.sub(r"(?m)^\d\d:\d\d:\d\d ", "", text)

@@ -14,7 +14,7 @@ class UserError(Exception):
     """Bad input. The message says where it is, what was found and what to do."""
 
     details = ""
-    """What is too long for the message, and goes to a log."""
+    """Further text that is too long for the message. It goes to a log."""
 
     def __init__(self, problem: str, *hints: str) -> None:
         super().__init__("\n  ".join((problem, *filter(None, hints))))
@@ -39,10 +39,8 @@ def install_command(extra: str) -> str:
 
 
 def missing_extra(what: str, extra: str) -> UserError:
-    return UserError(
-        f"{what} needs the {extra} extra",
-        f"install it with: {install_command(extra)}",
-    )
+    remedy = f"install it with: {install_command(extra)}"
+    return UserError(f"{what} needs the {extra} extra", remedy)
 
 
 def out_of_memory() -> UserError:
@@ -53,7 +51,7 @@ def out_of_memory() -> UserError:
 
 
 def printable(text: str) -> str:
-    """Whatever could steer a terminal is spelled out, as in \\x1b."""
+    """Escape the characters that could control a terminal, as in \\x1b."""
     return _STEERING.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -64,7 +62,7 @@ def report_error(error: Exception) -> None:
 
 @contextmanager
 def user_errors() -> Iterator[None]:
-    """End the program with the message alone."""
+    """On an error that the user can fix, print its message without a traceback and exit."""
     try:
         yield
     except UserError as error:
@@ -92,13 +90,13 @@ def some_of(items: Iterable[object], limit: int = 6) -> str:
 
 
 def abridged(text: str, longest: int) -> str:
-    """Without its middle."""
+    """Shorten a long text by cutting out its middle."""
     half = longest // 2
     return text if len(text) <= longest else f"{text[:half]} [...] {text[-half:]}"
 
 
 def misfits(missing: Iterable[str], unexpected: Iterable[str], misshapen: Iterable[str]) -> str:
-    """How saved weights differ from a model's; empty if they fit."""
+    """Describe how saved weights differ from a model's. The text is empty if they fit."""
     kinds = {"missing": missing, "unexpected": unexpected, "wrongly shaped": misshapen}
     found = {kind: sorted(names) for kind, names in kinds.items()}
     return "; ".join(

@@ -1,4 +1,4 @@
-"""Writing files whole or not at all, and noticing when files change."""
+"""Atomic writes, reads that tolerate NFS, and detection of changed files."""
 
 import contextlib
 import errno
@@ -87,12 +87,12 @@ def write_if_changed(path: Path, content: bytes, *, durable: bool = False) -> bo
 
 
 def partial_path(path: Path) -> Path:
-    """A hidden, unique name beside the path, to be renamed onto it."""
+    """Make a hidden, unique name beside `path`, for a temporary file that is renamed onto it."""
     return path.with_name(f".partial-{uuid.uuid4().hex}")
 
 
 def read_whole(path: str | Path) -> bytes:
-    """The content of a file that another node may replace meanwhile."""
+    """Read a file that another node may replace meanwhile."""
 
     def read() -> bytes:
         with open(path, "rb", buffering=0) as file:

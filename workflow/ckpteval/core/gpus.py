@@ -23,7 +23,7 @@ class Gpu:
     id: str
     """Its name in CUDA_VISIBLE_DEVICES; for AMD, in ROCR_VISIBLE_DEVICES."""
     identity: str
-    """The same for every process on this machine, which an index is not under Slurm."""
+    """Identifies it across processes. An index does not, as Slurm renumbers each job's GPUs."""
     memory: int | None = None
     """In bytes."""
 
@@ -44,7 +44,7 @@ def visible_gpus() -> list[str]:
 
 
 def identify(device: str) -> Gpu:
-    """The GPU that an index, a UUID or the start of one stands for."""
+    """Find the GPU that an index, a UUID or a UUID's prefix names."""
     whole = _amd_gpus() if _is_amd() else list(_nvidia_gpus())
     parts = [part for each in _nvidia_gpus().values() for part in each]
     if device.isdecimal():
@@ -67,7 +67,7 @@ def variables_for(devices: list[str]) -> dict[str, str]:
 
 
 def corrected_variables() -> dict[str, str]:
-    """Slurm may list a job's AMD GPUs in two variables, which would then filter one another."""
+    """Fix Slurm's listing of AMD GPUs in two variables, where one would filter the other."""
     return variables_for(visible_gpus()) if _ROCR in os.environ and _amd_gpus() else {}
 
 
@@ -108,7 +108,7 @@ def _nvidia_smi(*options: str) -> str:
 
 @cache
 def _amd_gpus() -> list[Gpu]:
-    """From the kernel's topology, in ROCm's order. Without ROCm, an AMD GPU is only a display."""
+    """List AMD GPUs from the kernel's topology, in ROCm's order. Without ROCm none is usable."""
     gpus: list[Gpu] = []
     nodes = sorted(_AMD_NODES.glob("[0-9]*"), key=lambda node: int(node.name))
     for node in nodes if nodes and _has_rocm() else ():
@@ -130,7 +130,7 @@ def _properties(folder: Path) -> dict[str, int]:
 
 
 def _has_rocm() -> bool:
-    """A ROCm build of torch brings its own libraries, and so needs no tools installed."""
+    """Whether ROCm's tools are installed, or a ROCm build of torch, which bundles its own."""
     builds = importlib.metadata.distributions(name="torch")
     has_tools = any(map(shutil.which, ("amd-smi", "rocm-smi", "rocminfo")))
     return has_tools or any("rocm" in build.version for build in builds)

@@ -10,7 +10,7 @@ import yaml
 from ckpteval.core.errors import UserError
 
 LARGEST_FILE = 1 << 30
-"""Of the data that a task uses, once unpacked."""
+"""Bytes of data that a task uses, after decompression."""
 LARGEST_ROW = 64 << 20
 MOST_ROWS = 5_000_000
 MOST_LINES = 20_000_000
@@ -22,9 +22,9 @@ LARGEST_CONFIG = 1 << 20
 LARGEST_CHECKPOINT_JSON = 256 << 20
 """A trainer_state.json with a million logged steps takes about 170 MiB."""
 LARGEST_SETTINGS = 4 << 20
-"""Of the texts in a config or in a trainer's arguments, with every alias written out."""
+"""Characters in a config or in a trainer's arguments, with YAML aliases expanded."""
 MOST_SETTINGS = 100_000
-"""Of the values there."""
+"""Values in a config or in a trainer's arguments."""
 
 
 def mebibytes(size: int) -> str:
@@ -36,7 +36,7 @@ _text_so_far: ContextVar[int] = ContextVar("text_so_far")
 
 @contextmanager
 def text_of_one_task() -> Iterator[None]:
-    """Templates and few-shot examples can make a great deal of text from a small file."""
+    """Start a new total for `count_text`. Templates can make a lot of text from a small file."""
     token = _text_so_far.set(0)
     try:
         yield
@@ -55,11 +55,11 @@ def count_text(characters: int) -> None:
 
 
 class YamlPastLimit(yaml.MarkedYAMLError):
-    """Its `problem` quotes nothing of the file."""
+    """A YAML file exceeds a limit. `problem` quotes none of the file, so it is safe to show."""
 
 
 class ModestLoader(yaml.SafeLoader):
-    """A few aliases can stand for billions of values, so they are counted as they are parsed."""
+    """A YAML loader that limits the expanded size, since aliases can make billions of values."""
 
     def __init__(self, stream: Any) -> None:
         super().__init__(stream)
@@ -71,7 +71,7 @@ class ModestLoader(yaml.SafeLoader):
         event = self.peek_event()  # type: ignore[no-untyped-call]
         if isinstance(event, yaml.AliasEvent):
             node = super().compose_node(parent, index)
-            # An anchor that is not yet complete holds itself, and so has no end.
+            # An alias of an unfinished anchor is recursive, so it counts as too deep.
             unending = 0, 0, DEEPEST_NESTING + 1
             self._count(*self._anchored.get(str(event.anchor), unending), event.start_mark)
             return node

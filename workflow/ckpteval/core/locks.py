@@ -67,7 +67,7 @@ class Lock:
             self.close()
 
     def close(self) -> None:
-        """Give up this process's share. The lock lasts while another process has inherited it."""
+        """Close our descriptor. The lock stays held if a child process has inherited it."""
         descriptor, self._descriptor = self._descriptor, None
         _held.discard(self)
         if descriptor is not None:
@@ -76,7 +76,7 @@ class Lock:
 
     @contextmanager
     def to_hand_over(self) -> Iterator[int]:
-        """The lock's descriptor, for a child process to inherit. It is then the child's alone."""
+        """Take the lock and yield its descriptor for a child to inherit, then close our copy."""
         self.acquire(patience=float("inf"))
         assert self._descriptor is not None
         try:
@@ -111,7 +111,7 @@ class Lock:
 
 
 def keep_locks_from_forks() -> None:
-    """From now on a fork inherits no lock, since one that outlived us would hold it for ever."""
+    """Close all locks in forked children, which could otherwise hold them after we exit."""
 
     def close_all() -> None:
         for lock in list(_held):

@@ -14,7 +14,7 @@ _LONGEST = 120
 
 
 def safe_name(name: str) -> str:
-    """The name itself where it is safe as a file name; else a readable one made unique."""
+    """Return the name if it is a safe file name, or else a readable form of it with a digest."""
     fits = 0 < len(name.encode()) <= _LONGEST
     if fits and not _UNSAFE.search(name) and not _TAKEN.fullmatch(name):
         return name

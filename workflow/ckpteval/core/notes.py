@@ -1,4 +1,4 @@
-"""Remarks that come up deep in the reading of a task's data, for the command to show."""
+"""Collects warnings that arise while a task's data is read, so that the command can show them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 @dataclass
 class Notes:
     warnings: dict[str, None] = field(default_factory=dict)
-    """What had to be assumed."""
+    """Assumptions that were made, such as a file's encoding. The dict is an ordered set."""
     corrections: dict[str, None] = field(default_factory=dict)
     """What was read wrongly before revision 1, which explains why such a result is outdated."""
 

@@ -17,7 +17,7 @@ class Versioned(BaseModel):
 
 
 def read_record(path: str | Path, kind: type[Model]) -> Model | None:
-    """The record in a file. A damaged one counts as absent, so that it is made again."""
+    """Read a record. A damaged file counts as absent, so that it is written again."""
     content = files.read_if_present(path)
     if content is None:
         return None

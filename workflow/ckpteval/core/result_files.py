@@ -27,7 +27,7 @@ class StoredResult(Result):
     """What result.json holds."""
 
     checksums: dict[str, str] | None = None
-    """Of the files beside it, by name. The first release stored none."""
+    """The checksums of the other files, by name. The first release stored none."""
 
     def other_files(self) -> list[str]:
         """The names of the files that must lie beside result.json."""
@@ -36,7 +36,7 @@ class StoredResult(Result):
         return [SAMPLES, TERMS] if any(each.formula for each in self.metrics.values()) else []
 
     def accepts(self, name: str, content: bytes | None) -> bool:
-        """Whether this is the whole content of that file."""
+        """Whether `content` is the complete, undamaged content of the file `name`."""
         if not content:
             return False
         if self.checksums is not None:
@@ -65,7 +65,7 @@ class StoredResult(Result):
 
 
 def contents_of(result: Result, samples: Sequence[Mapping[str, Any]]) -> dict[str, bytes]:
-    """The files to store, by name."""
+    """Serialise a result and its samples. Return the files' contents by name."""
     contents = {}
     if samples:
         lines = "".join(json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples)

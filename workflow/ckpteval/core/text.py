@@ -1,4 +1,4 @@
-"""Text files as people save them. They are read a block at a time, and no further than is used."""
+"""Reads users' text files in any common encoding, in blocks and only as far as needed."""
 
 import codecs
 import gzip
@@ -20,7 +20,7 @@ _NOT_ASCII = bytes(range(0x80, 0x100))
 _ONLY_A_MARK = (codecs.BOM_UTF8, codecs.BOM_UTF16, codecs.BOM_UTF32)
 _ASSUMED = "windows-1252"
 _NAME_IT = "save it as UTF-8, or name its encoding in the task, as in `encoding: cp1250`"
-# Any bytes decode as Windows-1252, but these are another script's words or UTF-8's letters.
+# Nearly any bytes decode as Windows-1252. These patterns reveal another script, or broken UTF-8.
 _NOT_WESTERN = re.compile(rb"[\x80-\xff]{5}|[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
 _LATIN_IN_UTF16 = re.compile(rb"(?:[^\0]\0){2}")
 
@@ -37,7 +37,7 @@ def read_text(path: Path, largest: int = LARGEST_ROW, *, encoding: str | None = 
 
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
-    """Each with its "\\n", if it has one. Nothing else ends a line, unlike in `splitlines`."""
+    """Yield lines with their "\\n". Unlike `splitlines`, this ignores separators like U+2028."""
     unfinished, size, number = list[str](), 0, 1
     for piece in read_pieces(path, LARGEST_FILE, encoding):
         first, *others = piece.split("\n")
@@ -70,7 +70,7 @@ def read_pieces(path: Path, largest: int, encoding: str | None) -> Iterator[str]
 
 
 def _plain(text: str) -> str:
-    """Files that were joined each bring a mark, and some tools end lines with two returns."""
+    """Normalise line ends, and drop the byte-order marks inside concatenated files."""
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     return text.replace("\n\ufeff", "\n")
 
@@ -99,13 +99,13 @@ def is_packed(path: Path) -> bool:
 
 
 def _decoded(path: Path, largest: int, stated: str | None) -> Iterator[str]:
-    """The first block that is not plain ASCII decides the encoding of the rest."""
+    """Decode block by block. The first block that is not ASCII decides the encoding."""
     blocks, line, decoder = _blocks(path, largest), 1, None
     try:
         for block in blocks:
             if decoder is None and (not block.isascii() or b"\0" in block):
                 block += (more := next(blocks, b""))
-                is_cut = len(more) == _BLOCK and b"\0" not in block  # perhaps within a letter
+                is_cut = len(more) == _BLOCK and b"\0" not in block  # maybe inside a character
                 encoding = _encoding_of(block.rstrip(_NOT_ASCII) if is_cut else block, stated, path)
                 decoder = codecs.getincrementaldecoder(encoding)()
             yield (text := decoder.decode(block) if decoder else block.decode())
@@ -118,7 +118,7 @@ def _decoded(path: Path, largest: int, stated: str | None) -> Iterator[str]:
 
 
 def _encoding_of(sample: bytes, stated: str | None, path: Path) -> str:
-    """If none fits, it is the one whose error says the most."""
+    """Detect the encoding. If none fits, return the one that gives the most useful error."""
     if not sample or sample in _ONLY_A_MARK:  # the library takes an empty text for a failure
         return json.detect_encoding(sample)
     from bs4 import UnicodeDammit  # slow to import, and a job reads no text

@@ -15,7 +15,7 @@ _LARGEST = 20
 
 
 def write_data(folder: Path) -> list[str]:
-    """Write the held-out sums and the training text, and return the second."""
+    """Write the held-out sums and the training texts, and return the training texts."""
     generator = random.Random(0)
     pairs = [(a, b) for a in range(_LARGEST) for b in range(_LARGEST)]
     generator.shuffle(pairs)

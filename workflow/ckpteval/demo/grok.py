@@ -1,4 +1,4 @@
-"""A plain loop on `ckpteval.training`: a transformer learns a rule long after its examples."""
+"""A grokking demo with `ckpteval.training`: a transformer generalises long after it overfits."""
 
 import math
 from pathlib import Path
@@ -11,7 +11,7 @@ from torch import nn
 from ckpteval.tasks.equations import END, VOCABULARY, equations
 from ckpteval.training import Checkpointer, Console
 
-# Under openai/grok's names, by which the pipeline rebuilds the model and its data.
+# These have openai/grok's names, from which the pipeline rebuilds the model and its data.
 ARGS: dict[str, Any] = {
     "math_operator": "-",
     "train_data_pct": 42,
@@ -60,7 +60,7 @@ class Block(nn.Module):
         self.ffn_norm = nn.LayerNorm(width)
 
     def forward(self, x: torch.Tensor, last: int) -> torch.Tensor:
-        """Only for the last few positions."""
+        """Map (batch, tokens, width) to the outputs at the last `last` positions only."""
         x = self.self_attn_norm(x[:, -last:] + self.self_attn(x, last))
         output: torch.Tensor = self.ffn_norm(x + self.ffn["ffn"](x))
         return output
@@ -92,10 +92,8 @@ class Transformer(nn.Module):
 
 def train(folder: Path, steps: int, save_every: int, keep: int | None, resume: bool) -> None:
     torch.manual_seed(ARGS["random_seed"])
-    device, ids = (
-        "cuda" if torch.cuda.is_available() else "cpu",
-        {w: i for i, w in enumerate(VOCABULARY)},
-    )
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    ids = {word: i for i, word in enumerate(VOCABULARY)}
     texts = (
         f"{END} {question} {answer} {END}" for question, answer in equations(ARGS["math_operator"])
     )

@@ -32,9 +32,8 @@ _MAY_CHANGE = frozenset(
 class Checkpointer:
     """Keeps a loop's progress, and saves it as `<run_dir>/checkpoint-<step>/`.
 
-    Make it last, just before the loop: resuming restores the random state at that moment. Under
-    torch.distributed, every rank makes one and calls its methods alike. docs/training.md describes
-    the arguments.
+    Create it just before the loop, since resuming restores the random state at that moment. Under
+    torch.distributed, every rank creates one and makes the same calls. See docs/training.md.
     """
 
     def __init__(
@@ -81,17 +80,17 @@ class Checkpointer:
         epoch: float | None = None,
         position: Any = None,
     ) -> None:
-        """Call it after each optimizer step. It counts the step, and saves if that is due."""
+        """Call this after each optimizer step. It counts the step, and saves if a save is due."""
         self.step += 1
         self._loop.is_amended = False
-        self.metrics = dict(metrics or {})  # tensors stay as they are, so no GPU is waited for
+        self.metrics = dict(metrics or {})  # converting tensors here would wait for the GPU
         self.epoch = self.epoch if epoch is None else epoch
         self.position = self.position if position is None else position
         if self._save_every and self.step % self._save_every == 0:
             self.save()
 
     def save(self, *, evaluate: bool = False) -> Path | None:
-        """Save this step, once. `evaluate` marks it for the pipeline, whatever its selection."""
+        """Save this step. With `evaluate`, the pipeline evaluates it even if `select` would not."""
         if not self._enabled:
             return None
         folder = folders.folder_of(self.run_dir, self.step)
@@ -126,7 +125,7 @@ class Checkpointer:
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        """After an error nothing is saved: the step may be half done."""
+        """Save the last step, except after an error, when the step may be half done."""
         if error_type is None and self.step and self._loop.saved_step != self.step:
             self.save()
 
@@ -163,9 +162,8 @@ class Checkpointer:
             names = (manifest.args.keys() & self._args.keys()) - may_change
             then, now = manifest.args | saved["setup"], self._args | self._setup()
             changed = (n for n in sorted(names | self._setup().keys()) if then[n] != now[n])
-            if differences := [
-                f"{name} was {then[name]!r} and is {now[name]!r}" for name in changed
-            ]:
+            differences = [f"{name} was {then[name]!r} and is {now[name]!r}" for name in changed]
+            if differences:
                 raise CheckpointError(
                     f"{folder} is of another training: {'; '.join(differences)}",
                     "set it back; or name arguments that may differ in may_change; or start a new "
@@ -175,11 +173,8 @@ class Checkpointer:
         manifest, saved = self._load(folder, check)
         own = saved["ranks"][self._ranks.rank]
         try:
-            for part, name in (
-                (self._loop.optimizer, "optimizer"),
-                (self._loop.scheduler, "scheduler"),
-            ):
-                if part is not None:
+            for name in ("optimizer", "scheduler"):
+                if (part := getattr(self._loop, name)) is not None:
                     part.load_state_dict(saved[name])
             for name, each in self._state.items():
                 restore = (
@@ -191,11 +186,8 @@ class Checkpointer:
                 f"the state in {folder} does not fit this loop: {error}"
             ) from error
         self.step, self.epoch, self.metrics = manifest.step, manifest.epoch, dict(manifest.metrics)
-        self.position, self._loop.notes, self._loop.saved_step = (
-            own["position"],
-            saved["notes"],
-            self.step,
-        )
+        self.position = own["position"]
+        self._loop.notes, self._loop.saved_step = saved["notes"], self.step
         set_random_state(own["random"])
         self._ranks.say(f"resumed from {folder}")
 
@@ -212,14 +204,12 @@ class Checkpointer:
         except CheckpointError:
             raise
         except Exception as error:  # a damaged file can raise anything
-            raise CheckpointError(
-                f"{folder} cannot be loaded: {error!r:.300}",
-                "restore it from a backup; or move it away, to go on from the one before",
-            ) from error
+            problem = f"{folder} cannot be loaded: {error!r:.300}"
+            raise CheckpointError(problem, folders.IF_DAMAGED) from error
         return manifest, saved
 
     def _setup(self) -> dict[str, Any]:
-        """What must be the same for a run to go on."""
+        """The settings that must not change when a run is resumed."""
         return {
             "the optimizer": self._loop.optimizer and type(self._loop.optimizer).__name__,
             "the scheduler": self._loop.scheduler and type(self._loop.scheduler).__name__,
@@ -230,7 +220,7 @@ class Checkpointer:
     def _prepare_folder(self, *, is_new: bool) -> None:
         folders.clear_leftovers(self.run_dir)
         self.run_dir.mkdir(parents=True, exist_ok=True)
-        # Never on resuming: results that have read the arguments would be outdated.
+        # Rewriting the arguments on resume would outdate the results that depend on them.
         if is_new and self._args:
             write_atomically(self.run_dir / RUN_FILES[0], yaml.safe_dump(self._args).encode())
 
@@ -258,7 +248,7 @@ class Checkpointer:
             folders.remove(folders.folder_of(self.run_dir, step))
 
     def _amend(self, folder: Path, ranks: list[dict[str, Any]], evaluate: bool) -> None:
-        """Since the step was saved, a command may have changed all but the weights."""
+        """Update a step that is already saved, since a command may have changed its state."""
         if self._loop.is_amended:
             with folders.staged_file(folder / _STATE) as draft:
                 self._write_state(draft, ranks)
@@ -282,7 +272,8 @@ class Checkpointer:
             )
 
     def _numbers(self) -> dict[str, float]:
-        return {name: float(_detached(value)) for name, value in self.metrics.items()}
+        with torch.no_grad():  # a loss that needs gradients warns as it becomes a float
+            return {name: float(value) for name, value in self.metrics.items()}
 
 
 def _checkpoint_folder(path: Path) -> Path:
@@ -294,7 +285,3 @@ def _checkpoint_folder(path: Path) -> Path:
 
 def _state_of(holder: Any) -> Any:
     return holder.get_state() if isinstance(holder, torch.Generator) else holder.state_dict()
-
-
-def _detached(value: Any) -> Any:
-    return value.detach() if isinstance(value, torch.Tensor) else value

@@ -1,4 +1,4 @@
-"""Commands for a running loop."""
+"""Runs commands, such as `save` or `lr 1e-4`, that the user sends to a running training loop."""
 
 import datetime
 import math
@@ -57,7 +57,7 @@ class Console:
         control = Path(control_file or checkpointer.run_dir / "control")
         self._inbox = Inbox(control, stdin=stdin) if self._ranks.is_leader else None
         self._events: list[tuple[int, str]] = self._loop.notes.setdefault("events", [])
-        # Those of this very step were still to come when it was saved; but a quit has been obeyed.
+        # On resume, the saved step's events still have to run, except the quit that ended the run.
         self._events[:] = [
             e for e in self._events if e[0] > checkpointer.step or "quit" not in e[1].lower()
         ]
@@ -68,11 +68,11 @@ class Console:
 
     @property
     def loss_scale(self) -> float:
-        """What the loop is to multiply its loss by."""
+        """The factor by which the loop should multiply its loss."""
         return float(self._loop.notes.get("loss_scale", 1.0))
 
     def poll(self) -> bool:
-        """Call it before each step. It does what is due, and returns whether to go on."""
+        """Call this before each step. It runs the due commands, and returns whether to go on."""
         step = self._run.step
         due = [text for at, text in self._events if at <= step]
         self._events[:] = [event for event in self._events if event[0] > step]
@@ -84,7 +84,7 @@ class Console:
         if self._quitting is None and (self._steps is None or step < self._steps):
             return True
         if self._quitting is False:
-            self._loop.saved_step = step  # nor at the end of the `with` block
+            self._loop.saved_step = step  # so that leaving the `with` block does not save
         elif step:
             self._save()
         if self._export_on_quit:
@@ -158,7 +158,7 @@ class Console:
             self._save(evaluate=True)
 
     def _own_evaluation(self) -> dict[str, float]:
-        """It leaves the random state and the modules' modes as they were."""
+        """Call the user's `evaluate`, then restore the random state and the modules' modes."""
         assert self._evaluate is not None
         state = random_state()
         try:

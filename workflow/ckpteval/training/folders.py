@@ -1,4 +1,4 @@
-"""A run's checkpoint folders. Each appears, and goes, in one rename."""
+"""A run's checkpoint folders. Each is created and removed by one rename, so none is partial."""
 
 import os
 import re
@@ -13,6 +13,8 @@ from ckpteval.core.errors import UserError
 from ckpteval.core.files import names_in, partial_path
 from ckpteval.formats.manifest import MANIFEST, Manifest
 
+IF_DAMAGED = "restore it from a backup; or move it away, to go on from the one before"
+
 
 class CheckpointError(UserError):
     """A run cannot be started, resumed or saved as asked. The message says what to do."""
@@ -23,29 +25,29 @@ def folder_of(run_dir: Path, step: int) -> Path:
 
 
 def saved_steps(run_dir: Path) -> list[int]:
-    """Ascending. Only a whole save ever gets such a name."""
+    """List the steps that have a complete checkpoint, in ascending order."""
     found = (re.fullmatch(r"checkpoint-(0|[1-9]\d*)", name) for name in names_in(run_dir))
     return sorted(int(match[1]) for match in found if match)
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Of a checkpoint that still has all its files."""
-    remedy = "restore it from a backup; or move it away, to go on from the one before"
+    """Read a checkpoint's manifest, and check that every file it lists has its saved size."""
     try:
         manifest = Manifest.model_validate_json((folder / MANIFEST).read_bytes())
     except (OSError, ValidationError):
-        raise CheckpointError(f"{folder} has no readable {MANIFEST}", remedy) from None
+        raise CheckpointError(f"{folder} has no readable {MANIFEST}", IF_DAMAGED) from None
     if manifest.format > Manifest.model_fields["format"].default:
         raise CheckpointError(f"{folder} was saved by a later ckpteval", "upgrade ckpteval")
     for name, size in manifest.files.items():
         if not (folder / name).is_file() or (folder / name).stat().st_size != size:
-            raise CheckpointError(f"{folder / name} is missing or is not of its saved size", remedy)
+            problem = f"{folder / name} is missing or is not of its saved size"
+            raise CheckpointError(problem, IF_DAMAGED)
     return manifest
 
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """A hidden folder to write in, which then takes this one's place."""
+    """Yield a hidden folder to write in. On success it is flushed and renamed to `folder`."""
     draft = partial_path(folder)
     draft.mkdir(parents=True)
     try:
@@ -79,7 +81,7 @@ def remove(folder: Path) -> None:
 
 
 def clear_leftovers(run_dir: Path) -> None:
-    """Of a save or a removal that was killed."""
+    """Delete the temporary folders of saves and removals that were killed."""
     for leftover in run_dir.glob(".partial-*"):
         shutil.rmtree(leftover, ignore_errors=True)
 

@@ -1,4 +1,4 @@
-"""Lines typed at a running loop, or left for it in a file. Looking for them never blocks."""
+"""Reads command lines from stdin and from a control file, without ever blocking."""
 
 import contextlib
 import os
@@ -40,11 +40,11 @@ class Inbox:
         return whole + end
 
     def _from_file(self) -> bytes:
-        """The file is taken away, so that a restarted loop does not obey it again."""
+        """Read the control file and delete it, so that a restarted loop does not run it again."""
         if (now := time.monotonic()) < self._next_look:
             return b""
         self._next_look, content = now + _LOOK_EVERY, b""
-        if self._taken:  # a writer may have opened it just before it was taken
+        if self._taken:  # a writer may have opened it just before we deleted it
             with self._taken as file:
                 content, self._taken = file.read() + b"\n", None
         with contextlib.suppress(OSError):

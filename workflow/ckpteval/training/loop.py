@@ -1,4 +1,4 @@
-"""What a Checkpointer and its Console both work on."""
+"""The training loop's state that a Checkpointer and its Console share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ class Loop:
     after_save: list[Callable[[], object]] = field(default_factory=list)
 
     def set_learning_rate(self, rate: float) -> None:
-        """For the first group; the others keep their ratio to it. A schedule goes on from there."""
+        """Set the first group's rate, and scale the other groups and the scheduler to match."""
         assert self.optimizer is not None
         groups, scheduler = self.optimizer.param_groups, self.scheduler
         factor = rate / groups[0]["lr"] if groups[0]["lr"] else None

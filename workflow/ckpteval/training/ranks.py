@@ -1,4 +1,4 @@
-"""Acting as one under torch.distributed. In a single process, these do next to nothing."""
+"""Coordinates the ranks under torch.distributed. The leader is rank 0. One process works too."""
 
 import sys
 from collections.abc import Callable
@@ -15,11 +15,10 @@ T = TypeVar("T")
 class Ranks:
     def __init__(self) -> None:
         is_distributed = dist.is_available() and dist.is_initialized()
-        self.rank, self.size = (
-            (dist.get_rank(), dist.get_world_size()) if is_distributed else (0, 1)
-        )
+        self.rank = dist.get_rank() if is_distributed else 0
+        self.size = dist.get_world_size() if is_distributed else 1
         self.is_leader = self.rank == 0
-        # A group of its own on the CPU, so that asking for news never waits for a GPU.
+        # A separate CPU group, so that polling for commands never waits for a GPU.
         self._group = dist.new_group(backend="gloo") if self.size > 1 else None
 
     def say(self, text: str) -> None:
@@ -27,7 +26,7 @@ class Ranks:
             print(f"[ckpteval] {printable(text)}", file=sys.stderr, flush=True)
 
     def shared(self, value: T) -> T:
-        """The leader's value. It is cheap where that is empty."""
+        """Broadcast the leader's value. An empty value, the usual case, costs only one byte."""
         if self._group is None:
             return value
         has_any = torch.tensor([bool(value)], dtype=torch.uint8, device="cpu")
@@ -38,7 +37,7 @@ class Ranks:
         return box[0]
 
     def gathered(self, value: T) -> list[T]:
-        """Every rank's value, on the leader."""
+        """Gather every rank's value on the leader."""
         if self._group is None:
             return [value]
         values: list[Any] = [None] * self.size
@@ -46,7 +45,7 @@ class Ranks:
         return values
 
     def by_leader(self, action: Callable[[], T]) -> T:
-        """The others wait for it, and get its answer or its error."""
+        """Run `action` on the leader. The other ranks wait, and get its result or its error."""
         if self._group is None:
             return action()
         outcome: list[Any] = []

@@ -22,7 +22,7 @@ def results_of(run_dir: Path, output: str | Path) -> dict[int, dict[str, float]]
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """A damaged file must not end the training. The pipeline's next run writes it again."""
+    """Read JSON, treating a damaged file as empty so that it cannot end the training."""
     try:
         return dict(json.loads(read_if_present(path) or "{}"))
     except ValueError:

@@ -1,4 +1,4 @@
-"""A loop's live objects as plain data."""
+"""Converts a loop's arguments and state to plain data that loads without running code."""
 
 import dataclasses
 import re
@@ -16,12 +16,12 @@ _MAX_DEPTH = 8
 
 
 def plain_arguments(args: Any) -> dict[str, Any]:
-    """Without secrets, and the same in every process that is given the same arguments."""
+    """Convert `args` to a dict with no secrets and no memory addresses."""
     return cleaned(_fields(args, 0)).values
 
 
 def without_numpy(value: Any) -> Any:
-    """A schedule that calls `np.cos` leaves scalars that only running code could load."""
+    """Convert NumPy scalars (from a schedule with `np.cos`, say), which `weights_only` rejects."""
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, dict) and not isinstance(value, Counter):

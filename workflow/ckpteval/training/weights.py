@@ -1,4 +1,4 @@
-"""A loop's models as files that the pipeline reads, and back."""
+"""Saves a loop's models in a form that the pipeline reads, and loads them again."""
 
 import copy
 import sys
@@ -60,7 +60,7 @@ class Models:
         return self._which == "trainable"
 
     def write(self, folder: Path) -> None:
-        """What evaluation reads."""
+        """Write the weights and the config that evaluation reads."""
         module: Any = self._module
         if self._is_peft and self._which in ("all", "trainable"):
             module.save_pretrained(folder)
@@ -78,7 +78,7 @@ class Models:
             config.save_pretrained(folder)
 
     def for_resuming(self) -> Tensors | None:
-        """The weights that change, where `write` does not save them as they are."""
+        """The weights needed to resume, or None if `write` already saves them unchanged."""
         is_written = self._which in ("all", "trainable") and not self._is_peft
         return None if is_written else self._own()
 
@@ -105,11 +105,8 @@ class Models:
                 part.training = mode
 
     def _own(self) -> Tensors:
-        return (
-            self._module.state_dict()
-            if self._which == "all" and not self._is_peft
-            else self._changing()
-        )
+        is_whole = self._which == "all" and not self._is_peft
+        return self._module.state_dict() if is_whole else self._changing()
 
     def _changing(self) -> Tensors:
         named = self._module.named_parameters(remove_duplicate=False)
@@ -126,7 +123,7 @@ def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
 
 
 def _separate(tensors: Mapping[str, torch.Tensor]) -> Tensors:
-    """safetensors refuses tensors that share memory, as tied weights do."""
+    """Copy tensors that share memory, such as tied weights, since safetensors refuses them."""
     seen, result = set[int](), {}
     for name, tensor in tensors.items():
         address = tensor.untyped_storage().data_ptr()

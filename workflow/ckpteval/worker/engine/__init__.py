@@ -1,5 +1,6 @@
-"""Answers tasks' requests with a language model.
+"""The engine: it batches a task's requests and runs them through a model.
 
-`plain` is the specification: ordinary forward passes. The other modules compute the same numbers
-with less work, and `language` uses them only where they have matched it.
+Start with `plain`, whose ordinary forward passes are the reference. `tree`, `decoding`, `head` and
+`kernels` are the fast paths, which compute the same numbers with less work. `language` uses a fast
+path only if `selfcheck` has found that it matches the reference.
 """

@@ -1,4 +1,4 @@
-"""Taking over a transformers model's attention, while it does all the rest itself."""
+"""Replaces a transformers model's attention function with ours, and leaves the rest as it is."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ class Unsupported(Exception):
 
 
 class Layer(NamedTuple):
-    """One call of attention. The tensors are (batch, heads, tokens, head size)."""
+    """The arguments of one layer's attention. The tensors are (batch, heads, tokens, head size)."""
 
     index_: int
     query: torch.Tensor
@@ -32,11 +32,11 @@ class Layer(NamedTuple):
 
 class Attention(Protocol):
     def __call__(self, layer: Layer) -> torch.Tensor:
-        """The attended values, as (batch, tokens, heads, head size)."""
+        """Return the attention output, (batch, tokens, heads, head size)."""
 
 
 class _Pass:
-    """The forward pass that is under way."""
+    """The state of the current forward pass, which transformers has no way to hand to us."""
 
     attention: Attention | None = None
     layers = 0
@@ -69,17 +69,15 @@ AttentionInterface.register(_NAME, _dispatch)
 
 
 def require_pure_attention(model: LanguageModel, length: int) -> None:
-    """Tokens may affect one another only through attention, and know their place only by its id."""
+    """Raise unless tokens interact only through attention, with positions from `position_ids`."""
     module = model.module
-    if not getattr(module, "_supports_attention_backend", False) or not model.accepts(
-        "position_ids"
-    ):
+    is_replaceable = getattr(module, "_supports_attention_backend", False)
+    if not is_replaceable or not model.accepts("position_ids"):
         raise Unsupported("its attention cannot be replaced")
     if others := set(getattr(model.config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
         raise Unsupported(f"it has {', '.join(sorted(others))} layers")
-    if getattr(module, "_is_stateful", False) or any(
-        isinstance(part, torch.nn.Conv1d) for part in module.modules()
-    ):
+    has_convolution = any(isinstance(part, torch.nn.Conv1d) for part in module.modules())
+    if has_convolution or getattr(module, "_is_stateful", False):
         raise Unsupported("it has recurrent or convolution layers")
     if model.depends_on_neighbours(length):
         raise Unsupported("its rotary embedding depends on the longest sequence in a batch")
@@ -87,7 +85,7 @@ def require_pure_attention(model: LanguageModel, length: int) -> None:
 
 @contextmanager
 def attending(model: LanguageModel, attention: Attention) -> Iterator[None]:
-    """For one forward pass."""
+    """Use `attention` for one forward pass, and check afterwards that every layer called it."""
     config = model.config
     original = config._attn_implementation
     config._attn_implementation = _NAME
@@ -100,15 +98,13 @@ def attending(model: LanguageModel, attention: Attention) -> Iterator[None]:
     if _Pass.layers < config.num_hidden_layers:
         raise Unsupported("some of its layers do not use attention")
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
-    if (
-        getattr(config, "sliding_window", None)
-        and "sliding_attention" in kinds
-        and not _Pass.windowed
-    ):
+    has_window = getattr(config, "sliding_window", None) and "sliding_attention" in kinds
+    if has_window and not _Pass.windowed:
         raise Unsupported("its sliding window exists only in its own mask")
 
 
 def additive(visible: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """Turn a boolean mask into one that is added to the scores: 0 if visible, else -inf."""
     mask = torch.zeros(visible.shape, dtype=like.dtype, device=like.device)
     return mask.masked_fill_(~visible.to(like.device), -torch.inf)
 
@@ -116,7 +112,7 @@ def additive(visible: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 def attend(
     layer: Layer, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor
 ) -> torch.Tensor:
-    """Fused attention, unless the scores are capped, which no fused kernel of torch's can do."""
+    """Run attention. Soft-capped scores (Gemma 2) need the unfused form."""
     if layer.softcap is None:
         return F.scaled_dot_product_attention(query, key, value, mask, scale=layer.scale)
     return weights_of(layer, (query * layer.scale) @ key.mT, mask) @ value

@@ -1,4 +1,4 @@
-"""Batches for models that take each input whole: encoders, classifiers and image towers."""
+"""Batching for models that read each input whole: encoders, classifiers and image towers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -18,7 +18,7 @@ def in_batches(
     budget: Budget,
     progress: Progress,
 ) -> list[T]:
-    """Run the inputs of these sizes, largest first. The answers come in the inputs' order."""
+    """Call `run` on batches of indices, largest inputs first. Return the answers in input order."""
     order, answers = sorted(range(len(sizes)), key=lambda i: -sizes[i]), dict[int, T]()
 
     def next_batch() -> None:
@@ -33,7 +33,7 @@ def in_batches(
 
 
 def padded(rows: Sequence[Any], filler: int, device: torch.device) -> torch.Tensor:
-    """On the right."""
+    """Stack the rows into (rows, longest row), padded on the right."""
     tensors = [torch.as_tensor(row, dtype=torch.long) for row in rows]
     return indices_on(device, torch.nn.utils.rnn.pad_sequence(tensors, True, filler))
 

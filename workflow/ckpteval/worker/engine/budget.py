@@ -1,4 +1,4 @@
-"""How much goes into one forward pass, and what happens when that is too much."""
+"""The batch size in tokens, which is halved whenever memory runs out."""
 
 import gc
 import logging
@@ -22,34 +22,33 @@ _CPU_CACHE_BYTES = 1 << 29
 
 
 class Budget:
-    """Lasts for a job, so that what one checkpoint has learned spares the next."""
+    """Tokens per forward pass. A job keeps one, so later checkpoints start at a size that fits."""
 
     def __init__(self, tokens: int | None, device: torch.device) -> None:
-        self.tokens = self._initial = tokens or (
-            _CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS
-        )
+        default = _CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS
+        self.tokens = self._initial = tokens or default
 
     def rows(self, model: LanguageModel, length: int) -> int:
-        """How many sequences of this length to decode at once."""
-        if model.device.type == "cpu":
-            room = _CPU_CACHE_BYTES
-        else:
-            cached = torch.cuda.memory_reserved(model.device) - torch.cuda.memory_allocated(
-                model.device
-            )
-            room = (torch.cuda.mem_get_info(model.device)[0] + cached) // 2
+        """How many sequences of this length to decode at once, so that their caches fit."""
+        room, device = _CPU_CACHE_BYTES, model.device
+        if device.type != "cpu":
+            cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            room = (torch.cuda.mem_get_info(device)[0] + cached) // 2
         fitting = room * self.tokens // self._initial // (_cache_bytes(model) * length)
         return max(1, min(self.tokens // _TOKENS_PER_ROW, fitting))
 
     def attempt(self, step: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-        """Run a step that sizes itself by this budget and changes nothing unless it succeeds."""
+        """Run `step`, halving the budget and retrying each time it runs out of memory.
+
+        The step must read its batch size from `self.tokens`, and change nothing if it fails.
+        """
         while True:
             try:
                 return step(*arguments)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-            # Outside the handler, whose traceback would keep the step's tensors alive.
+            # Free memory outside the handler, whose traceback keeps the step's tensors alive.
             gc.collect()
             torch.cuda.empty_cache()
             if self.tokens == 1:
@@ -68,18 +67,14 @@ class OutOfMemory(UserError):
 
 def is_out_of_memory(error: BaseException) -> bool:
     signs = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        s in str(error) for s in signs
-    )
+    is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_typed or any(sign in str(error) for sign in signs)
 
 
 def _cache_bytes(model: LanguageModel) -> int:
-    """An estimate, for one token."""
+    """Estimate the size of one token's keys and values, over all layers."""
     config = model.config
     heads = getattr(config, "num_attention_heads", 1)
-    width = getattr(config, "hidden_size", 1024) * (
-        getattr(config, "num_key_value_heads", 0) or heads
-    )
-    return max(
-        1, int(2 * getattr(config, "num_hidden_layers", 12) * width // heads * model.dtype.itemsize)
-    )
+    key_heads = getattr(config, "num_key_value_heads", 0) or heads
+    width, layers = getattr(config, "hidden_size", 1024), getattr(config, "num_hidden_layers", 12)
+    return max(1, int(2 * layers * width * key_heads // heads * model.dtype.itemsize))

@@ -1,4 +1,4 @@
-"""Applying a tokenizer's chat template, so that it gives the same text on any day."""
+"""Applies a tokenizer's chat template, with a fixed date so that the text is reproducible."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -12,10 +12,10 @@ from ckpteval.tasks.requests import Message, Turn, text_of
 from ckpteval.worker.engine.turns import MARK, forced_opening, replies_in, with_text
 
 DATE = datetime(2024, 7, 26)
-"""What a template is told when it asks for the date. Llama 3's templates default to it too."""
+"""The date that templates see. It is also the default in Llama 3's templates."""
 
 _DATE_CODES = [f"%{flag}{code}" for flag in ("-", "") for code in "aAbBcCdDeFhHIjmMpSTuUwWxXyYzZ"]
-# transformers passes no function to a template, so a macro takes the place of its own.
+# transformers does not let us replace its `strftime_now`, so this macro shadows it.
 _FIXED_DATE = (
     "{% macro strftime_now(format) %}{{ format"
     + "".join(f" | replace('{code}', '{DATE.strftime(code)}')" for code in _DATE_CODES)
@@ -26,16 +26,16 @@ _FIXED_DATE = (
 class ChatTemplate:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        # A row's turns are asked for one after another, and its prompt once for each choice.
+        # One entry is enough: the calls for one row's turns or choices are consecutive.
         self._written = lru_cache(maxsize=1)(self._write)
         self.prompt = lru_cache(maxsize=1)(self._prompt)
 
     def _prompt(self, messages: tuple[Message, ...]) -> str:
-        """The messages, and the opening of the reply to them."""
+        """Render the messages, followed by the generation prompt."""
         return self._fitting(messages, {}, open_reply=True)[1]
 
     def reply(self, messages: tuple[Message, ...], turn: int, options: str) -> tuple[str, str]:
-        """The whole conversation's text up to the start of this turn, and up to its end."""
+        """Render the conversation. Return its text up to the start of `turn`, and up to its end."""
         text, spans = self._written(messages, options)
         start, end = spans[turn]
         if start >= end:
@@ -60,10 +60,11 @@ class ChatTemplate:
     def _fitting(
         self, messages: Sequence[Message], arguments: Turn, *, open_reply: bool
     ) -> tuple[list[Turn], str]:
-        """The messages in the first form that the template can write, and its text of them.
+        """Find a message format that the template accepts. Return those messages and their text.
 
-        Some templates take a text only as a string, and others only as a list of parts. Given the
-        other, they fail, print it as Python does, or leave it out.
+        Some templates need `content` as a string, and others as a list of parts. Given the wrong
+        one, they raise, print its Python repr, or drop it. We render a marker in place of each
+        content, and choose the format in which the most markers come through.
         """
         given = [
             json.loads(m.original) if m.original else {"role": m.role, "content": m.content}
@@ -89,7 +90,7 @@ class ChatTemplate:
             if written[-1][0] >= sum(bool(message.content) for message in messages):
                 break
         if not written or (refusals and max(each[0] for each in written) <= 0):
-            raise refusals[:2][-1]  # plain strings give the most telling one
+            raise refusals[:2][-1]  # the error for string contents is the clearest
         return max(written, key=lambda each: each[0])[1:]
 
     def _render(self, arguments: Turn, turns: Sequence[Turn], open_reply: bool) -> str:
@@ -123,7 +124,7 @@ class ChatTemplate:
 
 
 def _with_wrapped_tools(arguments: Turn) -> Turn:
-    """ShareGPT lists bare functions, and some templates take only OpenAI's form of a tool."""
+    """Wrap ShareGPT's bare functions in OpenAI's tool format, which some templates require."""
     tools = [
         tool if "function" in tool else {"type": "function", "function": tool}
         for tool in arguments.get("tools", ())
@@ -140,7 +141,7 @@ def _with_parts(turn: Turn) -> Turn:
 
 
 def _with_other_arguments(turn: Turn) -> Turn:
-    """Some templates need a call's arguments spelled in JSON, and others need the mapping."""
+    """Switch tool calls' arguments between a JSON string and a mapping. Templates differ."""
 
     def turned(call: Turn) -> Turn:
         if isinstance(call.get("function"), dict):
@@ -156,9 +157,4 @@ def _with_other_arguments(turn: Turn) -> Turn:
     return _with_string(turn) | calls
 
 
-_FORMS: tuple[Callable[[Turn], Turn], ...] = (
-    dict,
-    _with_string,
-    _with_other_arguments,
-    _with_parts,
-)
+_FORMS: list[Callable[[Turn], Turn]] = [dict, _with_string, _with_other_arguments, _with_parts]

@@ -1,4 +1,4 @@
-"""Generating from a trie of prompts: the cache is allocated once, and rows leave early."""
+"""Fast generation. Shared prefixes are computed once, and finished rows leave the batch."""
 
 from collections.abc import Sequence
 
@@ -27,7 +27,8 @@ def generate(
     *,
     head: Head,
 ) -> None:
-    # A prompt's last token is the first step of decoding, so the trie needs no output layer.
+    """Prefill the prompts as a prefix tree, then decode them in batches into `sampler`."""
+    # A prompt's last token is fed in the first decoding step, so the prefill needs no logits.
     trie = PrefixTree([prompt[:-1] for prompt in prompts], [min(1, len(p) - 1) for p in prompts])
     leaves = [int(tail[0]) if len(tail) else -1 for tail in trie.tails]
     walk = Traversal()
@@ -39,7 +40,7 @@ def generate(
         batches = -(-len(waiting) // budget.rows(model, longest))
         rows = waiting[: -(-len(waiting) // batches)]
         first, last = leaves[rows[0]], leaves[rows[-1]]
-        if walk.done > last + 1:  # the batch has shrunk: start again, and free the others' keys
+        if walk.done > last + 1:  # the batch has shrunk, so restart to free the others' keys
             walk = Traversal()
         while walk.done <= last:
             stop = min(last + 1, walk.done + budget.tokens)
@@ -77,7 +78,11 @@ def _decode(
 
 
 class _RowCache:
-    """Each row's keys and values, aligned on the right, after a prefix that all rows share."""
+    """The key-value cache of one batch, allocated once, and the attention function that reads it.
+
+    Each layer's keys and values are (rows, key heads, capacity, head size), with the prompts padded
+    on the left. On a CPU, a long prefix that all rows share is stored only once.
+    """
 
     def __init__(
         self, model: LanguageModel, walk: Traversal, paths: list[Nodes], steps: int
@@ -104,13 +109,13 @@ class _RowCache:
         self._masks: dict[object, torch.Tensor] = {}
 
     def step(self) -> torch.Tensor:
-        """Make room for one more token in each row, and return its position."""
+        """Advance by one token. Return the new tokens' position ids, (rows, 1)."""
         self._filled += 1
         self._masks.clear()
         return self._positions[:, self._shared + self._filled - 1, None]
 
     def keep(self, places: list[int]) -> list[int]:
-        """Drop the other rows, moving only as many as there are gaps. Returns the new order."""
+        """Keep only these rows, and return their new order. The last rows move into the gaps."""
         gaps = sorted(set(range(len(places))) - set(places))
         moved = dict(zip(gaps, places[len(places) - len(gaps) :], strict=True))
         for pair in self._own:
@@ -138,7 +143,7 @@ class _RowCache:
     def _attend_with_prefix(
         self, layer: Layer, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
     ) -> torch.Tensor:
-        """The prefix is read once for all the rows: decoding is bound by memory, not arithmetic."""
+        """Read the shared prefix once for all rows, since memory bandwidth limits decoding."""
         prefix_keys, prefix_values = self._prefixes[layer.index_]
         query = query * layer.scale
         scores = torch.cat([_for_all_rows(query, prefix_keys.mT), query @ keys.mT], -1)
@@ -170,7 +175,7 @@ class _RowCache:
 
 
 def _for_all_rows(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """(rows, heads, groups, n) @ (heads, n, m), without a copy of the right for each row."""
+    """Multiply (rows, heads, groups, n) by (heads, n, m) without copying `right` for each row."""
     rows, heads, groups, _ = left.shape
     product = left.transpose(0, 1).reshape(heads, rows * groups, -1) @ right
     return product.view(heads, rows, groups, -1).transpose(0, 1)

@@ -1,4 +1,4 @@
-"""Trying the fast paths on small random models, to see whether they work on this device."""
+"""For `ckpteval doctor`: runs the fast paths on small random models on this device."""
 
 import logging
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ _SIZES = {
     "eos_token_id": 1,
     "pad_token_id": None,
 }
-# Each has its family's head size, which decides the attention kernel.
+# The head sizes are the real ones, since torch chooses its attention kernel by them.
 _FAMILIES: dict[str, dict[str, Any]] = {
     "Llama": {"model_type": "llama", "head_dim": 128},
     "Qwen": {"model_type": "qwen3", "head_dim": 128},
@@ -41,7 +41,7 @@ _PATHS = {"prefix trees", "whole rows", "cached decoding"}
 
 
 def check_fast_paths(device: str) -> Iterator[tuple[str, bool, str]]:
-    """For each family and dtype: a name, whether every fast path matched the plain one, and how."""
+    """Yield (name, whether all fast paths matched, details) for each model family and dtype."""
     tokenizer = _tokenizer()
     for family, settings in _FAMILIES.items():
         for dtype in ("float32", "bfloat16"):
@@ -92,7 +92,7 @@ def _tokenizer() -> Any:
 
 @contextmanager
 def _engine_log() -> Iterator[list[str]]:
-    """The lines in which the engine says how each path did."""
+    """Capture the engine's log lines, which say how each fast path did."""
     lines: list[str] = []
     logger = logging.getLogger(LanguageEngine.__module__)
 

@@ -1,4 +1,4 @@
-"""Models that give one vector for each text or image: classifiers, and image-text models."""
+"""Engines for models that give one vector per text or image: classifiers and CLIP."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,9 +29,8 @@ class _Encoding:
     def _of_images(self, pictures: Sequence[Picture], forward: Callable[..., Any]) -> Vectors:
         def run(batch: list[int]) -> Any:
             pixels = self.pixels([pictures[i] for i in batch])
-            return self._vectors(
-                forward(pixel_values=pixels.to(self.model.device, self.model.dtype))
-            )
+            pixels = pixels.to(self.model.device, self.model.dtype)
+            return self._vectors(forward(pixel_values=pixels))
 
         sizes = [_TOKENS_PER_IMAGE] * len(pictures)
         return Vectors(self._all(sizes, run), [False] * len(pictures))
@@ -40,9 +39,9 @@ class _Encoding:
     def _of_texts(
         self, texts: Sequence[Sequence[str]], forward: Callable[..., Any], max_length: int | None
     ) -> Vectors:
-        """Each is one text or a pair. One that is too long loses its end, but not its end token."""
+        """Encode texts or pairs of texts. Long ones are truncated, and keep their end token."""
         tokenizer, config = self.tokenizer(), self.model.config.get_text_config()
-        # RoBERTa has more positions than it can use, which only its tokenizer tells.
+        # RoBERTa's config overstates its usable positions, so the tokenizer's limit counts too.
         window = window_of(config, tokenizer, min(max_length or 10**9, tokenizer.model_max_length))
         columns = [list(column) for column in zip(*texts, strict=True)]
         lengths = list(map(len, tokenizer(*columns, verbose=False)["input_ids"]))
@@ -56,9 +55,8 @@ class _Encoding:
                 "attention_mask": mask_for(rows, device),
             }
             if len(columns) > 1 and "token_type_ids" in encoded:
-                inputs["token_type_ids"] = padded(
-                    [encoded["token_type_ids"][i] for i in batch], 0, device
-                )
+                segments = [encoded["token_type_ids"][i] for i in batch]
+                inputs["token_type_ids"] = padded(segments, 0, device)
             return self._vectors(forward(**inputs))
 
         # Without a padding token, a decoder cannot find each row's last token in a batch.
@@ -102,7 +100,7 @@ class ClassifierEngine(_Encoding):
 @dataclass
 class EmbedderEngine(_Encoding):
     def __post_init__(self) -> None:
-        # Others, such as SigLIP, pool their texts in ways that need padding to a fixed length.
+        # Similar models, such as SigLIP, need their texts padded to a fixed length.
         if type(self.model).__name__ != "CLIPModel":
             raise Unsuited("a CLIP model", type(self.model).__name__)
 

@@ -1,4 +1,8 @@
-"""The output layer, apart from the body: it runs only where a token is scored, a tile at a time."""
+"""Runs the output layer apart from the model, and only at the positions that are scored.
+
+Logits are computed in tiles (some positions by a slice of the vocabulary), so the full (tokens,
+vocabulary) matrix is never in memory.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -12,7 +16,7 @@ from ckpteval.worker.engine.attention import Unsupported
 from ckpteval.worker.engine.model import LanguageModel, indices_on, widened
 from ckpteval.worker.engine.prefix_tree import Nodes
 
-_CPU_TILE = 1 << 19  # logits that stay in a core's cache between the passes over them
+_CPU_TILE = 1 << 19  # logits per tile: few enough to stay in a core's cache
 _CPU_WIDTH = 512  # the same in every pass, so that each slice of the weights is packed once
 _CPU_WHOLE_ROWS = 1 << 24
 _GPU_TILE = 1 << 27
@@ -35,7 +39,10 @@ class Head:
         self._transform = self._find_transform() if type(self._layer) is torch.nn.Linear else None
 
     def body(self, wanted: torch.Tensor, **inputs: torch.Tensor) -> torch.Tensor:
-        """The output layer's input at the wanted places, which are counted through all rows."""
+        """Run the model up to its output layer. Return the hidden states, (wanted, hidden size).
+
+        `wanted` indexes the flattened (batch, tokens) positions.
+        """
         reached = []
 
         def stop(_: Any, hidden: tuple[torch.Tensor]) -> None:
@@ -53,7 +60,7 @@ class Head:
 
     @contextmanager
     def last_block_only_for(self, wanted: torch.Tensor, length: int) -> Iterator[None]:
-        """Nothing attends to the output of the last feed-forward block, so it can skip tokens."""
+        """Run the last feed-forward block only at `wanted`. No later layer reads the rest."""
         block = self._model.last_feed_forward
         if block is None or not 0 < len(wanted) < 0.9 * length:
             yield
@@ -70,8 +77,8 @@ class Head:
             yield
 
     def score(self, hidden: torch.Tensor, rows: Nodes, targets: Nodes) -> torch.Tensor:
-        """For each target and its row of `hidden`: its log-probability; 1 if it is the argmax."""
-        # Without `_transform`, only the model can make logits, and it makes whole rows of them.
+        """Score targets[i] from hidden[rows[i]]. Return (2, targets): log-probs, and is-argmax."""
+        # With an unknown logit transform the model must compute the logits, in whole rows.
         most = _GPU_TILE if not hidden.is_cpu else _CPU_TILE if self._transform else _CPU_WHOLE_ROWS
         width = self._model.vocabulary
         if self._transform:
@@ -82,12 +89,11 @@ class Head:
             places.append(own := np.flatnonzero(rows // height == first // height))
             tiles = self._tiles(hidden[first : first + height], width)
             scores.append(_score_tiles(tiles, rows[own] - first, targets[own]))
-        return torch.cat(scores, 1)[
-            :, indices_on(scores[0].device, np.argsort(np.concatenate(places)))
-        ]
+        order = indices_on(scores[0].device, np.argsort(np.concatenate(places)))
+        return torch.cat(scores, 1)[:, order]
 
     def _tiles(self, hidden: torch.Tensor, width: int) -> Iterator[torch.Tensor]:
-        """The logits, a slice of the vocabulary at a time. Only the last may be narrower."""
+        """Yield the logits in vocabulary slices of `width` columns. The last may be narrower."""
         if self._transform is None:
             yield self._through_model(self._layer.register_forward_pre_hook, (hidden[None],))[0]
             return
@@ -100,7 +106,7 @@ class Head:
             )
 
     def _find_transform(self) -> Transform | None:
-        """What the model does to its output layer's output, if it is something known."""
+        """Find which known transform the model applies to its logits, by feeding it a ramp."""
         weight = self._layer.weight
         ramp = torch.linspace(-99, 99, len(weight)).to(weight)[None, None]
         with self._layer.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, :0],)):
@@ -109,7 +115,7 @@ class Head:
         return next((f for f in transforms if torch.equal(f(ramp.clone()), final.to(ramp))), None)
 
     def _through_model(self, register: Callable[..., Any], replacement: Any) -> torch.Tensor:
-        """The model's logits, with its output layer's input or output replaced."""
+        """Get the model's logits while a hook replaces the output layer's input or output."""
         with register(lambda *_: replacement):
             token = self._model.tensor([[0]])
             logits: torch.Tensor = self._model.module(input_ids=token, use_cache=False).logits
@@ -117,7 +123,7 @@ class Head:
 
 
 def _known_transforms(config: Any) -> Iterator[Transform]:
-    """Nothing; Gemma 2's cap; Cohere's and Granite's scales. Each works in place."""
+    """Yield in-place transforms: none, Gemma 2's soft cap, Cohere's and Granite's scaling."""
     yield lambda logits: logits
     if cap := getattr(config, "final_logit_softcapping", None):
         yield lambda logits: logits.div_(cap).tanh_().mul_(cap)
@@ -128,7 +134,7 @@ def _known_transforms(config: Any) -> Iterator[Transform]:
 
 
 def _score_tiles(tiles: Iterator[torch.Tensor], rows: Nodes, targets: Nodes) -> torch.Tensor:
-    """Log-sum-exp over slices of the vocabulary, so that whole rows of logits never exist."""
+    """Compute the targets' scores with a running log-sum-exp over the vocabulary slices."""
     peaks, sums, chosen, best_here = [], [], [], []
     for number, logits in enumerate(map(widened, tiles)):
         if number == 0:
@@ -145,7 +151,7 @@ def _score_tiles(tiles: Iterator[torch.Tensor], rows: Nodes, targets: Nodes) -> 
             best = logits[row[here]].argmax(1) if has_few else logits.argmax(1)[row[here]]
             best_here.append(best == column[here])
         peak = logits.amax(1, keepdim=True)
-        # Clamped, since a model may rule out a whole tile with -inf.
+        # A model may set a whole tile to -inf, and -inf minus -inf would be NaN.
         logits.sub_(peak.clamp(min=torch.finfo(peak.dtype).min))
         # On some processors, `exp2` is three times as fast as `exp`.
         shares = logits.mul_(_LOG2_E).exp2_() if logits.is_cpu else logits.exp_()

@@ -1,4 +1,4 @@
-"""Images as a model takes them, decoded once for a job as far as a share of its memory reaches."""
+"""Decodes and preprocesses images, and caches them for the job in a share of its memory."""
 
 import io
 import os
@@ -20,14 +20,14 @@ _SHARE_OF_MEMORY = 0.25
 class ImageCache:
     def __init__(self, mem_mb: int) -> None:
         self._room = mem_mb * 1e6 * _SHARE_OF_MEMORY
-        # The first to come stay: each pass goes through all of them, so the newest are of no use.
+        # Nothing is evicted: each checkpoint reads all images in order, so an LRU would never hit.
         self._kept: dict[tuple[Hashable, str], torch.Tensor] = {}
         self._pool = ThreadPoolExecutor(int(os.environ.get("OMP_NUM_THREADS", "1")))
 
     def pixels(
         self, pictures: Sequence[Picture], preprocess: Callable[[Any], torch.Tensor], kind: Hashable
     ) -> torch.Tensor:
-        """`kind` stands for what `preprocess` does."""
+        """Return (images, channels, height, width). `kind` is the cache key of `preprocess`."""
 
         def load(picture: Picture) -> torch.Tensor:
             kept = self._kept.get((kind, picture.digest))

@@ -1,4 +1,4 @@
-"""The engine as tasks see it. It picks the fastest path that has matched the plain one."""
+"""Scores and generates with a causal model, by the fastest path that passes the self-check."""
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
@@ -21,8 +21,9 @@ from ckpteval.worker.engine.kernels import tuned
 from ckpteval.worker.engine.model import LanguageModel, inference, window_of
 from ckpteval.worker.engine.prefix_tree import PrefixTree
 from ckpteval.worker.engine.sampling import Sampler, require_finite
+from ckpteval.worker.engine.scores import TokenScores
 from ckpteval.worker.engine.selfcheck import TOKENS_COMPARED, ScoredSpan, ScoredSpans, SelfCheck
-from ckpteval.worker.engine.spans import Span, Tokens, TokenScores
+from ckpteval.worker.engine.spans import Span, Tokens
 from ckpteval.worker.engine.tokenization import Encoded, Encoder
 
 T = TypeVar("T")
@@ -30,13 +31,13 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _TOKENS_DECODED_AGAIN = 6
-_BATCH_TOKENS_AGAIN = 128  # so that the check too goes on from one batch to the next
-_WORTH_A_TREE = 1.02  # tokens in padded rows, for each in a tree
+_BATCH_TOKENS_AGAIN = 128  # small, so that the self-check crosses a batch boundary
+_WORTH_A_TREE = 1.02  # use a tree if padded rows would have this many times its tokens
 
 
 @dataclass
 class Trust:
-    """What a job has found out about the fast paths of one architecture."""
+    """The (path, inputs) pairs that passed or failed the self-check for one architecture."""
 
     matched: set[tuple[str, Hashable]] = field(default_factory=set)
     refused: set[tuple[str, Hashable]] = field(default_factory=set)
@@ -48,7 +49,7 @@ class LanguageEngine:
     encoder: Encoder
     budget: Budget
     trust: Trust | None
-    """None rules out the fast paths."""
+    """None turns the fast paths off."""
     progress: plain.Progress = lambda share: None
 
     @inference()
@@ -101,7 +102,11 @@ class LanguageEngine:
         run: Callable[[], tuple[T, ScoredSpans]],
         rerun: Callable[[list[Span], Budget], ScoredSpans],
     ) -> T | None:
-        """A fast path's answer, if on these very inputs it has matched the plain path."""
+        """Run a fast path, and check it the first time it sees these inputs. None if it fails.
+
+        `run` returns the answer and some scored spans to check. `rerun` scores other spans in the
+        same way, for when the self-check needs shorter ones or a higher precision.
+        """
         if self.trust is None or (path, inputs) in self.trust.refused:
             return None
 
@@ -132,7 +137,7 @@ class LanguageEngine:
         width = max(len(span.inputs) for span in spans)
         little_to_share = len(spans) * width <= _WORTH_A_TREE * len(encoded.trie)
         if little_to_share and width <= self.budget.tokens:
-            with suppress(OutOfMemory):  # a tree can divide a row
+            with suppress(OutOfMemory):  # a tree can split a long row across passes
                 run = partial(self._score_rows, spans)
                 if scores := self._run_checked("whole rows", inputs, run, self._rows_again):
                     return scores
@@ -140,7 +145,7 @@ class LanguageEngine:
         return self._run_checked("prefix trees", inputs, run, self._tree_again)
 
     def _score_rows(self, spans: list[Span]) -> tuple[TokenScores, ScoredSpans]:
-        """The model attends by itself, so a short span shows as much as a long one."""
+        """Score padded rows. The model uses its own attention, so checking one span is enough."""
         scores = plain.score(self.model, spans, self.budget, self.progress, self._head)
         earliest = min(reversed(range(len(spans))), key=lambda i: spans[i].context)
         return scores, [_first_tokens(spans, scores, earliest)]
@@ -150,7 +155,7 @@ class LanguageEngine:
 
     def _score_tree(self, encoded: Encoded) -> tuple[TokenScores, ScoredSpans]:
         spans, trie = encoded.spans, encoded.trie
-        # The longest shows a window's effect, and the last has the most strangers before it.
+        # The longest span reveals a wrong sliding window, and the last a mask that leaks.
         longest = max(reversed(trie.order), key=lambda index: len(spans[index].tokens))
         require_pure_attention(self.model, len(spans[longest].inputs))
         scores = tree.score(self.model, self._head, spans, trie, self.budget, self.progress)
@@ -160,10 +165,9 @@ class LanguageEngine:
         return scores, evidence
 
     def _tree_again(self, spans: list[Span], budget: Budget) -> ScoredSpans:
-        trie = PrefixTree([span.inputs for span in spans], [span.scored for span in spans])
-        return _with_scores(
-            spans, tree.score(self.model, self._head, spans, trie, budget, _unreported)
-        )
+        trie = PrefixTree.of(spans)
+        scores = tree.score(self.model, self._head, spans, trie, budget, _unreported)
+        return _with_scores(spans, scores)
 
     def _generate_fast(
         self, prompts: list[Tokens], decoding: Decoding, inputs: Hashable
@@ -183,7 +187,7 @@ class LanguageEngine:
         def run(generate: Callable[..., None]) -> tuple[Sampler, ScoredSpans]:
             sampler = self._generate_with(generate, prompts, decoding, self.budget, self.progress)
             rows = {_longest(prompts, sampler)}
-            if generate is padded:  # the cached path hides its padding from the model
+            if generate is padded:  # also check the row with the most padding
                 rows.add(min(range(len(prompts)), key=lambda row: len(prompts[row])))
             return sampler, [_generated_span(prompts, sampler, row) for row in rows]
 
@@ -220,7 +224,7 @@ def _with_scores(spans: list[Span], scores: TokenScores) -> ScoredSpans:
 
 
 def _first_tokens(spans: list[Span], scores: TokenScores, index: int) -> ScoredSpan:
-    """That span as far as its first few scored tokens."""
+    """Cut a span after its first few scored tokens, and return it with their scores."""
     span = spans[index]
     scored = min(span.scored, TOKENS_COMPARED)
     claimed = scores.logprobs[scores.of(index)][:scored].tolist()

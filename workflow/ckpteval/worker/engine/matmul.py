@@ -1,13 +1,13 @@
-"""Multiplying by a layer's weights on a CPU, with whichever of torch's kernels is fastest there.
+"""Linear layers on a CPU, with whichever of torch's matrix kernels is fastest on this processor.
 
-On some processors torch's default (MKL) runs at half the rate of oneDNN, and on others they are
-equal, so a job times them. All of them compute in the weights' own precision.
+On some processors torch's default (MKL) is half as fast as oneDNN, and on others they are equal, so
+each job times them. All kernels compute in the weights' own precision.
 """
 
 import logging
 import time
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -28,45 +28,37 @@ _ROUNDS = 7
 _CLEAR_GAIN = 0.97
 
 
-def _transposed(
-    rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
-) -> torch.Tensor:
-    return _turned_back(weight @ rows.T, bias)
-
-
 def _onednn(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
     return product
 
 
-def _onednn_transposed(
-    rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+def _transposed(
+    kernel: Kernel, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
-    return _turned_back(_onednn(weight, rows, None), bias)
-
-
-def _turned_back(product: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return product.T.contiguous() if bias is None else product.T.contiguous().add_(bias)
+    """Run the kernel with its operands swapped, as `(weight @ rows.T).T + bias`."""
+    product = kernel(weight, rows, None).T.contiguous()
+    return product if bias is None else product.add_(bias)
 
 
 def _pack(weight: torch.Tensor) -> torch.Tensor:
-    """A copy in the layout that oneDNN would otherwise make at every call."""
+    """Copy a weight into oneDNN's layout, which oneDNN would otherwise do at every call."""
     packed: torch.Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 1024)
     return packed
 
 
 _KERNELS: dict[str, Kernel] = {
     "torch's default": F.linear,
-    "torch's default, transposed": _transposed,
+    "torch's default, transposed": partial(_transposed, F.linear),
     "oneDNN": _onednn,
-    "oneDNN, transposed": _onednn_transposed,
+    "oneDNN, transposed": partial(_transposed, _onednn),
 }
 _PACKED = "oneDNN with packed weights"
 
 
 class Choice(NamedTuple):
     kernel: Kernel
-    """The fastest for weights as they are."""
+    """The fastest kernel for unpacked weights."""
     packs: bool
     """Whether oneDNN is faster still with packed weights."""
 
@@ -126,7 +118,7 @@ def fastest(dtype: torch.dtype, has_few_rows: bool) -> Choice:
 
 
 def time_kernels(dtype: torch.dtype, row_count: int) -> dict[str, float]:
-    """The best time of each kernel that this torch has, and that gives the default's result."""
+    """Return the best time of each kernel that is available and matches the default's result."""
     generator = torch.Generator().manual_seed(0)
     rows, weight, bias = (
         torch.randn(shape, generator=generator).to(dtype)
@@ -143,7 +135,7 @@ def time_kernels(dtype: torch.dtype, row_count: int) -> dict[str, float]:
             continue
     seconds = dict.fromkeys(calls, float("inf"))
     deadline = time.perf_counter() + _SECONDS_TO_MEASURE
-    for _ in range(_ROUNDS):  # in turns, so that a busy moment slows all alike
+    for _ in range(_ROUNDS):  # interleaved, so that a busy moment slows all kernels alike
         for name, (kernel, operands) in calls.items():
             started = time.perf_counter()
             kernel(*operands)

@@ -1,4 +1,4 @@
-"""What the engine needs to know about a model, whatever loaded it."""
+"""A causal model and the facts that the engine needs about it, whichever loader built it."""
 
 import inspect
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ckpteval.core.errors import UserError
 from ckpteval.worker.engine.matmul import Matmul
 
-WINDOW_KEYS = (
+_WINDOW_KEYS = (
     *("n_positions", "max_position_embeddings", "n_ctx", "max_seq_len"),
     *("block_size", "context_length"),
 )
@@ -54,7 +54,7 @@ class LanguageModel:
 
     @cached_property
     def last_feed_forward(self) -> torch.nn.Module | None:
-        """The last layer's, if it is a simple one: linear layers and an activation."""
+        """The last layer's MLP, or None if it is not a simple one (a mixture of experts, say)."""
         layer = f".{self.config.num_hidden_layers - 1}.mlp"
         blocks = [part for name, part in self.module.named_modules() if name.endswith(layer)]
         simple = len(blocks) == 1 and type(blocks[0]).__name__.endswith("MLP")
@@ -77,7 +77,7 @@ class LanguageModel:
         return argument in self._parameters
 
     def depends_on_neighbours(self, length: int) -> bool:
-        """Some rotary embeddings change for a whole batch once one sequence in it is this long."""
+        """Whether LongRoPE would switch a whole batch's frequencies for a sequence this long."""
         rope = getattr(self.config, "rope_parameters", None) or {}
         if rope.get("rope_type") != "longrope":
             return False
@@ -88,26 +88,32 @@ class LanguageModel:
 
 
 def indices_on(device: torch.device, values: Any) -> torch.Tensor:
-    """The copy to a GPU is queued behind its other work, which takes pinned memory."""
+    """Make an int64 tensor on the device. Pinned memory keeps the copy from blocking the host."""
     tensor = torch.as_tensor(values, dtype=torch.long)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 @contextmanager
 def inference() -> Iterator[None]:
-    """No gradients, and not cuDNN's attention, which builds a plan for every new shape."""
+    """Turn off gradients, and cuDNN's attention, which builds a slow plan for every new shape."""
     kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     with torch.inference_mode(), sdpa_kernel(kernels):
         yield
 
 
+def stated_window(*owners: Any) -> int | None:
+    """The context length that the first of these configs or modules has as an attribute."""
+    stated = (getattr(owner, key, None) for owner in owners for key in _WINDOW_KEYS)
+    return next((each for each in stated if isinstance(each, int)), None)
+
+
 def window_of(config: Any, tokenizer: Any, max_length: int | None) -> int:
-    """The most tokens in one forward pass, found as lm-evaluation-harness finds it."""
-    lengths = (*(getattr(config, key, None) for key in WINDOW_KEYS), tokenizer.model_max_length)
+    """The context length, found as lm-evaluation-harness finds it and capped at `max_length`."""
+    lengths = (*(getattr(config, key, None) for key in _WINDOW_KEYS), tokenizer.model_max_length)
     own = next((int(n) for n in lengths if n and 0 < n < _UNSET_LENGTH), None)
     return min(filter(None, (own, max_length)), default=_DEFAULT_WINDOW)
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
-    """Softmax is never taken in less than float32."""
+    """Cast half precision up to float32, in which softmax is accurate enough."""
     return tensor if tensor.dtype == torch.float64 else tensor.float()

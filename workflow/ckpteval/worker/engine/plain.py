@@ -1,7 +1,6 @@
-"""Ordinary forward passes: what every faster path must equal, and what runs where none does."""
+"""Ordinary forward passes: the reference for every fast path, and the fallback if none works."""
 
 from collections.abc import Callable, Sequence
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,12 @@ from ckpteval.worker.engine.budget import Budget
 from ckpteval.worker.engine.head import Head
 from ckpteval.worker.engine.model import LanguageModel, indices_on, widened
 from ckpteval.worker.engine.sampling import Sampler
-from ckpteval.worker.engine.scores import PendingScores
-from ckpteval.worker.engine.spans import Span, Tokens, TokenScores
+from ckpteval.worker.engine.scores import TokenScores
+from ckpteval.worker.engine.spans import Span, Tokens
 
 Progress = Callable[[float], None]
 
-_ROWS_AT_ONCE = 256  # of logits, since the softmax makes two copies of them in float32
+_ROWS_AT_ONCE = 256  # rows of logits per softmax, which makes two float32 copies
 
 
 def score(
@@ -27,11 +26,11 @@ def score(
     progress: Progress,
     head: Head | None = None,
 ) -> TokenScores:
-    """Batches of like length, padded on the right, where a causal model cannot see it.
+    """Score the spans in batches of similar length. A causal model cannot see the right padding.
 
-    With a `head` it is a fast path, in which the model still attends by itself.
+    With a `head` this is the "whole rows" fast path, which computes logits only where needed.
     """
-    scores = PendingScores(spans)
+    scores = TokenScores(spans)
     order = sorted(range(len(spans)), key=lambda i: -len(spans[i].tokens))
 
     def next_batch(start: int) -> int:
@@ -53,11 +52,12 @@ def score(
 def _score_batch(
     model: LanguageModel, spans: list[Span], width: int, head: Head | None
 ) -> torch.Tensor:
+    """Return (2, scored tokens): their log-probabilities, and 1 where a token is the argmax."""
     ids = np.zeros((len(spans), width), np.int64)
     for row, span in enumerate(spans):
         ids[row, : len(span.inputs)] = span.inputs
     rows = np.repeat(np.arange(len(spans)), [span.scored for span in spans])
-    # Counted from the end, since the model may be asked for only its last logits.
+    # Columns count from the end, since `logits_to_keep` drops the first ones.
     columns = np.concatenate([np.arange(-s.scored, 0) + len(s.inputs) - width for s in spans])
     targets = np.concatenate([span.targets for span in spans]).astype(np.int64)
     if head:
@@ -84,19 +84,15 @@ def generate(
     *,
     padded: bool = False,
 ) -> None:
-    """Batches of prompts of one length. `padded` mixes lengths, which some models get wrong."""
+    """Use the model's `generate` on prompts of equal length, or of any length if `padded`."""
+    order = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
 
     def next_batch() -> None:
-        waiting = sorted(
-            set(range(len(prompts))) - sampler.finished.keys(), key=lambda i: (-len(prompts[i]), i)
-        )
+        waiting = [row for row in order if row not in sampler.finished]
         width = len(prompts[waiting[0]])
-        most = min(
-            budget.rows(model, width + sampler.decoding.max_new_tokens), 8 * budget.tokens // width
-        )
-        rows = list(
-            takewhile(lambda i: padded or len(prompts[i]) == width, waiting[: max(1, most)])
-        )
+        fitting = budget.rows(model, width + sampler.decoding.max_new_tokens)
+        most = max(1, min(fitting, 8 * budget.tokens // width))
+        rows = [row for row in waiting[:most] if padded or len(prompts[row]) == width]
         _generate_batch(model, [prompts[row] for row in rows], rows, sampler)
 
     while len(sampler.finished) < len(prompts):
@@ -108,12 +104,9 @@ def _generate_batch(
     model: LanguageModel, prompts: list[Tokens], rows: list[int], sampler: Sampler
 ) -> None:
     ids, seen = np.zeros((2, len(prompts), len(prompts[0])), np.int64)
+    pads_right = model.module.config.is_encoder_decoder
     for row, prompt in enumerate(prompts):
-        own = (
-            slice(len(prompt))
-            if model.module.config.is_encoder_decoder
-            else slice(-len(prompt), None)
-        )
+        own = slice(len(prompt)) if pads_right else slice(-len(prompt), None)
         ids[row, own], seen[row, own] = prompt, 1
 
     def choose(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
@@ -124,7 +117,7 @@ def _generate_batch(
         return torch.full((len(rows),), all(r in sampler.finished for r in rows), device=ids.device)
 
     sampler.begin(rows)
-    # The saved one is replaced, not overridden: its repetition penalty would still apply.
+    # Swap out the saved generation config, or its repetition penalty would still apply.
     saved = model.module.generation_config
     # In transformers 5.0, Mamba's cache is wrong after a prompt that is shorter than its kernel.
     cached = len(prompts[0]) >= getattr(model.config, "conv_kernel", 0)
@@ -145,7 +138,7 @@ def _generate_batch(
 
 
 def _starts(model: LanguageModel) -> dict[str, Any]:
-    """The tokens with which a separate decoder begins."""
+    """The start tokens of an encoder-decoder model's decoder. Empty for other models."""
     names = ("decoder_start_token_id", "bos_token_id", "forced_bos_token_id")
     saved = model.module.generation_config
     return {name: getattr(saved, name) for name in names if model.module.config.is_encoder_decoder}

@@ -1,4 +1,4 @@
-"""Running a model in a higher precision than its weights have, without a second copy of them."""
+"""Runs a model in a higher precision than its weights have, without a second copy of them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 WIDER = {torch.bfloat16: torch.float32, torch.float16: torch.float32, torch.float32: torch.float64}
 
 _VALUES_AT_ONCE = 1 << 22
-# These read little or nothing of a tensor, so it is not worth converting first.
+# These operations read little or none of a tensor, so we do not convert it for them.
 _SELECTING = {"__get__", "__getitem__", "__len__", "size", "dim", "embedding"}
 
 
@@ -37,11 +37,11 @@ class HigherPrecision(TorchFunctionMode):
     def _linear(
         self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """A slice of the weight at a time: a whole output layer may take gigabytes."""
+        """Convert the weight a slice at a time, since a whole output layer may take gigabytes."""
         input, height = self._widened(input), max(1, _VALUES_AT_ONCE // weight.shape[1])
         if weight.dtype != self._narrow:
             return F.linear(input, weight, self._widened(bias))
-        # One buffer for all slices: new ones would leave holes in the heap, as large as the layer.
+        # Reuse one buffer, since allocating for each slice would fragment the heap.
         if weight.device not in self._buffers:
             self._buffers[weight.device] = weight.new_empty(_VALUES_AT_ONCE, dtype=self._wide)
         buffer, outputs = self._buffers[weight.device], []

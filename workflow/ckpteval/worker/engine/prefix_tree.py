@@ -1,20 +1,24 @@
-"""Token sequences merged into prefix trees, so that each distinct prefix is computed once."""
+"""Merges token sequences into a prefix tree (a trie), so that shared prefixes are computed once."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ckpteval.worker.engine.spans import Tokens
+from ckpteval.worker.engine.spans import Span, Tokens
 
 Nodes = NDArray[np.int64]
 
 
 class PrefixTree:
-    """Nodes are numbered depth first, so j is an ancestor of i just if j < i < ends[j]."""
+    """A node is one token. Node j is an ancestor of node i exactly if j < i < ends[j].
+
+    Nodes are numbered depth first. `tokens`, `positions` and `ends` have one entry per node.
+    `order` lists the sequences in sorted order, and `tails[i]` holds the last nodes of sequence i.
+    """
 
     def __init__(self, sequences: Sequence[Tokens], tails: Sequence[int]) -> None:
-        """`tails` says, for each sequence, how many of its last nodes the caller wants to find."""
+        """`tails[i]` says how many of the last nodes of sequence i to record."""
         self.order = sorted(
             range(len(sequences)), key=lambda i: sequences[i].astype(">u4").tobytes()
         )
@@ -35,6 +39,10 @@ class PrefixTree:
             self.positions[new] = np.arange(kept, len(sequence))
             path, count = np.concatenate([path[:kept], new]), count + len(new)
             self.tails[index] = path[len(path) - tails[index] :].copy()
+
+    @classmethod
+    def of(cls, spans: Sequence[Span]) -> "PrefixTree":
+        return cls([span.inputs for span in spans], [span.scored for span in spans])
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -1,4 +1,4 @@
-"""Choosing the next token and noticing that a text is finished: the same on every path."""
+"""Chooses the next token and detects the end of a generation. All decoding paths share this."""
 
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ class Sampled(NamedTuple):
 
 
 class Sampler:
-    """Holds the texts for a list of prompts. A row's text never depends on its batch."""
+    """Collects the generations for a list of prompts. A row's text never depends on its batch."""
 
     def __init__(self, tokenizer: Any, decoding: Decoding, end_tokens: Collection[int]) -> None:
         self.decoding = decoding
@@ -31,10 +31,10 @@ class Sampler:
     def begin(self, rows: Sequence[int]) -> None:
         self._drafts = {row: Sampled([], []) for row in rows}
         if self.decoding.temperature:
-            self._generators = {r: np.random.default_rng([self.decoding.seed, r]) for r in rows}
+            self._generators = {r: np.random.default_rng(self.decoding.seed_for(r)) for r in rows}
 
     def extend(self, rows: Sequence[int], logits: torch.Tensor) -> torch.Tensor:
-        """Add a token to each of these rows that is unfinished, and return the tokens."""
+        """Choose tokens from `logits`, (rows, vocabulary), and append them to unfinished rows."""
         logits = widened(logits)
         chosen = self._sample(rows, logits) if self.decoding.temperature else _likeliest(logits)
         logprobs = logits.gather(1, chosen[:, None])[:, 0] - logits.logsumexp(1)
@@ -61,7 +61,7 @@ class Sampler:
     def text(self, row: int) -> str:
         tokens = self.finished[row].tokens
         if tokens[-1] in self._end_tokens and not self.decoding.as_harness:
-            tokens = tokens[:-1]  # decoding would leave out only one that is marked special
+            tokens = tokens[:-1]  # `skip_special_tokens` misses end tokens that are not special
         text = str(self._tokenizer.decode(tokens, skip_special_tokens=True))
         for stop in filter(None, (*self.decoding.stop, self._tokenizer.eos_token)):
             text = text.partition(stop)[0]
@@ -70,7 +70,7 @@ class Sampler:
     def _is_finished(self, tokens: list[int]) -> bool:
         if tokens[-1] in self._end_tokens or len(tokens) == self.decoding.max_new_tokens:
             return True
-        # The end alone is cheap to decode, but can differ from the whole at its first character.
+        # Decoding only the tail is cheap but may garble its first character, so confirm a hit.
         return self._has_stop(tokens[-self._lookback :]) and self._has_stop(tokens)
 
     def _has_stop(self, tokens: list[int]) -> bool:
@@ -78,7 +78,7 @@ class Sampler:
         return any(stop in text for stop in self.decoding.stop)
 
     def _sample(self, rows: Sequence[int], logits: torch.Tensor) -> torch.Tensor:
-        """Inverts the distribution at a draw from the row's own generator."""
+        """Sample by inverting the cumulative distribution, with each row's own random generator."""
         decoding = self.decoding
         ranked, tokens = logits.sort(dim=1, descending=True, stable=True)
         shares = (ranked[:, : decoding.top_k] / decoding.temperature).softmax(1)
@@ -86,7 +86,7 @@ class Sampler:
             shares = shares * (shares.cumsum(1) - shares < decoding.top_p)
         reached = shares.cumsum(1)
         drawn = torch.tensor([self._generators[row].random() for row in rows], dtype=logits.dtype)
-        draws = drawn.to(logits.device, non_blocking=True)  # made there, it would wait for the GPU
+        draws = drawn.to(logits.device, non_blocking=True)  # a blocking copy would stall the GPU
         places = (reached < draws[:, None] * reached[:, -1:]).sum(1, keepdim=True)
         return tokens.gather(1, places)[:, 0]
 

@@ -1,8 +1,8 @@
-"""Deciding whether a fast path has given the numbers of a plain forward pass.
+"""Checks that a fast path gives the same log-probabilities as a plain forward pass.
 
 In float32 the two usually agree closely. In half precision, rounding alone can move a token's
-log-probability by more than a wrong mask would. There, and wherever else they differ, two
-things must hold:
+log-probability by more than a wrong mask would. So in half precision, or if they do not agree
+closely, two things must hold:
 
 - The difference is no larger than the model's own rounding error, which is measured against a
   plain pass in higher precision.
@@ -52,9 +52,9 @@ class SelfCheck:
     """Runs the fast path on other spans."""
 
     def difference(self, evidence: ScoredSpans) -> float:
-        """The largest mean difference from a plain pass, in nats. Raises `Unsupported`.
+        """Return the largest mean difference in nats, or raise `Unsupported` if it is too large.
 
-        Where a plain pass over the evidence would not fit in memory, shorter spans are checked.
+        If a plain pass over the evidence does not fit in memory, shorter spans are checked.
         """
         spans = [span for span, _ in evidence]
         length = longest = max(len(span.tokens) for span in spans)
@@ -84,7 +84,7 @@ class SelfCheck:
                 return worst
             raise _differs(worst)
         for each in differences:
-            # One token may be as far off as the worst of many; the mean of many may not.
+            # Compare n tokens with the n worst rounding errors, so that short spans get more slack.
             if not each.mean() <= _CLOSE + _TIMES_THE_ROUNDING * rounding[-len(each) :].mean():
                 raise _differs(each.mean())
         with HigherPrecision(self.model.dtype):
@@ -98,7 +98,7 @@ class SelfCheck:
         return [np.abs(self._plain(span) - claimed[-span.scored :]) for span, claimed in ends]
 
     def _rounding_errors(self, spans: list[Span]) -> NDArray[np.float64] | None:
-        """How far the plain pass is off, at some tokens of these spans, in ascending order."""
+        """Measure the plain pass's per-token error against a higher precision. Sorted ascending."""
         if self.model.dtype not in WIDER:
             return None
         ends = [_end_of(span, _LONGEST_IN_HIGHER_PRECISION) for span in spans]
@@ -112,7 +112,7 @@ class SelfCheck:
         return np.sort(np.abs(rounded - exact))
 
     def _plain(self, span: Span) -> NDArray[np.float64]:
-        # A budget of its own: running out of memory here must not shrink the task's batches.
+        # Use a separate budget, so that running out of memory here spares the task's batch size.
         budget = Budget(1, self.model.device)
         logprobs = plain.score(self.model, [span], budget, lambda share: None).logprobs
         require_finite(logprobs)
@@ -120,7 +120,7 @@ class SelfCheck:
 
 
 def _samples(spans: list[Span], length: int) -> list[Span]:
-    """Spans that show a wrong mask or position: a long one, a shorter branch of it, and another."""
+    """Make spans that reveal a wrong mask or position: a long one, a branch of it, and another."""
     longest = _end_of(max(spans, key=lambda span: len(span.tokens)), length).tokens
     other = np.resize(spans[-1].tokens, max(2, min(len(longest) // 3, TOKENS_COMPARED)))
     branch = np.concatenate([longest[: max(1, len(longest) // 3)], other])

@@ -1,4 +1,4 @@
-"""Encoder-decoder models, such as T5. Each prompt is encoded once, for all its choices."""
+"""The engine for encoder-decoder models such as T5. A prompt is encoded once for all choices."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -37,27 +37,25 @@ class Seq2SeqEngine:
             asked[context].append(index)
         prompts, groups = self._tokens(list(asked), special=True), list(asked.values())
 
-        def run(batch: list[int]) -> list[dict[int, Likelihood]]:
-            rows = [(place, index) for place, i in enumerate(batch) for index in groups[i]]
-            targets = [answers[index][-window:] for _, index in rows]
-            scores = self._score_batch(
-                [prompts[i][-window:] for i in batch], [r[0] for r in rows], targets
-            )
-            found: list[dict[int, Likelihood]] = [{} for _ in batch]
-            for (place, index), target, (logprob, greedy) in zip(
-                rows, targets, scores, strict=True
-            ):
-                cut = max(len(prompts[batch[place]]), len(answers[index])) > window
-                found[place][index] = Likelihood(logprob, len(target), int(greedy), cut)
-            return found
+        found: dict[int, Likelihood] = {}
+
+        def run(batch: list[int]) -> list[int]:
+            owners = [place for place, i in enumerate(batch) for _ in groups[i]]
+            indices = [index for i in batch for index in groups[i]]
+            targets = [answers[index][-window:] for index in indices]
+            scores = self._score_batch([prompts[i][-window:] for i in batch], owners, targets)
+            for place, index, (logprob, greedy) in zip(owners, indices, scores, strict=True):
+                length = len(answers[index])
+                cut = max(len(prompts[batch[place]]), length) > window
+                found[index] = Likelihood(logprob, min(length, window), int(greedy), cut)
+            return batch
 
         sizes = [
             min(window, len(prompt)) + len(group) * max(len(answers[i]) for i in group)
             for prompt, group in zip(prompts, groups, strict=True)
         ]
-        scored = in_batches(sizes, run, self.budget, self.progress)
-        by_index = {index: each for group in scored for index, each in group.items()}
-        return [by_index[index] for index in range(len(requests))]
+        in_batches(sizes, run, self.budget, self.progress)
+        return [found[index] for index in range(len(requests))]
 
     @inference()
     def generate(
@@ -86,7 +84,7 @@ class Seq2SeqEngine:
     def _score_batch(
         self, prompts: list[list[int]], owners: list[int], targets: list[list[int]]
     ) -> Any:
-        """For each target, after the prompt that owns it: its log-likelihood and greedy tokens."""
+        """Return (log-likelihood, argmax count) of each targets[i] after prompts[owners[i]]."""
         module, device = self.model.module, self.model.device
         seen = mask_for(prompts, device)
         encoded = module.get_encoder()(input_ids=padded(prompts, 0, device), attention_mask=seen)
@@ -98,8 +96,7 @@ class Seq2SeqEngine:
         logits = widened(output.logits).to(device)
         logprobs = logits.gather(2, labels[..., None])[..., 0] - logits.logsumexp(2)
         totals = logprobs.double().where(real > 0, 0).sum(1)
-        scores = torch.stack(
-            [totals, ((logits.argmax(2) == labels) * real).sum(1).double()], 1
-        ).cpu()
+        greedy = ((logits.argmax(2) == labels) * real).sum(1)
+        scores = torch.stack([totals, greedy.double()], 1).cpu()
         require_finite(scores.numpy())
         return scores.tolist()

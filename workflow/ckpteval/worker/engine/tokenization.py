@@ -1,6 +1,6 @@
-"""Text to tokens. Done once per tokenizer, not per checkpoint.
+"""Turns requests into tokens. Checkpoints with the same tokenizer share the result.
 
-The rules are lm-evaluation-harness's, but for the differences that docs/tasks.md lists.
+The rules are lm-evaluation-harness's, except for the differences that docs/tasks.md lists.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ import numpy as np
 from ckpteval.core.errors import UserError
 from ckpteval.tasks.requests import Continuation, Document, Prompt, Reply, Request
 from ckpteval.worker.engine.chat import ChatTemplate
-from ckpteval.worker.engine.prefix_tree import PrefixTree
+from ckpteval.worker.engine.prefix_tree import PrefixTree, shared_length
 from ckpteval.worker.engine.spans import Span, Tokens, windows
 
 _TEXTS_AT_ONCE = 512
@@ -28,9 +28,7 @@ class Encoded:
 
     @cached_property
     def trie(self) -> PrefixTree:
-        return PrefixTree(
-            [span.inputs for span in self.spans], [span.scored for span in self.spans]
-        )
+        return PrefixTree.of(self.spans)
 
     @cached_property
     def highest_token(self) -> int:
@@ -38,8 +36,10 @@ class Encoded:
 
 
 class Pair(NamedTuple):
+    """A request's text: the context, which is not scored, and the context plus the answer."""
+
     context: str | None
-    """None for a document."""
+    """None for a document, all of which is scored."""
     whole: str
     special: bool
     """Whether the tokenizer is to add its special tokens. A chat template writes its own."""
@@ -71,7 +71,7 @@ class Encoder:
         return prompt if isinstance(prompt, str) else self._chat.prompt(prompt)
 
     def tokens(self, requests: Sequence[Request]) -> Iterator[tuple[Tokens, int]]:
-        """For each request, all its tokens and the index of the first one to score."""
+        """Yield each request's tokens, and the index of the first one to score."""
         pairs = list(map(self._pair, requests))
         known = self._encode_pairs(pairs)
         for request, pair in zip(requests, pairs, strict=True):
@@ -102,44 +102,43 @@ class Encoder:
         prompt = self.text(request.prompt)
         # Trailing space goes with the answer, since tokens carry the space before a word.
         context = prompt.rstrip()
-        return Pair(
-            context, prompt + request.text, bool(context) and isinstance(request.prompt, str)
-        )
+        special = bool(context) and isinstance(request.prompt, str)
+        return Pair(context, prompt + request.text, special)
 
     def _join(self, request: Request, pair: Pair, known: dict[str, Tokens]) -> tuple[Tokens, int]:
+        """Find where the answer's tokens start, and add a start token where none precedes them."""
         context, whole, _ = pair
         as_harness = not isinstance(request, Reply) and request.as_harness
         tokens = known[whole] if whole else np.zeros(0, np.int32)
         if context is None and as_harness:
             return self._after_start(tokens), 1
-        if context is None and (opening := _shared(self._added, tokens)):
+        if context is None and (opening := shared_length(self._added, tokens)):
             return tokens, opening
         if not context:
             return (tokens if self._start in tokens[:1] else self._after_start(tokens)), 1
-        before, tokens = (
-            self._without_end(known[context], context),
-            self._without_end(tokens, whole),
-        )
+        before = self._without_end(known[context], context)
+        tokens = self._without_end(tokens, whole)
         if not len(before):
             return self._after_start(tokens), 1
-        if as_harness or _shared(before, tokens) == len(before):
+        if as_harness or shared_length(before, tokens) == len(before):
             return np.concatenate([before, tokens[len(before) :]]), len(before)
         # One token spans the end of the prompt and the start of the answer.
         if isinstance(request, Continuation) and (parted := self._parted(request, pair, tokens)):
             return parted
-        first = _shared(before, tokens)
+        first = shared_length(before, tokens)
         return (tokens, first) if first else (self._after_start(tokens), 1)
 
     def _parted(
         self, request: Continuation, pair: Pair, together: Tokens
     ) -> tuple[Tokens, int] | None:
-        """The prompt's tokens and then the answer's, if they can spell the same text.
+        """Tokenize prompt and answer separately. Return None if that decodes to a different text.
 
-        Each choice is then scored after the same tokens, and none pays for a part of the prompt.
+        This way every choice follows the same prompt tokens, and none is charged for the prompt's
+        end.
         """
         prompt = pair.whole[: len(pair.whole) - len(request.text)]
         before = self._without_end(self._encode(prompt, special=pair.special), prompt)
-        if _shared(before, together) == len(before) < len(together):
+        if shared_length(before, together) == len(before) < len(together):
             return together, len(before)
         # SentencePiece puts a space before a text's first word, but not before a line's.
         for lead in ("", "\n"):
@@ -153,7 +152,7 @@ class Encoder:
         return self._encode_all([text], special=special)[text]
 
     def _encode_pairs(self, pairs: list[Pair]) -> dict[bool, dict[str, Tokens]]:
-        """The tokens of each text, by whether special tokens were added."""
+        """Tokenize all the pairs' texts. The result is indexed as [pair.special][text]."""
         return {
             special: self._encode_all(
                 [t for p in pairs if p.special == special for t in (p.context or p.whole, p.whole)],
@@ -178,7 +177,7 @@ class Encoder:
 
     @cached_property
     def _added(self) -> Tokens:
-        """What the tokenizer adds to every text: usually BOS or nothing."""
+        """The tokens that the tokenizer adds to every text: usually BOS, or none."""
         return self._encode("", special=True)
 
     @cached_property
@@ -202,13 +201,13 @@ class Encoder:
         return np.concatenate([np.array([self._start], np.int32), tokens])
 
     def _without_end(self, tokens: Tokens, text: str) -> Tokens:
-        """Some tokenizers close every text with EOS, but a prompt is to be continued."""
+        """Drop an EOS that the tokenizer appended, since the prompt is to be continued."""
         added = len(tokens) and tokens[-1] == self._end and not text.endswith(self._end_text)
         return tokens[:-1] if added else tokens
 
     @cached_property
     def _end(self) -> int | None:
-        """EOS, if the tokenizer adds it."""
+        """The id of EOS if the tokenizer appends it to every text, else None."""
         end = self.tokenizer.eos_token_id
         with_special, without = (
             self.tokenizer.encode("0", add_special_tokens=s) for s in (True, False)
@@ -218,10 +217,3 @@ class Encoder:
     @cached_property
     def _end_text(self) -> str:
         return str(self.tokenizer.eos_token)
-
-
-def _shared(first: Tokens, second: Tokens) -> int:
-    """The length of their common start."""
-    size = min(len(first), len(second))
-    differing = np.flatnonzero(first[:size] != second[:size])
-    return int(differing[0]) if len(differing) else size

@@ -1,4 +1,8 @@
-"""Running a trie through the model as one stream of tokens, with no padding and no repeats."""
+"""Fast scoring. The prefix tree runs through the model as one unpadded row of tokens.
+
+A mask lets each token attend only to its ancestors, and `position_ids` give its depth in the tree.
+A large tree runs in chunks, with the ancestors' keys and values carried over.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,8 +16,8 @@ from ckpteval.worker.engine.head import Head
 from ckpteval.worker.engine.model import LanguageModel
 from ckpteval.worker.engine.plain import Progress
 from ckpteval.worker.engine.prefix_tree import Nodes, PrefixTree
-from ckpteval.worker.engine.scores import PendingScores
-from ckpteval.worker.engine.spans import Span, TokenScores
+from ckpteval.worker.engine.scores import TokenScores
+from ckpteval.worker.engine.spans import Span
 
 # Queries per attention call. Each call sees only these and their ancestors, so that the cost of
 # attention follows the sequences' length, however many tokens share a forward pass.
@@ -23,12 +27,12 @@ _GPU_BLOCK = 2048
 
 @dataclass(frozen=True)
 class Traversal:
-    """How far a trie has been computed, and the keys and values that are still needed."""
+    """How many nodes have been computed, and the key-value cache of those still needed."""
 
     done: int = 0
     kept: Nodes = field(default_factory=lambda: np.empty(0, np.int64))
     cache: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()
-    """For each layer, (heads, kept nodes, head size)."""
+    """Each layer's keys and values, (key heads, kept nodes, head size)."""
 
 
 def advance(
@@ -40,9 +44,9 @@ def advance(
     keep_for: int,
     wanted: Nodes,
 ) -> tuple[Traversal, torch.Tensor]:
-    """Compute the nodes before `stop`, keeping whatever node `keep_for` or a later one can see.
+    """Compute the nodes before `stop`, and cache those that nodes from `keep_for` on attend to.
 
-    Returns the final hidden states of the `wanted` nodes too.
+    Returns the new state, and the final hidden states of the `wanted` nodes.
     """
     attention = _TreeAttention(model, trie, walk, stop, keep_for)
     new = slice(walk.done, stop)
@@ -61,7 +65,7 @@ def score(
     budget: Budget,
     progress: Progress,
 ) -> TokenScores:
-    scores = PendingScores(spans)
+    scores = TokenScores(spans)
     nodes = np.concatenate(trie.tails)
     by_node = np.argsort(nodes, kind="stable")
     nodes = nodes[by_node]
@@ -84,6 +88,8 @@ def score(
 
 
 class _TreeAttention:
+    """The attention function for one chunk of the tree, in which a node sees its ancestors."""
+
     def __init__(
         self, model: LanguageModel, trie: PrefixTree, walk: Traversal, stop: int, keep_for: int
     ) -> None:
@@ -111,7 +117,7 @@ class _TreeAttention:
         needed = self._needed.to(key.device)
         self.cache.append((key.index_select(1, needed), value.index_select(1, needed)))
         _, heads, length, size = layer.query.shape
-        # Heads that share a key become more queries of one head, so no key is copied for them.
+        # Grouped-query attention: fold each group's heads into the queries, so no key is copied.
         groups = heads // len(key)
         output = value.new_empty(1, length, heads, value.shape[-1])
         for (queries, keys), mask in zip(self._blocks, self._masks_for(layer, groups), strict=True):
@@ -140,7 +146,7 @@ class _TreeAttention:
 
 
 def _selector(model: LanguageModel, places: Nodes) -> slice | torch.Tensor:
-    """A slice where the places are adjacent, as along one document: it copies nothing."""
+    """Use a slice if the indices are consecutive, as in one document, since it copies nothing."""
     if places[-1] - places[0] + 1 == len(places):
         return slice(places[0], places[-1] + 1)
     return model.tensor(places)

@@ -1,7 +1,7 @@
-"""Finding the assistant's turns in the text that a chat template makes of a conversation.
+"""Finds the assistant's turns in the text that a chat template renders from a conversation.
 
-The text of the first turns need not be the start of the whole. A template may drop the reasoning
-of earlier turns, move the system prompt, or close the last turn with another token.
+Rendering the first turns does not always give a prefix of the whole text. A template may drop the
+reasoning of earlier turns, move the system prompt, or close the last turn differently.
 """
 
 import os
@@ -13,10 +13,10 @@ from ckpteval.core.errors import UserError
 from ckpteval.tasks.requests import Turn, has_parts, text_of
 
 Render = Callable[[Sequence[Turn], bool], str]
-"""From messages, and whether to open a reply after them, to the template's text."""
+"""Renders messages. The flag says whether to add the generation prompt."""
 
 MARK = "ckptevalmark"
-"""Put into a message, it shows where the template writes that message."""
+"""A marker that we put into a message to find it in the rendered text."""
 
 _TAG = re.compile(r"<[^<>\s]{1,40}>")
 """How templates spell their control tokens, such as <|im_end|>."""
@@ -25,21 +25,18 @@ _CLOSING = re.compile(rf"{_TAG.pattern}\n?")
 
 
 def with_text(turn: Turn, text: str) -> Turn:
-    """The content keeps its form, which decides how a template writes it."""
+    """Replace a turn's text, keeping the content's type, on which the rendering may depend."""
     if has_parts(turn):
         return turn | {"content": [{"type": "text", "text": text}]}
     return turn | {"content": text if isinstance(turn.get("content", ""), str) else {"value": text}}
 
 
 def forced_opening(render: Render) -> str:
-    """The generation prompt of a template that writes it even unasked, as Llama 3's first did."""
+    """Find a generation prompt that the template always appends, as Llama 3's first one did."""
     question, reply = ({"role": role, "content": MARK} for role in ("user", "assistant"))
     try:
-        texts = (
-            render([question], True),
-            render([question], False),
-            render([question, reply], False),
-        )
+        asked, unasked = render([question], True), render([question], False)
+        texts = asked, unasked, render([question, reply], False)
     except UserError:
         return ""
     end, *others = (text.rpartition(MARK)[2] for text in texts)
@@ -48,7 +45,7 @@ def forced_opening(render: Render) -> str:
 
 
 def replies_in(text: str, turns: list[Turn], render: Render) -> dict[int, tuple[int, int]]:
-    """Where each of the assistant's turns starts and ends in the whole conversation's text."""
+    """Map each assistant turn's index to its (start, end) in the rendered text."""
     spans, end = {}, 0
     for index in (i for i, turn in enumerate(turns) if i and turn["role"] == "assistant"):
         start = max(end, _start_of(index, text, turns, render))
@@ -65,11 +62,11 @@ def replies_in(text: str, turns: list[Turn], render: Render) -> dict[int, tuple[
 
 
 def _start_of(index: int, text: str, turns: list[Turn], render: Render) -> int:
-    """A turn starts after as much of the generation prompt as the text has."""
+    """Find a turn's start: after as much of the generation prompt as the text contains."""
     opened = render(turns[:index], True)
     if text.startswith(opened):
         return len(opened)
-    # The two are compared from the end of an earlier message, which the mark shows in each.
+    # The texts differ earlier on, so align them at a marker after a previous message.
     for before in reversed(range(index)):
         marked = turns.copy()
         marked[before] = with_text(turns[before], text_of(turns[before]) + MARK)
@@ -107,7 +104,7 @@ def _end_of(closed: str, ending: str, text: str, start: int) -> int:
 
 
 def _longest_tail(part: str, text: str, start: int) -> tuple[int, int]:
-    """The length of the longest end of `part` that ends in `text` from `start` on, and where."""
+    """Find the longest suffix of `part` that ends in `text[start:]`. Return (length, end)."""
 
     def place(size: int) -> int:
         return text.find(part[len(part) - size :], max(0, start - size))
@@ -117,7 +114,7 @@ def _longest_tail(part: str, text: str, start: int) -> tuple[int, int]:
 
 
 def _shared(text: str, other: str) -> int:
-    """The length of their common start, which does not end within a control token."""
+    """The length of the common prefix, shortened so as not to end inside a control token."""
     size = len(os.path.commonprefix([text, other]))  # noqa: RUF071 (these are not paths)
     tag = _TAG.match(text, max(0, text.rfind("<", 0, size)))
     return tag.start() if tag and tag.end() > size else size

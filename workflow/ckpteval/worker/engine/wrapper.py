@@ -1,4 +1,4 @@
-"""A plain `nn.Module` from token ids to logits, dressed as a transformers causal model."""
+"""Gives a user's `nn.Module` (token ids -> logits) the interface of a transformers causal model."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ckpteval.core.errors import Unsuited, UserError
-from ckpteval.worker.engine.model import WINDOW_KEYS
+from ckpteval.worker.engine.model import stated_window
 
 
 class CausalLMWrapper:
@@ -22,9 +22,7 @@ class CausalLMWrapper:
         logits = self._probe()
         weight = tables[0].weight.new_empty(logits.shape[-1], 0)
         self._embedding = SimpleNamespace(weight=weight)
-        owners = (module, getattr(module, "config", None))
-        stated = (getattr(owner, key, None) for owner in owners for key in WINDOW_KEYS)
-        window = next((each for each in stated if isinstance(each, int)), None)
+        window = stated_window(module, getattr(module, "config", None))
         self.config = SimpleNamespace(n_positions=window, is_encoder_decoder=False)
         self.config.get_text_config = lambda: self.config
 
@@ -51,14 +49,14 @@ class CausalLMWrapper:
         stopping_criteria: list[Callable[..., torch.Tensor]],
         **_: Any,
     ) -> None:
-        """With no cache, since nothing is known of the module's."""
+        """Decode without a key-value cache, since we cannot know whether the module has one."""
         while not stopping_criteria[0](input_ids).all():
             chosen = logits_processor[0](input_ids, self(input_ids).logits[:, -1]).argmax(1)
             input_ids = torch.cat([input_ids, chosen[:, None]], 1)
 
     @torch.inference_mode()
     def _probe(self) -> torch.Tensor:
-        """A module that sees ahead, or mixes up the rows, would get a good score for nothing."""
+        """Check that the module is causal. One that sees later tokens would score falsely well."""
         ids = torch.tensor([[0, 1, 0], [0, 1, 1]], device=self._device)
         logits: torch.Tensor = self(ids).logits
         if logits.shape[1] == 1 and "targets" in inspect.signature(self._module.forward).parameters:

@@ -15,7 +15,7 @@ import torch
 
 from ckpteval.core.errors import UserError
 from ckpteval.core.records import Base
-from ckpteval.worker.engine.model import WINDOW_KEYS
+from ckpteval.worker.engine.model import stated_window
 from ckpteval.worker.models import added_tokens
 from ckpteval.worker.models.base import gist
 from ckpteval.worker.models.huggingface import HuggingFaceLoader
@@ -35,6 +35,8 @@ _CLASSES = {
 
 @dataclass(frozen=True)
 class _Resident:
+    """A base model that stays loaded between checkpoints."""
+
     model: Any
     dtype: str
     untrained: Collection[str]
@@ -72,15 +74,11 @@ class AdapterLoader(HuggingFaceLoader):
             not_loaded = {name for name in not_loaded if not name.startswith("prompt_encoder.")}
             unexpected = {name for name in unexpected if "." in name}
         missing = _left_random(model, given, not_loaded)
-        require_fit(
-            f"an adapter on {type(base).__name__}",
-            missing=missing,
-            unexpected=unexpected,
-        )
+        require_fit(f"an adapter on {type(base).__name__}", missing=missing, unexpected=unexpected)
         return model.eval(), resident.dtype
 
     def runnable(self, model: Any) -> Any:
-        """Engines call the inner model, in which PEFT has put its layers, where that is enough."""
+        """Return the inner model with PEFT's layers, or a wrapper if PEFT changes the input."""
         config = model.active_peft_config
         on_input = config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None)
         if config.peft_type in _NEED_MORE or (on_input and config.task_type != "CAUSAL_LM"):
@@ -98,7 +96,7 @@ class AdapterLoader(HuggingFaceLoader):
         return _ThroughPeft(model) if on_input else model.get_base_model()
 
     def _with_own_base(self) -> "AdapterLoader":
-        """For a folder that has both: its weights are the adapter's file, then the base's."""
+        """Handle a folder with both an adapter (its first weights file) and a base (the others)."""
         adapter, *others = self.files.weights
         weights = {path: self.files.stamps[path] for path in others}
         base = Base(weights=weights, stamp=self.member.weights_stamp)
@@ -112,7 +110,7 @@ class AdapterLoader(HuggingFaceLoader):
         return len(self.tokenizer()) if "tokenizer" in self.files.parts else 0
 
     def _set_end_tokens(self, base: Any) -> None:
-        """Training on a chat template often adds one, which only the adapter's folder names."""
+        """Use the adapter's end tokens, since training on a chat template often adds one."""
         folder = self.files.parts["adapter"]
         if base.can_generate() and os.path.exists(f"{folder}/generation_config.json"):
             try:
@@ -158,16 +156,15 @@ class AdapterLoader(HuggingFaceLoader):
 
 
 class _ThroughPeft(torch.nn.Module):
-    """For a method that acts on the input: PEFT's logits, without those of its virtual tokens."""
+    """Runs a method that changes the input (prompt tuning), and drops virtual tokens' logits."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         inner = model.get_base_model()
-        # First, since the engine takes the device and the dtype from the first embedding.
+        # This comes first: the engine takes the device and the dtype from the first embedding.
         self.embedding = inner.get_input_embeddings()
         self.model, self.generation_config = model, inner.generation_config
-        windows = (getattr(inner.config.get_text_config(), key, None) for key in WINDOW_KEYS)
-        window = next((each for each in windows if isinstance(each, int)), None)
+        window = stated_window(inner.config.get_text_config())
         virtual = getattr(model.active_peft_config, "num_virtual_tokens", None) or 0
         self.config = SimpleNamespace(n_positions=window and window - virtual)
 
@@ -176,13 +173,13 @@ class _ThroughPeft(torch.nn.Module):
 
 
 def _fingerprint(base: Any) -> list[Any]:
-    """Some values of every weight. OLoRA writes through `.data`, unseen by `_version`."""
+    """Sample every weight to detect changes. OLoRA writes to `.data`, which `_version` misses."""
     flat = (weight.detach().flatten() for weight in base.parameters())
     return [(each._version, each[:: len(each) // _SAMPLED + 1].tolist()) for each in flat]
 
 
 def _borrowed(base: Any, tensors: dict[str, torch.Tensor]) -> Any:
-    """New modules around the base's own tensors, so that nothing has to be undone afterwards."""
+    """Copy the base's modules for PEFT to modify, sharing the weights that it won't overwrite."""
     overwritten = set(map(added_tokens.name_in_base, tensors))
     own = {
         id(w) for name, w in base.named_parameters(remove_duplicate=False) if name in overwritten

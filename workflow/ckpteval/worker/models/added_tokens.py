@@ -1,4 +1,4 @@
-"""Making room in a base model for the tokens that an adapter's training added."""
+"""Resizes a base model's embeddings for the tokens that an adapter's training added."""
 
 import logging
 import re
@@ -14,14 +14,14 @@ _SPARE = re.compile(r"(.*)\.(modules_to_save|trainable_tokens_delta)(\..*)?")
 
 
 def name_in_base(saved_name: str) -> str:
-    """Without what PEFT adds to the name of one of the base's weights."""
+    """Strip PEFT's prefixes and wrappers from a saved weight's name."""
     return _WRAPPERS.sub("", saved_name).removeprefix("base_model.model.")
 
 
 def resize(
     base: Any, tensors: dict[str, torch.Tensor], config: Any, tokens: Callable[[], int]
 ) -> set[str]:
-    """Returns the weights that the adapter must fill. `tokens` gives the tokenizer's size."""
+    """Return the resized weights that the adapter must fill. `tokens()` is the tokenizer's size."""
     names = _tables_of(base)
     if not names:
         return set()
@@ -46,7 +46,7 @@ def resize(
 
 
 def is_spare_copy(model: Any, name: str) -> bool:
-    """With resized embeddings, PEFT saves its wrappers' weights again under other names."""
+    """Whether this is a duplicate weight, which PEFT saves when embeddings were resized."""
     found = _SPARE.fullmatch(name)
     modules = dict(model.named_modules(remove_duplicate=False))
     return bool(found and hasattr(modules.get(found[1]), found[2]))

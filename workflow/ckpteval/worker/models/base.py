@@ -1,4 +1,4 @@
-"""The contract of a model type, and what most types do alike."""
+"""The base class of model types, with the default ways to load a tokenizer and a config."""
 
 import os
 from abc import ABC, abstractmethod
@@ -20,7 +20,7 @@ Preprocess = Callable[[Any], Any]
 
 @dataclass
 class Loader(ABC):
-    """Loads one checkpoint. What does not fit raises `UserError`; nothing is ever left random."""
+    """Loads one checkpoint. Weights that do not fit raise `UserError`, and none is left random."""
 
     READS: ClassVar[frozenset[str]] = frozenset()
     """The inputs that go into the model, beyond its weights and its configs."""
@@ -32,7 +32,7 @@ class Loader(ABC):
 
     @abstractmethod
     def model(self, dtype: str | None) -> tuple[Any, str]:
-        """The model, on the job's devices and in evaluation mode, and the dtype that it has."""
+        """Return the model, on the job's devices and in evaluation mode, and its dtype's name."""
 
     def runnable(self, model: Any) -> Any:
         """The module that engines are to call."""
@@ -55,7 +55,7 @@ class Loader(ABC):
         return "float32" if self.runtime.device == "cpu" else main_dtype(tensors)
 
     def input(self, *names: str) -> tuple[str, ...]:
-        """The digests of these parts, as a key for what checkpoints can share."""
+        """Build a cache key from the digests of these inputs, such as "config" and "tokenizer"."""
         return self.member.model_type, *(self.member.inputs.get(name, ABSENT) for name in names)
 
     def tokenizer(self) -> Any:
@@ -73,7 +73,7 @@ class Loader(ABC):
             )
         except Exception as error:  # the tokenizers library raises the bare base class
             raise UserError(f"the tokenizer in {folder} cannot be loaded: {gist(error)}") from None
-        # With its vocabulary missing, transformers makes an empty tokenizer without a word.
+        # With its vocabulary missing, transformers silently builds an empty tokenizer.
         if not set(tokenizer.get_vocab().values()) - set(tokenizer.all_special_ids):
             raise UserError(
                 f"the tokenizer in {folder} has no vocabulary: its files are incomplete",
@@ -120,7 +120,7 @@ class Loader(ABC):
             raise UserError(f"{folder}/config.json cannot be used: {gist(error)}") from None
 
     def arguments(self, *names: str) -> list[Any]:
-        """Those of the run's arguments from which the model is rebuilt."""
+        """Look up these training arguments of the run. A missing one is an error."""
         given = self.run_args()
         if missing := [name for name in names if given.get(name) is None]:
             kind = self.member.model_type
@@ -136,4 +136,5 @@ class Loader(ABC):
 
 
 def gist(error: Exception) -> str:
+    """Shorten an error's message to one line."""
     return " ".join(str(error).split())[:300] or repr(error)

@@ -1,4 +1,4 @@
-"""Any `nn.Module`, built by the user's own function."""
+"""Loads a checkpoint into any `nn.Module` that the user's `model.factory` builds."""
 
 import contextlib
 import copy
@@ -35,7 +35,7 @@ class FactoryLoader(Loader):
 
 
 def _cast(module: Any, dtype: torch.dtype) -> None:
-    """`Module.to` would make complex buffers real, and `Module.bfloat16` refuses lazy weights."""
+    """Cast only real floats. `Module.to` ruins complex buffers; `.bfloat16` rejects lazy ones."""
     if any(weight.is_floating_point() and weight.dtype != dtype for weight in module.parameters()):
         module._apply(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
@@ -58,7 +58,7 @@ def _load(module: torch.nn.Module, saved: Tensors, *, frozen_are_given: bool) ->
             if not torch.nn.parameter.is_lazy(own[name]) and tensors[name].shape != own[name].shape
         ],
     )
-    # Each is read into the module's own tensor. `load_state_dict` is there for the module's hooks.
+    # Read straight into the module's tensors. `load_state_dict` is called only to run its hooks.
     loaded = {}
     for names in tied.values():
         first, *others = (name for name in names if name in tensors)

@@ -1,4 +1,4 @@
-"""Any architecture that transformers has."""
+"""Loads any architecture that transformers has."""
 
 import copy
 import os
@@ -9,29 +9,29 @@ import torch
 
 from ckpteval.core.errors import UserError
 from ckpteval.worker.models.base import Loader
-from ckpteval.worker.models.placement import PendingWeight, SpareWeights, device_map, too_large
+from ckpteval.worker.models.placement import LazyWeight, SpareWeights, device_map, too_large
 from ckpteval.worker.weights.names import fitted, require_fit, unwrapped
 from ckpteval.worker.weights.reading import Tensors
 
 _RUN_BY_HUB_KERNELS = ("fp8", "mxfp8", "mxfp4")
 
 
-class _Outline(NamedTuple):
-    """What an architecture tells of its weights before any is loaded."""
+class _WeightNames(NamedTuple):
+    """An architecture's weight names, and the source of each tied weight."""
 
     names: list[str]
     tied: dict[str, str]
 
 
 class HuggingFaceLoader(Loader):
-    """Other types derive from this where their weights can be mapped onto such a model."""
+    """Also the base of model types whose weights can be mapped onto a transformers model."""
 
     def model(self, dtype: str | None) -> tuple[Any, str]:
         config, tensors = self.config(), self.mapped(unwrapped(self.tensors()))
         dtype = dtype or self.default_dtype(tensors)
         kind = self.class_of(config)
         # Other trainers save the model within a module of their own.
-        tensors = fitted(tensors, self._outline(kind, config).names, only_strip=True)
+        tensors = fitted(tensors, self._weight_names(kind, config).names, only_strip=True)
         model, missing, unexpected = self.build(kind, config, tensors, dtype)
         require_fit(kind.__name__, missing=missing, unexpected=unexpected)
         self.runtime.offer_for_reuse(self._shape_key(kind, dtype), list(model.parameters()))
@@ -45,14 +45,14 @@ class HuggingFaceLoader(Loader):
         return super().config()
 
     def mapped(self, tensors: Tensors) -> Tensors:
-        """The weights under transformers' names."""
+        """Convert the saved tensors to transformers' names and shapes. Subclasses override this."""
         return tensors
 
     def build(
         self, kind: Any, config: Any, tensors: Tensors, dtype: str
     ) -> tuple[Any, Collection[str], Collection[str]]:
-        """The model, its weights that were not given, and those given that it does not have."""
-        tensors = _without_tied_copies(tensors, self._outline(kind, config))
+        """Return the model, the names of its missing weights, and those of unexpected ones."""
+        tensors = _without_tied_copies(tensors, self._weight_names(kind, config))
         values = sum(tensor.numel() for tensor in tensors.values())
         # Quantised values may be packed, or widened as they load, so their count gives no size.
         size = None if _quantisation(config) else values * getattr(torch, dtype).itemsize
@@ -62,7 +62,7 @@ class HuggingFaceLoader(Loader):
             model, report = kind.from_pretrained(
                 None,
                 config=config,
-                state_dict={name: PendingWeight(tensor, spare) for name, tensor in tensors.items()},
+                state_dict={name: LazyWeight(tensor, spare) for name, tensor in tensors.items()},
                 dtype=getattr(torch, dtype),
                 device_map=None if self.runtime.device == "cpu" else device_map(size, spare),
                 use_kernels=False,  # they are fetched from the Hub too
@@ -72,7 +72,7 @@ class HuggingFaceLoader(Loader):
         except torch.OutOfMemoryError:
             raise too_large(size, dtype) from None
         finally:
-            spare.clear()
+            spare.tensors.clear()
         missing, unexpected = report["missing_keys"], report["unexpected_keys"]
         if misshapen := [str(entry[0]) for entry in report["mismatched_keys"]]:
             require_fit(kind.__name__, missing=missing, unexpected=unexpected, misshapen=misshapen)
@@ -97,25 +97,25 @@ class HuggingFaceLoader(Loader):
             named = getattr(transformers, name.removeprefix("FSDP"), None)
             if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
                 return named
-        for mapping in (
-            transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
-            if config.is_encoder_decoder
-            else transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
-            transformers.MODEL_MAPPING,
-        ):
+        with_head = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if config.is_encoder_decoder:
+            with_head = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+        for mapping in (with_head, transformers.MODEL_MAPPING):
             if type(config) in mapping:
                 return mapping[type(config)]
         raise UserError(f'transformers has no model of the type "{config.model_type}"')
 
-    def _outline(self, kind: Any, config: Any) -> _Outline:
-        def outline() -> _Outline:
+    def _weight_names(self, kind: Any, config: Any) -> _WeightNames:
+        def find() -> _WeightNames:
             plain = copy.deepcopy(config)
             plain._attn_implementation = "eager"
             with torch.device("meta"):
                 model = kind(plain)
-            return _Outline(list(model.state_dict()), getattr(model, "all_tied_weights_keys", {}))
+            return _WeightNames(
+                list(model.state_dict()), getattr(model, "all_tied_weights_keys", {})
+            )
 
-        return self.runtime.keep("outline", self._shape_key(kind), outline)
+        return self.runtime.keep("outline", self._shape_key(kind), find)
 
     def _shape_key(self, kind: Any, dtype: str | None = None) -> Hashable:
         return self.input("config", *sorted(self.READS)), kind, dtype
@@ -139,19 +139,19 @@ def _avoid_hub_kernels(config: Any) -> None:
         quantisation["dequantize"] = True  # as transformers does by itself on a CPU
 
 
-def _without_tied_copies(tensors: Tensors, outline: _Outline) -> Tensors:
-    """Each tied weight once, under its source's name. Else transformers allocates it twice."""
+def _without_tied_copies(tensors: Tensors, outline: _WeightNames) -> Tensors:
+    """Keep each tied weight once, under its source's name, or transformers allocates it twice."""
     kept = dict(tensors)
     for name, source in outline.tied.items():
         if name in kept and source in kept and kept[name].is_copy_of(kept[source]):
             del kept[name]
-        # Only where no name is to be converted, or the source might be there under another.
+        # Rename only if all names are current: the source could be there under a legacy name.
         elif name in kept and source not in kept and kept.keys() <= set(outline.names):
             kept[source] = kept.pop(name)
     return kept
 
 
 def _own_classes(auto_map: dict[str, str]) -> list[str]:
-    """Those with a head come first."""
+    """List the model classes of remote code, preferring those with a head."""
     heads = [name for auto, name in auto_map.items() if auto.startswith("AutoModelFor")]
     return heads or [name for auto, name in auto_map.items() if auto == "AutoModel"]

@@ -27,6 +27,16 @@ _NAMES = {
     r"\.feed_forward\.w3\.": ".mlp.up_proj.",
     r"\.feed_forward\.": ".block_sparse_moe.",
 }
+_CONFIG_KEYS = {
+    "dim": "hidden_size",
+    "n_layers": "num_hidden_layers",
+    "head_dim": "head_dim",
+    "hidden_dim": "intermediate_size",
+    "n_heads": "num_attention_heads",
+    "n_kv_heads": "num_key_value_heads",
+    "vocab_size": "vocab_size",
+    "norm_eps": "rms_norm_eps",
+}
 _ADAPTED = re.compile(r"(layers\..*\.w[qkvo123])\.weight")
 _WINDOW = 32768  # params.json gives none
 
@@ -36,34 +46,15 @@ class MistralLoader(HuggingFaceLoader):
     def _params(self) -> dict[str, Any]:
         path = Path(self.files.parts.get("config", self.files.path), "params.json")
         params = dict(json.loads(path.read_bytes())) if path.exists() else {}
-        needed = (
-            "dim",
-            "n_layers",
-            "head_dim",
-            "hidden_dim",
-            "n_heads",
-            "n_kv_heads",
-            "vocab_size",
-        )
-        if missing := [name for name in (*needed, "norm_eps") if name not in params]:
+        if missing := [name for name in _CONFIG_KEYS if name not in params]:
             raise UserError(f"{path} lacks {', '.join(missing)}")
         return params
 
     def config(self) -> Any:
         params, transformers = self._params, self.runtime.transformers
-        settings = {
-            "vocab_size": params["vocab_size"],
-            "hidden_size": params["dim"],
-            "intermediate_size": params["hidden_dim"],
-            "num_hidden_layers": params["n_layers"],
-            "num_attention_heads": params["n_heads"],
-            "num_key_value_heads": params["n_kv_heads"],
-            "head_dim": params["head_dim"],
-            "rms_norm_eps": params["norm_eps"],
-            "rope_parameters": {
-                "rope_type": "default",
-                "rope_theta": params.get("rope_theta") or 1e4,
-            },
+        rope = {"rope_type": "default", "rope_theta": params.get("rope_theta") or 1e4}
+        settings = {key: params[name] for name, key in _CONFIG_KEYS.items()} | {
+            "rope_parameters": rope,
             "max_position_embeddings": _WINDOW,
             "sliding_window": None,
         }
@@ -84,7 +75,7 @@ class MistralLoader(HuggingFaceLoader):
         return renamed(tensors, _NAMES)
 
     def _with_rotary_halves(self, weight: torch.Tensor) -> torch.Tensor:
-        """Rotary pairs are neighbours here, and half a head apart in transformers."""
+        """Permute rows: Mistral's rotary pairs are adjacent, transformers' half a head apart."""
         pairs = torch.unflatten(weight, 0, (-1, self._params["head_dim"] // 2, 2))
         return pairs.transpose(1, 2).flatten(0, 2)
 

@@ -1,4 +1,4 @@
-"""Tokens as mistral-finetune makes them: each message on its own, between control tokens."""
+"""mistral-finetune's tokenization: each message is encoded separately, between control tokens."""
 
 import base64
 import json
@@ -12,13 +12,13 @@ from ckpteval.core.errors import UserError
 from ckpteval.tasks.requests import Document, Message, Prompt, Reply, Request
 from ckpteval.worker.engine.tokenization import Encoder, Pair
 
-# Unicode's noncharacters stand for them, so that "[INST]" in a text stays text.
+# Unicode noncharacters stand for the control tokens, so that "[INST]" in a text stays text.
 _START, _END, _ASK, _ANSWER = _MARKS = "\ufdd0\ufdd1\ufdd2\ufdd3"
 _IDS = {mark: number for number, mark in enumerate(_MARKS, 1)}
 
 
 class MistralTokenizer:
-    """As much of a transformers tokenizer as engines use."""
+    """Implements the part of a transformers tokenizer that the engine uses."""
 
     bos_token_id, eos_token_id, eos_token = _IDS[_START], _IDS[_END], _END
     model_max_length = None
@@ -51,7 +51,7 @@ def _sentencepiece(path: Path) -> Any:
 
 
 class _Tekken:
-    """tiktoken's ranks, after the control tokens."""
+    """Mistral's tiktoken-based tokenizer. A token's id is its rank plus the control tokens."""
 
     def __init__(self, path: Path) -> None:
         import tiktoken
@@ -78,9 +78,8 @@ class MistralEncoder(Encoder):
             return Pair("", request.text + _END, special=False)
         if isinstance(request, Reply):
             originals = (json.loads(each.original or "{}") for each in request.messages)
-            if any(each.get("tool_calls") for each in originals) or "tools" in json.loads(
-                request.options
-            ):
+            has_calls = any(each.get("tool_calls") for each in originals)
+            if has_calls or "tools" in json.loads(request.options):
                 raise UserError(
                     "tools and tool calls cannot be encoded with mistral-finetune's tokenizer",
                     "set model.tokenizer to a Hugging Face tokenizer with a chat template",
@@ -95,7 +94,7 @@ class MistralEncoder(Encoder):
 
 
 def _conversation(messages: Sequence[Message], end: int) -> str:
-    """The messages before `end`. System prompts go before the last user message of them all."""
+    """Render the messages before `end`. System prompts go into the chat's last user turn."""
     system = "".join(f"{m.content}\n\n" for m in messages if m.role == "system" and m.content)
     spoken = ((i, m) for i, m in enumerate(messages) if m.role != "system")
     turns = [(role, list(run)) for role, run in groupby(spoken, lambda pair: pair[1].role)]

@@ -1,7 +1,6 @@
-"""Where a transformers model's weights go as they are read: which GPUs, and which memory there."""
+"""Chooses the devices for a transformers model, and reuses the previous checkpoint's memory."""
 
 from collections import defaultdict
-from contextlib import suppress
 from types import EllipsisType
 from typing import Any
 
@@ -15,39 +14,25 @@ _SHARE_OF_ONE_GPU = 0.75  # weights above this leave too little for activations
 
 
 class SpareWeights:
-    """The previous checkpoint's tensors, for the next one of the same shape to be read into."""
+    """The previous checkpoint's tensors. On a CPU, the next checkpoint is read into them."""
 
     def __init__(self, weights: list[torch.Tensor], saved: Tensors) -> None:
-        # Those that transformers makes by conversion, such as fused experts, are freed at once.
+        self.devices = {weight.device for weight in weights}
+        self.tensors = defaultdict(list)
+        # Tensors that transformers makes by conversion, such as fused experts, are freed at once.
         shapes = {tensor.shape for tensor in saved.values()}
-        self._by_kind = defaultdict(list)
-        for weight in weights:
-            if (
-                type(weight.data) is torch.Tensor
-                and weight.shape in shapes
-                and weight.is_contiguous()
-            ):
-                self._by_kind[weight.shape, weight.dtype, weight.device].append(weight.data)
-
-    def take(self, shape: Any, dtype: torch.dtype, device: Any) -> torch.Tensor | None:
-        with suppress(IndexError):  # transformers reads in several threads
-            return self._by_kind[shape, dtype, torch.device(device)].pop()
-        return None
-
-    def devices(self) -> set[torch.device]:
-        return {device for _, _, device in self._by_kind}
-
-    def clear(self) -> None:
-        self._by_kind.clear()
+        for values in (weight.data for weight in weights):
+            if type(values) is torch.Tensor and values.shape in shapes and values.is_contiguous():
+                self.tensors[values.shape, values.dtype].append(values)
 
 
-class PendingWeight:
-    """What `from_pretrained` takes in place of a tensor. It calls `[...]` and then `to` on each."""
+class LazyWeight:
+    """Given to `from_pretrained` in place of a tensor. It calls `[...]` and then `to` on each."""
 
     def __init__(self, saved: LazyTensor, spare: SpareWeights) -> None:
         self._saved, self._spare, self.dtype = saved, spare, saved.dtype
 
-    def __getitem__(self, index: EllipsisType) -> "PendingWeight":
+    def __getitem__(self, index: EllipsisType) -> "LazyWeight":
         assert index is ...
         return self
 
@@ -55,22 +40,22 @@ class PendingWeight:
         return self.dtype.is_floating_point
 
     def to(self, device: Any, dtype: torch.dtype | None) -> torch.Tensor:
-        values = self._spare.take(self._saved.shape, dtype or self.dtype, device)
-        if values is None:
+        try:  # transformers reads in several threads, so checking first would race
+            values = self._spare.tensors[self._saved.shape, dtype or self.dtype].pop()
+        except IndexError:
             return self._saved.read(device, dtype)
         self._saved.fill(values)
         return values
 
 
 def device_map(size: int | None, spare: SpareWeights) -> str:
-    """One GPU if the weights leave room there, since a model that is spread uses them in turn.
+    """Use one GPU if the weights leave room on it, since a sharded model uses its GPUs in turn.
 
-    On a GPU, the spare memory is used again through torch's allocator. transformers first reserves
-    room for the whole model, which would not fit beside weights that take over half of the GPU.
+    The spare tensors are freed first, and torch's allocator reuses their memory. transformers
+    reserves room for the whole model up front, which might not fit beside the old weights.
     """
-    was_on_one_gpu = len(spare.devices()) == 1
-    spare.clear()
-    if was_on_one_gpu:
+    spare.tensors.clear()
+    if len(spare.devices) == 1:
         return "cuda:0"
     torch.cuda.empty_cache()  # "auto" goes by the memory that is free
     fits = size is not None and size < _SHARE_OF_ONE_GPU * torch.cuda.mem_get_info(0)[0]
