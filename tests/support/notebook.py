@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from ckpteval.trackers.base import Target, TrackerSection, Training
+from ckpteval.trackers.base import Target, Tracker, TrainingRun
 
 
-class Notebook(TrackerSection):
+class Notebook(Tracker):
     TITLE: ClassVar[str] = "Notebook"
 
     book: str = "book"
@@ -42,7 +42,7 @@ class Notebook(TrackerSection):
 @dataclass
 class Entry:
     book: str
-    training: Training
+    training: TrainingRun
     run_id: str
 
     def log(self, points):

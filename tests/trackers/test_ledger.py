@@ -215,8 +215,8 @@ def test_an_outage_is_one_warning_however_many_tries(project, shelf, arrive, cap
 def test_a_damaged_ledger_loses_nothing(project, shelf, arrive, publish):
     arrive(1)
     publish()
-    (page,) = project.output.glob(".ckpteval/trackers/notebook/ledger/*.json")
-    page.write_text(page.read_text()[:20])
+    (ledger,) = project.output.glob(".ckpteval/trackers/notebook/ledger/*.json")
+    ledger.write_text(ledger.read_text()[:20])
     arrive(2)
     publish()
     assert shelf.news("step") == [(1,), (1,), (2,)]

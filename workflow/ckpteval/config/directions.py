@@ -16,7 +16,7 @@ def _any_word(words: str) -> re.Pattern[str]:
 
 _LOWER = _any_word("loss|perplexity|ppl|nll|bits_per_byte|bpb|wer|cer|error|err|r?mse|mae")
 _HIGHER = _any_word(r"acc|accuracy|exact_match|f1|rouge\w*|bleu|chrf|recall|precision|auc")
-# As in loss_scale and acc_std, which are no loss and no accuracy.
+# These words cancel the guess: loss_scale is not a loss, and acc_std is not an accuracy.
 _NEITHER = _any_word(
     "std|stderr|var|variance|scale|weight|coef|steps?|epoch|count|time|seconds|gap|diff|delta"
 )
@@ -26,10 +26,10 @@ class Direction(NamedTuple):
     sign: int
     """+1 where higher is better, -1 where lower is."""
     inferred: bool = False
-    """Whether it rests on the name alone, which the user must then be told."""
+    """True if the direction was guessed from the metric's name, which the user is told."""
 
     def ranked(self, items: Iterable[T], value: Callable[[T], float]) -> list[T]:
-        """The best first, and equals in their order. NaN has no place."""
+        """Sort from best to worst. Equal values keep their order, and NaN is left out."""
         numbers = (item for item in items if not math.isnan(value(item)))
         return sorted(numbers, key=lambda item: -self.sign * value(item))
 

@@ -15,12 +15,14 @@ from ckpteval.config.schema import Config
 from ckpteval.core.errors import UserError
 from ckpteval.core.limits import DEEPEST_NESTING, LARGEST_CONFIG, ModestLoader
 from ckpteval.core.text import read_text
+from ckpteval.trackers.settings import SECRET_KEYS
 
 DEFAULT_CONFIG = Path("configs/config.yaml")
 
 Place = Sequence[str | int]
 
 _MOST_ERRORS = 50
+_SECRET = re.compile(rf"\b({'|'.join([*SECRET_KEYS, 'env'])})\b.*")
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
@@ -58,7 +60,7 @@ class ConfigSource:
 
     @property
     def name(self) -> str:
-        """For a command that the user is told to type."""
+        """The config's name in a command that a message tells the user to type."""
         return str(self.files[-1]) if self.files else "CONFIG"
 
     def load(self) -> Config:
@@ -74,7 +76,7 @@ class ConfigSource:
             raise UserError("\n".join(lines)) from None
 
     def output(self) -> Path:
-        """Even where the rest is invalid, so that a watcher can be stopped after a bad edit."""
+        """Read only `output`, so that a watcher can be stopped even if the rest is invalid."""
         named = _read(self.files[-1]).get("output", Config.model_fields["output"].default)
         return Path(str(named)).expanduser()
 
@@ -85,7 +87,7 @@ class ConfigSource:
             return dotted or "the config"
         try:
             line = _line_of(_composed(read_text(self.files[-1], LARGEST_CONFIG)), place)
-        except (UserError, yaml.YAMLError, RecursionError):  # edited since, as under a watcher
+        except (UserError, yaml.YAMLError, RecursionError):  # the file was edited meanwhile
             line = None
         where = f"{self.files[-1]}, line {line}" if line else str(self.files[-1])
         return f"{where}: {dotted}" if dotted else where
@@ -125,7 +127,7 @@ def _read(path: Path) -> dict[str, Any]:
         raise UserError(
             f"{path}{f', line {mark.line + 1}' if mark else ''}: "
             f"{getattr(error, 'problem', None) or error}",
-            re.sub(r"\b(key|tracking_uri|env)\b.*", r"\1: ...", line.strip())[:200],  # no secret
+            _SECRET.sub(r"\1: ...", line.strip())[:200],
             "indent with spaces, not tabs" if line.lstrip(" ").startswith("\t") else "",
             'put a template in quotes: "{{ field }}"' if "{{" in line else "",
         ) from None
@@ -153,6 +155,6 @@ def _line_of(node: yaml.Node | None, place: Place) -> int | None:
             found = None
         if found:
             line, node = found[0].start_mark.line + 1, found[1]
-        elif not isinstance(part, int):  # an index is absent where one item stands for a list
+        elif not isinstance(part, int):  # a lone item may stand for a list, and has no index
             break
     return line

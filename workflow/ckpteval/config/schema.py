@@ -18,12 +18,7 @@ from pydantic_core import PydanticCustomError
 from ckpteval.config.directions import Direction, direction_of
 from ckpteval.config.sources import AnySource, References, Source
 from ckpteval.core.errors import did_you_mean
-from ckpteval.core.settings import (
-    Resources,
-    Seconds,
-    Settings,
-    Strings,
-)
+from ckpteval.core.settings import Resources, Seconds, Settings, Strings
 from ckpteval.tasks import TASK_TYPES
 from ckpteval.tasks.base import Task
 from ckpteval.trackers.settings import TrackerSettings
@@ -114,7 +109,8 @@ class Config(TrackerSettings):
                 raise _at(("tasks", name), 'a task\'s name must not be empty or contain "/"')
         for place, source in self.placed_sources():
             for name in source.tasks or ():
-                self._require_task(name, (*place, "tasks"))
+                if name not in self.tasks:
+                    raise _at((*place, "tasks"), self._no_such_task(name))
             if source.select and source.select.best:
                 raise _at((*place, "select", "best"), "only a task's own `select` can have this")
         for name, task in self.tasks.items():
@@ -146,7 +142,7 @@ class Config(TrackerSettings):
         return is_reported or self.direction(task, metric) is not None
 
     def placed_sources(self) -> list[tuple[tuple[str | int, ...], Source]]:
-        """Those of checkpoints and of references, each with its place in the config."""
+        """Return the sources of checkpoints and references, each with its place in the config."""
         return [
             *((("checkpoints", index), source) for index, source in enumerate(self.checkpoints)),
             *((("references", name), source) for name, source in self.references.items()),
@@ -156,13 +152,12 @@ class Config(TrackerSettings):
         return [source for _, source in self.placed_sources()]
 
     def tasks_for_best(self) -> dict[str, int]:
-        """Those that run only on each run's best checkpoints, and on how many."""
+        """Return the tasks with `select: {best: N}`, each with its N."""
         rules = ((name, task.select) for name, task in self.tasks.items())
         return {name: rule.best for name, rule in rules if rule and rule.best}
 
-    def _require_task(self, name: str, place: tuple[str | int, ...]) -> None:
-        if name not in self.tasks:
-            raise _at(place, f'there is no task "{name}"; {did_you_mean(name, self.tasks)}')
+    def _no_such_task(self, name: str) -> str:
+        return f'there is no task "{name}"; {did_you_mean(name, self.tasks)}'
 
     def resources_for(self, source: Source) -> Resources:
         overrides = source.resources.model_dump(exclude_unset=True) if source.resources else {}
@@ -184,16 +179,16 @@ class Config(TrackerSettings):
         return direction_of(self.tasks[owner], stored, reported)
 
     def stored_as(self, task: str, metric: str) -> tuple[str, str]:
-        """The config's task and its result's metric, for those names in a table."""
+        """Turn a table's task and metric into the config's task and the result's metric."""
         owner = self.task_behind(task)
         return owner, metric if owner == task else f"{task[len(owner) + 1 :]}/{metric}"
 
     def why_no_metric(self, name: str) -> str | None:
-        """None unless it is plain that the tables will never have this task/metric."""
+        """Return the reason if the config shows that this task/metric can never exist."""
         task, _, metric = name.partition("/")
         owner = self.task_behind(task)
         if owner not in self.tasks:
-            return f'there is no task "{task}"; {did_you_mean(task, self.tasks)}'
+            return self._no_such_task(task)
         if owner == task and self.tasks[task].HAS_SUBTASKS:
             return f"name one of the harness's tasks, as in {task}.arc_easy/acc"
         known = self.tasks[task].metric_names() if owner == task else None

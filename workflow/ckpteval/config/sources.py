@@ -56,7 +56,7 @@ AnyReference = Annotated[
 
 
 def _by_name(value: Any) -> Any:
-    """In a list, each goes by its `name`, or else by the last part of its path."""
+    """Turn a list of references into a mapping, by `name` or else by the path's last part."""
     if not isinstance(value, list | str):
         return value
     named: dict[str, Any] = {}

@@ -12,7 +12,7 @@ from ckpteval.core.result_files import RESULT, StoredResult
 
 class Reading(NamedTuple):
     result: StoredResult | None
-    """None if result.json is damaged."""
+    """The result, or None if result.json is damaged."""
     damaged: list[str]
     """The paths of the files that are damaged or missing."""
     stamps: dict[str, files.Stamp | None]
@@ -55,5 +55,5 @@ class ResultReader:
         return known is not None and known.result is not None
 
     def save(self) -> None:
-        """Only the holder of the controller's lock may call this."""
+        """Store which files were checked. Only the holder of the controller's lock may do so."""
         self._checked.save()

@@ -1,9 +1,9 @@
 """MetricTable: the one source of the CSVs, statistics, report, plots, trackers and metrics.json."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from ckpteval.config.directions import Direction
 from ckpteval.config.schema import Config
@@ -11,6 +11,9 @@ from ckpteval.core.records import Metric, Result
 from ckpteval.formats.arguments import flattened
 from ckpteval.planning.status import CheckpointStatus, State
 from ckpteval.tasks import TASK_TYPES
+
+T = TypeVar("T")
+Key = TypeVar("Key")
 
 Arguments = Mapping[str, Mapping[str, Any]]
 """Each run's flattened training arguments, by the run's name."""
@@ -110,20 +113,18 @@ class MetricTable:
         return self.curves_of(self.references)
 
     def curves_of(self, statuses: list[CheckpointStatus]) -> list[Curve]:
-        config, curves = self.config, dict[tuple[str, str, str], Curve]()
-        for status in statuses:
-            for row in self.rows(status):
-                key = status.run.name, row.task, row.metric_name
-                if key not in curves:
-                    reported = row.result.higher_is_better.get(row.stored_as[1])
-                    curves[key] = Curve(*key, config.direction(row.task, row.metric_name, reported))
-                curves[key].points.append(row)
-        primary = {curve.run: curve for curve in curves.values() if curve.name == config.primary}
+        config, curves = self.config, list[Curve]()
+        for run, own in grouped(statuses, lambda status: status.run.name).items():
+            rows = (row for status in own for row in self.rows(status))
+            for names, points in grouped(rows, lambda row: (row.task, row.metric_name)).items():
+                reported = points[0].result.higher_is_better.get(points[0].stored_as[1])
+                curves.append(Curve(run, *names, config.direction(*names, reported), points))
+        primary = {curve.run: curve for curve in curves if curve.name == config.primary}
         for_best = config.tasks_for_best()
-        for curve in curves.values():
+        for curve in curves:
             if curve.points[0].stored_as[0] in for_best:
                 curve.chosen_by = primary.get(curve.run) or Curve(curve.run, "", "", None)
-        return list(curves.values())
+        return curves
 
 
 def _stored_rows(status: CheckpointStatus, state: State) -> Iterator[MetricRow]:
@@ -135,6 +136,14 @@ def _stored_rows(status: CheckpointStatus, state: State) -> Iterator[MetricRow]:
                 subtask, _, name = stored.partition("/")
                 shown = f"{task}.{subtask}"
             yield MetricRow(status.step, status.epoch, shown, name, metric, result, (task, stored))
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:
+    """Group the items by a key, keeping their order."""
+    groups: dict[Key, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def has_subtasks(result: Result) -> bool:

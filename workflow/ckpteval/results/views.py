@@ -1,4 +1,4 @@
-"""An eval-results directory as people see it: metrics.json, and a link to each task's result."""
+"""Writing a checkpoint's eval-results folder: metrics.json, and a link to each task's result."""
 
 import contextlib
 import json
@@ -35,18 +35,17 @@ def update_view(
     links = {safe_name(task): store.result_link(result) for task, result in results.items()}
     if results or even_if_empty:
         has_changed = write_if_changed(folder / METRICS, _metrics_json(store, table, status))
-        if not has_changed and _has_links(folder, links):
-            return
+        if has_changed or not _has_links(folder, links):
+            _update_links(store, folder, links)
     else:
         (folder / METRICS).unlink(missing_ok=True)
-    _update_links(store, folder, links)
-    if not (results or even_if_empty):
+        _update_links(store, folder, links)
         with contextlib.suppress(OSError):
             folder.rmdir()
 
 
 def _update_view_in_run(store: Store, table: MetricTable, status: CheckpointStatus) -> None:
-    """Real files, so that the run's folder can be archived or moved with its results."""
+    """Copy the results into the run's folder, so that it can be archived or moved with them."""
     run_dir, results = Path(status.run.history.run_dir), status.results()
     folder = run_dir / f"{RESULTS_PREFIX}{status.step}"
     own = store.results_dir(status.run.name, status.step)
@@ -71,7 +70,7 @@ def _update_view_in_run(store: Store, table: MetricTable, status: CheckpointStat
 
 
 def _tasks_named_in(metrics_json: bytes | None) -> list[str]:
-    """None, if the file is not ours: the run's own evaluation may use the same folder."""
+    """Return no tasks if the file is not ours: a trainer's evaluation may use the same folder."""
     try:
         return list(json.loads(metrics_json or b"")["provenance"])
     except (ValueError, LookupError, TypeError):

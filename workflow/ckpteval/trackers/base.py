@@ -1,6 +1,7 @@
-"""What a tracker is given, and what it must do. Only the sender imports a tracker's library."""
+"""The interface of a tracker. Only the sending process imports a tracker's library."""
 
 import importlib.util
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,11 +19,11 @@ class Point(NamedTuple):
     epoch: float | None
     task: str
     values: dict[str, float]
-    """By task/metric."""
+    """The values by task/metric."""
     version: str
-    """Differs once the result is computed again."""
+    """The version changes when the result is computed again."""
     time: int
-    """In milliseconds. It is the same for a repeat, and later for a point that replaces another."""
+    """Milliseconds since 1970. A repeated point keeps its time; a replacement gets a later one."""
 
 
 class Best(NamedTuple):
@@ -32,24 +33,24 @@ class Best(NamedTuple):
     checkpoint: str
 
     def labelled(self) -> dict[str, Any]:
-        """Under names that no metric has, since those contain a slash."""
+        """Return the fields as `best_*`. No metric has such a name, since those have a slash."""
         return {f"best_{name}": value for name, value in self._asdict().items()}
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingRun:
     """A training run, as it is published."""
 
     name: str
     folder: str
     arguments: dict[str, Any]
     points: list[Point]
-    """All that are current, by step."""
+    """The run's current points, in the order of their steps."""
     best: Best | None
     superseded: set[int]
     """The steps that belong to an earlier training under this name."""
     weights: dict[int, str]
-    """For each step that the run is known to have had, a sample of its weights; "" if unknown."""
+    """A fingerprint of the weights at each step that the run has had, or "" if it is unknown."""
 
 
 @dataclass(frozen=True)
@@ -57,69 +58,61 @@ class Target:
     """Where one run goes. It holds no secret."""
 
     address: dict[str, str]
-    """What tells this destination from others. A new one is sent everything."""
+    """The address identifies the destination. A new address is sent every point."""
     labels: dict[str, Any]
-    """What the run is called there. A change is sent without repeating any point."""
+    """The run's names in the tracker. A change is sent without repeating any point."""
     shown: str
-    """Completes "sent to ..."."""
+    """The destination as messages name it, after the words "sent to"."""
     advice: str = ""
-    """What the user has yet to do."""
+    """A step that is left to the user, such as uploading offline files."""
 
 
 class RunDeleted(Exception):
-    """The tracker no longer has the run, so a successor must be sent everything."""
+    """The tracker no longer has the run, so a new run must be sent every point."""
 
 
 class RemoteRun(Protocol):
     def log(self, points: Sequence[Point]) -> None:
-        """Add these, whatever steps it has. The points of one step come in one call."""
+        """Add the points, even below the run's last step. A step's points come in one call."""
 
     def close(self) -> None:
-        """Store the summary. Returns only once the tracker has everything, and raises if not."""
+        """Store the summary and wait until the tracker has everything. Raise if it has not."""
 
 
 class Client(Protocol):
-    def open(self, training: Training, target: Target, run_id: str, *, known: bool) -> RemoteRun:
-        """Find the run, or create it. If one that is `known` is not there, raise `RunDeleted`."""
+    def open(self, training: TrainingRun, target: Target, run_id: str, *, known: bool) -> RemoteRun:
+        """Find or create the run. Raise `RunDeleted` if a `known` run is missing."""
 
 
-class Tracker(Protocol):
-    """A section of the config that names somewhere to publish."""
+class Tracker(Settings):
+    """A tracker's section of the config. A new tracker subclasses this, and joins `TRACKERS`."""
 
     TITLE: ClassVar[str]
-    CHECKS_CHEAPLY: ClassVar[bool]
-    """Whether `ckpteval publish` should open runs that are owed nothing, to find deleted ones."""
-
-    @property
-    def timeout(self) -> float: ...
-
-    def switched_off(self) -> str | None:
-        """Why nothing may be sent for now, if that is so."""
-
-    def target(self, training: Training, folder: Path) -> Target:
-        """`folder` is for the tracker's own files. Raises UserError if the run can have none."""
-
-    def secrets(self) -> list[str]:
-        """What must be cut from any message."""
-
-    def connect(self, folder: Path) -> Client:
-        """Load the library, in a process of its own. It has no deadline, so it calls no server."""
-
-
-class TrackerSection(Settings):
-    """The keys that every tracker has."""
-
     CHECKS_CHEAPLY: ClassVar[bool] = False
+    """If true, `ckpteval publish` also opens up-to-date runs, to find those that were deleted."""
 
     timeout: Annotated[Seconds, Field(gt=0, le=86_400)] = 20
-    """Seconds without an answer after which what is owed is left for the next time."""
+    """Seconds without an answer after which the unsent values are left for the next time."""
 
     def switched_off(self) -> str | None:
+        """Return the reason if the user has switched this tracker off outside the config."""
         return None
+
+    @abstractmethod
+    def target(self, training: TrainingRun, folder: Path) -> Target:
+        """Say where the run goes, or raise UserError. `folder` is for the tracker's own files."""
+
+    @abstractmethod
+    def secrets(self) -> list[str]:
+        """Return the passwords and keys that must be cut from every message."""
+
+    @abstractmethod
+    def connect(self, folder: Path) -> Client:
+        """Import the tracker's library. No timeout applies yet, so this must call no server."""
 
 
 def _secret(value: Any) -> Any:
-    """Pydantic's own error would quote the value."""
+    """Reject a value that is not text here, since Pydantic's own error would quote it."""
     if isinstance(value, dict | list | bool):
         raise ValueError("it must be text")
     return (str(value).strip() or None) if isinstance(value, str | int | float) else value

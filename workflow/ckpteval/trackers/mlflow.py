@@ -21,8 +21,8 @@ from ckpteval.trackers.base import (
     RunDeleted,
     Secret,
     Target,
-    TrackerSection,
-    Training,
+    Tracker,
+    TrainingRun,
     require_packages,
 )
 from ckpteval.trackers.naming import credentials_in, shortened, without_credentials
@@ -37,7 +37,7 @@ _LONGEST_NAME, _LONGEST_VALUE = 250, 6000
 
 
 def accepted_name(name: str, *, in_folder: bool = False) -> str:
-    """The name itself where MLflow takes it; else a readable one that no other name gets."""
+    """Return the name if MLflow accepts it, and otherwise a readable, unique replacement."""
     if in_folder and name.count("/") > 1:  # t/a and t/a/b cannot both be files
         task, _, metric = name.partition("/")
         return accepted_name(f"{task}/{metric.replace('/', '?')}")
@@ -51,13 +51,10 @@ def accepted_name(name: str, *, in_folder: bool = False) -> str:
 
 
 def _has_scheme(uri: SecretStr | None) -> SecretStr | None:
-    """MLflow would take these for the name of a folder, or for a scheme that it does not know."""
+    """Reject a URI that MLflow would mistake for a folder or for an unknown scheme."""
     text = uri.get_secret_value() if uri else ""
-    if (
-        "://" not in text
-        and not text.startswith("file:")
-        and re.search(r":|\.(db|sqlite3?)$", text)
-    ):
+    has_scheme = "://" in text or text.startswith("file:")
+    if not has_scheme and re.search(r":|\.(db|sqlite3?)$", text):
         raise ValueError("it lacks a scheme; write it like sqlite:///mlflow.db or http://host:5000")
     return uri
 
@@ -68,7 +65,7 @@ def _named(name: str) -> str:
     return name
 
 
-class Mlflow(TrackerSection):
+class Mlflow(Tracker):
     """Publishing to MLflow."""
 
     TITLE: ClassVar[str] = "MLflow"
@@ -86,7 +83,7 @@ class Mlflow(TrackerSection):
         return self
 
     def uri(self) -> str:
-        """With its password. A local path is made absolute."""
+        """Return the tracking URI, including any password. A local path is made absolute."""
         named = self.tracking_uri.get_secret_value() if self.tracking_uri else None
         uri = named or os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}mlflow.db"
         if uri.startswith(_SQLITE):
@@ -94,7 +91,7 @@ class Mlflow(TrackerSection):
         is_folder = ":" not in uri and uri != "databricks"
         return os.path.abspath(os.path.expanduser(uri)) if is_folder else uri
 
-    def target(self, training: Training, folder: Path) -> Target:
+    def target(self, training: TrainingRun, folder: Path) -> Target:
         uri = self.uri()
         place = uri if uri.startswith(_SQLITE) else without_credentials(uri).rstrip("/")
         address = {
@@ -118,11 +115,11 @@ class _Client:
     def __init__(self, settings: Mlflow) -> None:
         self._uri, self._experiment_name = settings.uri(), settings.experiment_name
         self.in_folder = self._uri.startswith(("/", "file:"))
-        for name in ("MLFLOW_ACTIVE_MODEL_ID", "_MLFLOW_ACTIVE_MODEL_ID"):  # a trainer's
+        for name in ("MLFLOW_ACTIVE_MODEL_ID", "_MLFLOW_ACTIVE_MODEL_ID"):  # set by a trainer
             os.environ.pop(name, None)
         os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
-        os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = "1"  # its seven take four minutes
-        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # where the user names a folder
+        os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = "1"  # the default of 7 takes 4 minutes
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # the user may name a folder
         import mlflow
 
         self.mlflow = mlflow
@@ -130,14 +127,17 @@ class _Client:
             self._prepare_database(Path(self._uri.removeprefix(_SQLITE).partition("?")[0]))
 
     def _prepare_database(self, path: Path) -> None:
-        """MLflow retries a file that it cannot open for minutes, and never mends half a schema."""
+        """Create or check the SQLite file first.
+
+        MLflow retries an unusable file for minutes, and never repairs a half-made schema.
+        """
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path if path.exists() else partial_path(path)
         with contextlib.closing(sqlite3.connect(file)) as database:
             database.execute("PRAGMA schema_version")
         self.mlflow.MlflowClient(f"{_SQLITE}{file}")
         if file != path:
-            if path.exists():  # someone else was first
+            if path.exists():  # another process created it meanwhile
                 file.unlink()
             else:
                 file.rename(path)
@@ -159,7 +159,7 @@ class _Client:
             )
         return str(experiment.experiment_id)
 
-    def open(self, training: Training, target: Target, run_id: str, *, known: bool) -> "_Run":
+    def open(self, training: TrainingRun, target: Target, run_id: str, *, known: bool) -> "_Run":
         experiment, tags = self._experiment_id, {ID_TAG: run_id, "ckpteval.run": training.name}
         found = self.api.search_runs([experiment], f"tags.`{ID_TAG}` = '{run_id}'", max_results=1)
         if found:
@@ -171,7 +171,7 @@ class _Client:
 
 
 class _Run:
-    def __init__(self, client: _Client, run: Any, training: Training) -> None:
+    def __init__(self, client: _Client, run: Any, training: TrainingRun) -> None:
         self._api, self._entities = client.api, client.mlflow.entities
         self._in_folder = client.in_folder
         self._run, self._id, self._training = run, run.info.run_id, training

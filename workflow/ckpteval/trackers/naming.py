@@ -7,7 +7,7 @@ import jinja2
 from pydantic import AfterValidator
 
 from ckpteval.core.digest import digest
-from ckpteval.trackers.base import Training
+from ckpteval.trackers.base import TrainingRun
 
 # A password may hold any character, and so may the query. The address is what lies between them.
 _URI = re.compile(
@@ -32,8 +32,8 @@ def is_constant(template: str) -> bool:
     return not re.search(r"\{[{%#]", template)
 
 
-def fill(template: str, training: Training, setting: str) -> str:
-    # These take a third of a sender's start.
+def fill(template: str, training: TrainingRun, setting: str) -> str:
+    # These imports are here because they take a third of the sender's start-up time.
     from ckpteval.formats.arguments import flattened
     from ckpteval.tasks.rows import Row
     from ckpteval.tasks.templates import render
@@ -46,12 +46,12 @@ def fill(template: str, training: Training, setting: str) -> str:
 
 
 def shortened(name: str, longest: int) -> str:
-    """Long names often differ only at the end, so a digest keeps them apart."""
+    """Cut a name to length. It ends in a digest, since long names often differ only at the end."""
     return name if len(name) <= longest else f"{name[: longest - 9]}-{digest(name)[:8]}"
 
 
-def run_id(training: Training) -> str:
-    """Two trainings of one name, in different folders, must not form one curve."""
+def run_id(training: TrainingRun) -> str:
+    """Make the run's id from its name and folder, so that two runs of one name stay apart."""
     readable = re.sub(r"[^a-z0-9]+", "-", training.name.lower())[:32].strip("-")
     return f"{readable or 'run'}-{digest([training.name, training.folder])[:12]}"
 
@@ -62,7 +62,7 @@ def without_credentials(uri: str) -> str:
 
 
 def credentials_in(uri: str) -> list[str]:
-    """The password, or a token in the user's place, and the query."""
+    """Return the URI's secret parts: the password (or a token as the user), and the query."""
     parts = _URI.fullmatch(uri)
     if parts is None:
         return []

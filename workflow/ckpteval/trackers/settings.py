@@ -1,22 +1,31 @@
-"""The config's sections for trackers."""
+"""The table of trackers, and the config's sections that follow from it."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, get_args
 
-from pydantic import field_validator
+from pydantic import SecretStr, create_model, field_validator
 
 from ckpteval.core.settings import Settings
 from ckpteval.trackers.base import Tracker
 from ckpteval.trackers.mlflow import Mlflow
 from ckpteval.trackers.wandb import Wandb
 
+TRACKERS: dict[str, type[Tracker]] = {
+    "wandb": Wandb,
+    "mlflow": Mlflow,
+}
+"""Each tracker by its top-level key in the config, which also names its ledger's folder."""
 
-class TrackerSettings(Settings):
-    """The top-level keys that name where results are published."""
+SECRET_KEYS = [
+    name
+    for tracker in TRACKERS.values()
+    for name, field in tracker.model_fields.items()
+    if SecretStr in get_args(field.annotation)
+]
+"""The keys whose values no error message may quote."""
 
-    wandb: Wandb | None = None
-    mlflow: Mlflow | None = None
 
-    @field_validator("wandb", "mlflow", mode="before")
+class _Sections(Settings):
+    @field_validator(*TRACKERS, mode="before", check_fields=False)
     @classmethod
     def _is_mapping(cls, value: Any) -> Any:
         """Pydantic's own error would quote the value, and with it a key or a password."""
@@ -25,6 +34,12 @@ class TrackerSettings(Settings):
         return value
 
     def trackers(self) -> dict[str, Tracker]:
-        """Those that the config names, by their keys."""
-        table: dict[str, Tracker | None] = {"wandb": self.wandb, "mlflow": self.mlflow}
-        return {name: tracker for name, tracker in table.items() if tracker is not None}
+        """Return the trackers that the config names, by their keys."""
+        return {key: tracker for key in TRACKERS if (tracker := getattr(self, key))}
+
+
+if TYPE_CHECKING:
+    TrackerSettings = _Sections
+else:
+    _fields = {key: (tracker | None, None) for key, tracker in TRACKERS.items()}
+    TrackerSettings = create_model("TrackerSettings", __base__=_Sections, **_fields)

@@ -1,4 +1,4 @@
-"""Weights & Biases: beside each training run, an evaluation run that is resumed every time."""
+"""Weights & Biases: each training run gets an evaluation run, which every sending resumes."""
 
 import configparser
 import contextlib
@@ -23,8 +23,8 @@ from ckpteval.trackers.base import (
     RunDeleted,
     Secret,
     Target,
-    TrackerSection,
-    Training,
+    Tracker,
+    TrainingRun,
     require_packages,
 )
 from ckpteval.trackers.naming import (
@@ -41,7 +41,7 @@ AXIS = "checkpoint_step"
 _LONGEST_NAME, _LONGEST_TAG = 128, 64
 _NO_SUCH_RUN = re.compile("previously created and deleted|has not been initialized")
 
-# Whatever else starts with WANDB_ may be a trainer's or a sweep's, and would outrank our settings.
+# Other WANDB_ variables may come from a trainer or a sweep, and would override our settings.
 _HONOURED = re.compile(
     r"WANDB_(API_KEY|IDENTITY_TOKEN_FILE|CREDENTIALS_FILE|CONFIG_DIR|INSECURE_DISABLE_SSL"
     r"|HTTPS?_PROXY|X?_(EXTRA_HTTP_HEADERS|PROXIES|STATS_COREWEAVE_METADATA_BASE_URL))"
@@ -80,7 +80,7 @@ def _tags(tags: list[str]) -> list[str]:
     return tags
 
 
-class Wandb(TrackerSection):
+class Wandb(Tracker):
     """Publishing to Weights & Biases. The names are templates over the run's arguments."""
 
     TITLE: ClassVar[str] = "W&B"
@@ -106,7 +106,7 @@ class Wandb(TrackerSection):
             return "its mode is `disabled`: see WANDB_MODE and `wandb enabled`"
         return None
 
-    def target(self, training: Training, folder: Path) -> Target:
+    def target(self, training: TrainingRun, folder: Path) -> Target:
         preferred = _preferences()
         try:
             project = _project_name(fill(self.project, training, "wandb.project"))
@@ -142,7 +142,7 @@ class Wandb(TrackerSection):
 
 
 def _preferences() -> dict[str, str]:
-    """What the user chose with `wandb login --host`, `wandb offline` or the environment."""
+    """Read what the user chose with `wandb login --host`, `wandb offline` or the environment."""
     home = Path(os.environ.get("WANDB_CONFIG_DIR") or "~/.config/wandb").expanduser()
     local = Path(".wandb" if os.path.exists(".wandb") else "wandb")
     parser = configparser.ConfigParser(interpolation=None)
@@ -159,7 +159,7 @@ class _Client:
         self.scratch, self.offline_dir = folder / "scratch", folder / "offline"
         self._set_environment(settings)
         shutil.rmtree(self.scratch, ignore_errors=True)
-        os.chdir(folder)  # away from the trainer's config-defaults.yaml
+        os.chdir(folder)  # so that W&B does not read the trainer's config-defaults.yaml
         import wandb
 
         self.wandb = wandb
@@ -182,7 +182,7 @@ class _Client:
             os.environ.pop("WANDB_IDENTITY_TOKEN_FILE", None)
             os.environ["WANDB_API_KEY"] = settings.key.get_secret_value()
 
-    def open(self, training: Training, target: Target, run_id: str, *, known: bool) -> "_Run":
+    def open(self, training: TrainingRun, target: Target, run_id: str, *, known: bool) -> "_Run":
         try:
             run = self.wandb.init(
                 id=run_id,
@@ -194,7 +194,7 @@ class _Client:
                 job_type="eval",
                 config=_config(training.arguments),
                 dir=str(self.scratch),
-                # It retries until then, and only then says what went wrong.
+                # W&B retries until this timeout, and only then says what went wrong.
                 settings=self.wandb.Settings(init_timeout=self.timeout / 2),
             )
         except self.wandb.errors.Error as error:
@@ -205,7 +205,7 @@ class _Client:
 
 
 class _Run:
-    def __init__(self, client: _Client, run: Any, training: Training) -> None:
+    def __init__(self, client: _Client, run: Any, training: TrainingRun) -> None:
         self._client, self._run, self._training = client, run, training
         self._newest = {k: v for point in training.points for k, v in point.values.items()}
         # W&B drops a `step=` that is lower than an earlier one, so ours is a value like the others.
@@ -233,7 +233,7 @@ class _Run:
         shutil.rmtree(client.scratch, ignore_errors=True)
 
     def _summary(self) -> dict[str, Any]:
-        """W&B would show the values that arrived last, and not those of the highest step."""
+        """Use the highest step's values. By default, W&B shows those that arrived last."""
         last, best = self._training.points[-1], self._training.best
         summary: dict[str, Any] = self._newest | {AXIS: last.step}
         if last.epoch is not None:
@@ -242,13 +242,13 @@ class _Run:
 
 
 def _config(arguments: dict[str, Any]) -> dict[str, Any]:
-    """W&B would fetch an argument that names an artifact, and keeps its own state in `_wandb`."""
+    """Defuse artifact links, which W&B would fetch, and drop `_wandb`, its own reserved key."""
     text = json.dumps({name: value for name, value in arguments.items() if name != "_wandb"})
     return dict(json.loads(text.replace('"wandb-artifact://', '"wandb-artifact:')))
 
 
 def _refusal_in(log: str) -> str | None:
-    """`finish` returns as if all were well when the server has refused the rows."""
+    """Find in W&B's log whether the server refused the rows, which `finish` does not report."""
     text = (read_if_present(log) or b"").decode(errors="replace")
     found = re.search(r'filestream: fatal error: (?:filestream: )?((?:[^"\\]|\\.)*)', text)
     return found[1] if found else None

@@ -30,7 +30,7 @@ class Comparison:
     a: MetricRow
     b: MetricRow
     unpaired: str | None
-    """Why there is no test."""
+    """The reason why no test was made, if none was."""
     interval: tuple[float, float] | None = None
     p_value: float | None = None
     flips: list[Flip] | None = None
@@ -91,7 +91,7 @@ def _compare(
     a = curve.points[0]
     if reason := why_unpaired(a, b):
         return Comparison(curve, a, b, reason)
-    first, second = reader.contributions(a), reader.contributions(b)
+    first, second = paired.contributions(reader, a), paired.contributions(reader, b)
     if first is None or second is None:
         return Comparison(curve, a, b, "no usable per-example scores")
     found = Comparison(
@@ -125,7 +125,7 @@ def _caveats(
 
 
 def _tokenizers_differ(store: Store, a: Result, b: Result) -> bool:
-    """Two versions of transformers save one tokenizer as different files."""
+    """Compare the tokens too, since versions of transformers save one tokenizer differently."""
     if a.inputs.get("tokenizer") == b.inputs.get("tokenizer"):
         return False
     try:
@@ -134,7 +134,7 @@ def _tokenizers_differ(store: Store, a: Result, b: Result) -> bool:
         first = second = []
     if a.vocabulary and b.vocabulary:
         return a.vocabulary != b.vocabulary or first != second
-    return first != second  # an earlier release's results tell no more than this
+    return first != second  # results from an earlier release record no vocabulary
 
 
 def _to_json(comparisons: list[Comparison], *, with_flips: bool) -> str:
@@ -173,11 +173,11 @@ def _print(
             "" if each.p_value is None else f"{each.p_value:.2g}",
             each.conclusion(),
         )
-    if out.width < _WIDTH_FOR_WORDS:
+    if is_narrow := out.width < _WIDTH_FOR_WORDS:
         table.columns.pop()
     out.print(table)
-    for each in comparisons if out.width < _WIDTH_FOR_WORDS else ():
-        if each.unpaired:
+    for each in comparisons:
+        if is_narrow and each.unpaired:
             out.print(f"{each.curve.name} is not tested: {each.unpaired}", style="dim")
     for each in comparisons:
         if each.flips:

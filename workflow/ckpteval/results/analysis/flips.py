@@ -19,7 +19,7 @@ _NO_TEXT = ("output", "task", "filter")
 
 class Flip(NamedTuple):
     example: int
-    """Its place in the data, from 0."""
+    """The example's index in the data, from 0."""
     a: int
     b: int
     text: dict[str, str]
@@ -32,7 +32,7 @@ def flips_between(
     scores: tuple[NDArray[np.float64], NDArray[np.float64]],
     most: int,
 ) -> list[Flip]:
-    """The first few that went from 0 to 1, then the first few that went the other way."""
+    """Return the first examples that went from 0 to 1, then the first that went from 1 to 0."""
     (before, after), name = scores, points[0].stored_as[0]
     examples, settings = project.examples[name], project.config.tasks[name]
     has_rows = len(examples) == len(before) and not settings.RUNS_USER_CODE

@@ -19,7 +19,7 @@ _KEYS = ("run", "step", "example")
 
 
 def read_metrics(output: str | os.PathLike[str]) -> pd.DataFrame:
-    """metrics.csv, with names as they really are: a run called "007" or "NA" stays text."""
+    """Read metrics.csv. Names stay text, even for a run that is called "007" or "NA"."""
     file = _store(output).table_file("metrics")
     # pandas' own reader ends a text at a NUL.
     columns, *rows = csv.reader(io.StringIO(read_whole(file).decode(), newline=""))
@@ -66,7 +66,7 @@ def _store(output: str | os.PathLike[str]) -> Store:
 
 
 def _current_results(store: Store, run: str, step: int) -> dict[str, Result]:
-    """By task. Only metrics.json tells them from outdated ones without the config."""
+    """Return the current results by task. Without the config, only metrics.json names them."""
     view = json.loads(read_if_present(store.metrics_file(run, step)) or b"{}")
     stored = {
         store.result_link(result): result for result in store.results(run, step, damaged_too=True)

@@ -3,7 +3,7 @@
 from ckpteval.config.project import Project
 from ckpteval.core.errors import UserError, did_you_mean, some_of
 from ckpteval.planning.status import CheckpointStatus
-from ckpteval.results.table import Curve, MetricTable
+from ckpteval.results.table import Curve, MetricTable, grouped
 
 
 class Lookup:
@@ -11,9 +11,7 @@ class Lookup:
 
     def __init__(self, project: Project, statuses: list[CheckpointStatus]) -> None:
         self.project, self.table = project, MetricTable(project.config, statuses)
-        self._runs: dict[str, list[CheckpointStatus]] = {}
-        for status in statuses:
-            self._runs.setdefault(status.run.name, []).append(status)
+        self._runs = grouped(statuses, lambda status: status.run.name)
 
     def statuses(self, run: str) -> list[CheckpointStatus]:
         if run not in self._runs:

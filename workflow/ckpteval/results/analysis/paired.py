@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
+from ckpteval.results.analysis.pairing import TermReader
+from ckpteval.results.table import MetricRow
 from ckpteval.tasks.estimates import FORMULAS, Terms
 
 _GROUPS = 200
@@ -38,6 +40,13 @@ class Contributions:
         return cls(values, right_or_wrong=inner == "proportion", logarithmic=inner != formula)
 
 
+def contributions(reader: TermReader, point: MetricRow) -> Contributions | None:
+    terms, formula = reader.terms(point), point.metric.formula
+    if terms is None or formula is None or not np.isfinite(terms).all():
+        return None
+    return Contributions.of(formula, terms)
+
+
 def p_value(a: Contributions, b: Contributions) -> float:
     """Two-sided: McNemar's exact test for right-or-wrong scores, else Student's paired test."""
     if a.right_or_wrong and b.right_or_wrong:
@@ -50,7 +59,7 @@ def p_value(a: Contributions, b: Contributions) -> float:
 
 
 def interval(a: Contributions, b: Contributions) -> tuple[float, float]:
-    """The 95% interval of b's metric less a's."""
+    """Return the 95% interval of the difference, b minus a."""
     if a.right_or_wrong and b.right_or_wrong:
         gained, lost = _flips(a, b)
         return -_tango_limit(lost, gained, len(a.values)), _tango_limit(gained, lost, len(a.values))
@@ -70,7 +79,7 @@ def _mean_and_error(values: NDArray[np.float64]) -> tuple[float, float]:
 
 
 def _jackknife(formula: str, terms: Terms) -> NDArray[np.float64]:
-    """Leaves out a group of examples at a time. Equally many examples get the same groups."""
+    """Leave out one group of examples at a time. The groups depend only on the number of rows."""
     score, groups = FORMULAS[formula], min(len(terms), _GROUPS)
     group_of = np.random.default_rng(0).permutation(len(terms)) % groups
     without = np.array([score(terms[group_of != group]) for group in range(groups)])
@@ -90,12 +99,12 @@ def _tango_limit(gained: int, lost: int, n: int) -> float:
             n * difference - (gained - lost) - special.ndtri(0.975) * math.sqrt(max(0, variance))
         )
 
-    # Just above the estimate, since with no flips the estimate itself is a root.
+    # The search starts just above the estimate, which is itself a root if nothing flipped.
     return 1.0 if gained == n else float(brentq(excess, (gained - lost) / n + 1e-9, 1))
 
 
 def _interval_of_exponentials(a: Contributions, b: Contributions) -> tuple[float, float]:
-    """Draws the two logarithms from their joint t distribution, so it agrees with the p-value."""
+    """Sample both logarithms from their joint t distribution, to agree with the p-value."""
     both, generator = np.stack([a.values, b.values - a.values]), np.random.default_rng(0)
     n = both.shape[1]
     noise = generator.multivariate_normal([0, 0], np.cov(both) / n, _DRAWS, check_valid="ignore")

@@ -2,21 +2,20 @@
 
 import math
 import statistics
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ckpteval.core.store import Store
 from ckpteval.results.analysis.seeds import settings_of
 from ckpteval.results.analysis.significance import significance_of
-from ckpteval.results.table import Curve, MetricRow, MetricTable
+from ckpteval.results.table import Curve, MetricRow, MetricTable, grouped
 
 
 class Spread(NamedTuple):
     seeds: int
     mean: float
     std: float | None
-    """The sample's standard deviation. None for one seed, or with an infinite value."""
+    """The sample standard deviation. It is None for one seed, or if a value is infinite."""
 
     @classmethod
     def of(cls, values: Sequence[float]) -> "Spread":
@@ -47,11 +46,11 @@ class Ranking:
             for curve in self.table.curves
             if curve.name == name and curve.direction and curve.best
         ]
-        values, ranks = defaultdict(list), dict[float, int]()
-        for _, curve, best in scored:
-            values[self.settings[curve.run]].append(best.value)
-        spreads = {setting: Spread.of(each) for setting, each in values.items()}
-        ranked = []
+        by_setting = grouped(scored, lambda each: self.settings[each[1].run])
+        spreads = {
+            key: Spread.of([best.value for *_, best in own]) for key, own in by_setting.items()
+        }
+        ranked, ranks = [], dict[float, int]()
         for place, (score, curve, best) in enumerate(sorted(scored, key=lambda x: x[0]), 1):
             rank, setting = ranks.setdefault(score, place), self.settings[curve.run]
             ranked.append(RankedRun(rank, curve, best, setting, spreads[setting]))

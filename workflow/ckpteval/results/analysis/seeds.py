@@ -1,16 +1,16 @@
-"""Which runs are one setting, repeated with several seeds."""
+"""Grouping runs into settings. A setting is the runs that differ only in their seed."""
 
 import os
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections import Counter
+from collections.abc import Hashable
 from typing import Any
 
-from ckpteval.results.table import Arguments
+from ckpteval.results.table import Arguments, grouped
 
 _SEED = re.compile(r"(.*[._])?seed", re.IGNORECASE)
 _SEED_IN_NAME = re.compile(r"(?<=seed)([-_=]?)\d+", re.IGNORECASE)
-# What a run is called, where it writes and on which device it happened to start.
+# These arguments say only what a run is called, where it writes or which device it uses.
 _INCIDENTAL = re.compile(
     r"(.*[._])?((output|out|logging|log|run|save|checkpoint|ckpt|work|root)_?(dir|folder|path|file)"
     r"|(run|exp|experiment|job)_?(name|id)|hub_model_id|resume(_from_checkpoint)?|local_rank|port)"
@@ -25,7 +25,7 @@ _MOST_IN_A_NAME = 3
 
 
 def differing(arguments: Arguments) -> list[str]:
-    """The names on which the runs that have arguments disagree, incidental ones aside."""
+    """Return the arguments in which the runs differ, except incidental ones such as paths."""
     known = [each for each in arguments.values() if each]
     names = sorted(
         name
@@ -45,10 +45,13 @@ def settings_of(arguments: Arguments, group_by: list[str] | None) -> dict[str, s
         )
 
     if group_by:
-        groups = _split(arguments, lambda r: values(r) if set(values(r)) != {None} else r)
+        alike = grouped(arguments, lambda r: values(r) if set(values(r)) != {None} else r)
+        groups = list(alike.values())
     else:
-        alike = _split(arguments, lambda run: values(run) if arguments[run] else _unseeded(run))
-        groups = [group for runs in alike for group in _with_distinct_seeds(runs, arguments)]
+        alike = grouped(arguments, lambda run: values(run) if arguments[run] else _unseeded(run))
+        groups = [
+            group for runs in alike.values() for group in _with_distinct_seeds(runs, arguments)
+        ]
     labels = [_label(runs, names, arguments) for runs in groups]
     uses = Counter(labels)
     return {
@@ -58,23 +61,16 @@ def settings_of(arguments: Arguments, group_by: list[str] | None) -> dict[str, s
     }
 
 
-def _split(runs: Iterable[str], key: Callable[[str], Hashable]) -> list[list[str]]:
-    groups = defaultdict(list)
-    for run in runs:
-        groups[key(run)].append(run)
-    return list(groups.values())
-
-
 def _with_distinct_seeds(runs: list[str], arguments: Arguments) -> list[list[str]]:
-    """Two runs with one seed differ in something that the arguments omit, such as the model."""
+    """Split by name if two runs share a seed: they differ in something that is not recorded."""
 
     def seed(run: str) -> Hashable:
         stated = sorted(item for item in arguments[run].items() if _SEED.fullmatch(item[0]))
         return tuple(stated) or tuple(match[0] for match in _SEED_IN_NAME.finditer(run))
 
-    if len(_split(runs, seed)) == len(runs):
+    if len(grouped(runs, seed)) == len(runs):
         return [runs]
-    return _split(runs, _unseeded)
+    return list(grouped(runs, _unseeded).values())
 
 
 def _unseeded(run: str) -> str:

@@ -1,9 +1,8 @@
 """Paired tests within a curve: which steps tie with the best, and which drops are real."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from ckpteval.core.cache import Cache
 from ckpteval.core.digest import digest
 from ckpteval.core.store import Store
 from ckpteval.results.analysis.pairing import TermReader, why_unpaired
-from ckpteval.results.table import Curve, MetricRow, identity
+from ckpteval.results.table import Curve, MetricRow, grouped, identity
 
 _LEVEL = 0.05
 _CACHE = "p-values-1"  # rename this whenever the statistical tests change
@@ -33,11 +32,8 @@ class Significance(NamedTuple):
 
 def significance_of(store: Store, curves: list[Curve]) -> dict[Curve, Significance]:
     """Test the curves that have a best point. Pairs that were tested before are not read again."""
-    by_run, found = defaultdict(list), {}
-    for curve in curves:
-        if curve.best:
-            by_run[curve.run].append(curve)
-    for run, own in by_run.items():
+    found = {}
+    for run, own in grouped((c for c in curves if c.best), lambda c: c.run).items():
         scored = [curve for curve in own if curve.best and curve.best.metric.formula]
         pairs = {pair: c for c in scored for pair in (*_against_best(c), *_worsening(c))}
         p_values = _p_values(store, run, pairs) if pairs else {}
@@ -86,9 +82,9 @@ def _p_values(store: Store, run: str, pairs: dict[Pair, Curve]) -> dict[Pair, fl
 
 def _test(store: Store, pairs: list[Pair], curves: int) -> dict[Pair, float]:
     """Test in step order, so that memory holds only each curve's best point and the last two."""
-    from ckpteval.results.analysis.paired import p_value
+    from ckpteval.results.analysis.paired import contributions, p_value  # SciPy is slow to import
 
-    read, found = lru_cache(4 * curves)(TermReader(store).contributions), {}
+    read, found = lru_cache(4 * curves)(partial(contributions, TermReader(store))), {}
     for a, b in sorted(pairs, key=lambda pair: (pair[1].result.task_key, pair[1].step)):
         if (first := read(a)) and (second := read(b)):
             found[a, b] = p_value(first, second)

@@ -4,28 +4,27 @@ import os
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from itertools import groupby
 from pathlib import Path
 
 from ckpteval.config.project import Project
 from ckpteval.core.errors import UserError, count, some_of
 from ckpteval.planning.status import CheckpointStatus
-from ckpteval.results.publishing.ledger import Ledger, description, values_in
-from ckpteval.results.table import MetricTable
-from ckpteval.trackers.base import Best, Point, Target, Tracker, Training
+from ckpteval.results.publishing.ledger import Ledger, metadata_digest, values_in
+from ckpteval.results.table import MetricTable, grouped
+from ckpteval.trackers.base import Best, Point, Target, Tracker, TrainingRun
 
 
 @dataclass
 class Backlog:
     tracker: Tracker
     folder: Path
-    """For the ledger, and the tracker's own files."""
-    runs: list[tuple[Training, Target]] = field(default_factory=list)
-    """All that can be published."""
-    behind: list[tuple[Training, Target]] = field(default_factory=list)
-    """Those of them that are owed something."""
+    """The folder for the ledger and the tracker's own files."""
+    runs: list[tuple[TrainingRun, Target]] = field(default_factory=list)
+    """Every run that can be published."""
+    behind: list[tuple[TrainingRun, Target]] = field(default_factory=list)
+    """The runs that have unsent values, names or summaries."""
     values: int = 0
-    """How many are owed, by any run."""
+    """The number of unsent values in all runs."""
     problem: str = ""
     """Why some runs cannot be published."""
 
@@ -46,52 +45,52 @@ class Backlog:
 def backlogs(
     project: Project, table: MetricTable, only: Collection[str] | None = None
 ) -> dict[str, Backlog]:
-    """One for each tracker that the config names."""
+    """Return the backlog of each tracker that the config names, by its key."""
     named = project.config.trackers().items()
     trackers = {name: each for name, each in named if only is None or name in only}
     trainings = _trainings(table) if trackers else []
     return {name: _backlog(project, name, each, trainings) for name, each in trackers.items()}
 
 
-def _backlog(project: Project, name: str, tracker: Tracker, trainings: list[Training]) -> Backlog:
+def _backlog(
+    project: Project, name: str, tracker: Tracker, trainings: list[TrainingRun]
+) -> Backlog:
     backlog = Backlog(tracker, project.store.tracker_dir().absolute() / name)
     ledger, refused = Ledger(backlog.folder), {}
     for training in trainings:
-        page = ledger.page(training)
-        training = replace(training, arguments=training.arguments or page.arguments)
+        entry = ledger.entry(training)
+        training = replace(training, arguments=training.arguments or entry.arguments)
         try:
             target = tracker.target(training, backlog.folder)
         except UserError as error:
             refused[training.name] = error
             backlog.values += values_in(training.points)
             continue
-        account = page.account(training, target)
-        owed = account.owed(training.points)
+        delivery = entry.delivery(training, target)
+        unsent = delivery.unsent(training.points)
         backlog.runs.append((training, target))
-        backlog.values += values_in(owed)
-        if owed or account.described != description(training, target):
+        backlog.values += values_in(unsent)
+        if unsent or delivery.described != metadata_digest(training, target):
             backlog.behind.append((training, target))
     if refused:
-        config, first = project.source.locate(()), next(iter(refused.values()))
-        backlog.problem = (
-            f"{config}: {first}\n  not published to {tracker.TITLE}: {some_of(refused)}"
-        )
+        file, why = project.source.locate(()), next(iter(refused.values()))
+        backlog.problem = f"{file}: {why}\n  not published to {tracker.TITLE}: {some_of(refused)}"
     return backlog
 
 
-def _trainings(table: MetricTable) -> list[Training]:
+def _trainings(table: MetricTable) -> list[TrainingRun]:
     trainings, primary = [], table.config.primary
     best_steps = {c.run: c.best.step for c in table.curves if c.name == primary and c.best}
-    for name, group in groupby(table.trained, key=lambda status: status.run.name):
+    for name, group in grouped(table.trained, lambda status: status.run.name).items():
         own = {status.step: status for status in group}
         if points := [point for status in own.values() for point in _points(table, status)]:
-            run, best = own[points[0].step].run, None
+            run, best = group[0].run, None
             if primary and (status := own.get(best_steps.get(name, -1))):
                 best = Best(primary, table.values(status)[primary], status.step, status.path)
             folder = os.path.realpath(run.history.run_dir)
             weights = {step: each.version.sketch for step, each in run.history.steps.items()}
             trainings.append(
-                Training(name, folder, run.arguments, points, best, set(run.superseded), weights)
+                TrainingRun(name, folder, run.arguments, points, best, set(run.superseded), weights)
             )
     return trainings
 

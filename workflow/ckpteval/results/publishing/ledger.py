@@ -1,9 +1,9 @@
-"""What each destination has been sent of each run. Only the holder of its lock writes it."""
+"""The ledger records what each tracker was sent. Only the holder of its lock writes it."""
 
 from functools import lru_cache
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict, JsonValue
+from pydantic import BaseModel, JsonValue
 
 from ckpteval.core.console import warn
 from ckpteval.core.digest import digest
@@ -11,42 +11,40 @@ from ckpteval.core.files import write_atomically
 from ckpteval.core.locks import Lock
 from ckpteval.core.records import FORMAT
 from ckpteval.core.store import read_record
-from ckpteval.trackers.base import Point, Target, Training
+from ckpteval.trackers.base import Point, Target, TrainingRun
 from ckpteval.trackers.naming import run_id
 
 _warn_once = lru_cache(maxsize=256)(warn)
 
 
-class Account(BaseModel):
-    """One run at one destination."""
-
-    model_config = ConfigDict(defer_build=True)
+class Delivery(BaseModel, defer_build=True):
+    """What one destination has been sent of one run."""
 
     generation: int = 1
-    """Rises when a deleted run, or one that started over, gets a successor."""
+    """It rises when the tracker needs a new run, after a deletion or a restart of training."""
     offered: dict[str, tuple[str, int]] = {}
-    """The version and time of the last point that left for each step/task."""
+    """The version and time of the last point that was sent, by step/task."""
     unconfirmed: set[str] = set()
-    """Those of them that the tracker may not have."""
+    """The keys of `offered` that the tracker has not confirmed."""
     weights: dict[int, str] = {}
-    """`Training.weights` of each of those steps, at that time."""
+    """The fingerprint of each step's weights when its points were sent."""
     described: str = ""
     """A digest of the labels, arguments and summary that the tracker has; empty at first."""
     attempts: int = 0
-    """Since the last success. Runs with the fewest go first, so that none blocks the others."""
+    """Tries since the last success. Runs with the fewest go first, so that none blocks the rest."""
 
-    def owed(self, points: list[Point]) -> list[Point]:
-        owed = []
+    def unsent(self, points: list[Point]) -> list[Point]:
+        unsent = []
         for point in points:
             version, time = self.offered.get(_label(point), (None, -1))
             if version != point.version:
-                # An edit that is undone brings back an older result, which must be the latest.
-                owed.append(point._replace(time=max(point.time, time + 1)))
+                # Undoing an edit brings back an older result, which must count as the newest.
+                unsent.append(point._replace(time=max(point.time, time + 1)))
             elif _label(point) in self.unconfirmed:
-                owed.append(point._replace(time=time))
-        return owed
+                unsent.append(point._replace(time=time))
+        return unsent
 
-    def offer(self, points: list[Point], training: Training) -> None:
+    def mark_sent(self, points: list[Point], training: TrainingRun) -> None:
         self.weights |= {point.step: training.weights[point.step] for point in points}
         self.offered |= {_label(point): (point.version, point.time) for point in points}
         self.unconfirmed.update(map(_label, points))
@@ -55,11 +53,8 @@ class Account(BaseModel):
         self.unconfirmed.difference_update(map(_label, points))
         self.described, self.attempts = described, 0
 
-    def doubt_everything(self) -> None:
-        self.unconfirmed = set(self.offered)
-
-    def is_of_another(self, training: Training) -> bool:
-        """Whether it holds an earlier training. One step that was saved again is no sign."""
+    def is_of_earlier_training(self, training: TrainingRun) -> bool:
+        """Whether training has restarted since. One step that was saved again does not count."""
         if not training.superseded.isdisjoint(self.weights):
             return True
         sent = self.weights.keys() - {0}  # two trainings may start from the same weights
@@ -71,32 +66,30 @@ class Account(BaseModel):
         return len(sent) > 1 or len(pairs) < len(sent)
 
 
-class Page(BaseModel):
-    """One run's file."""
-
-    model_config = ConfigDict(defer_build=True)
+class RunLedger(BaseModel, defer_build=True):
+    """The ledger's file for one run."""
 
     format: int = FORMAT
     run: str
     run_id: str
-    """Kept, so that moving the run's folder changes nothing."""
+    """The id is stored, so that moving the run's folder does not change it."""
     arguments: dict[str, JsonValue] = {}
-    """Kept, since they may be deleted together with the checkpoints."""
-    accounts: dict[str, Account] = {}
-    """By the digest of the destination's address."""
+    """The arguments are stored, since they may be deleted together with the checkpoints."""
+    accounts: dict[str, Delivery] = {}
+    """Each destination's state, by the digest of its address."""
 
-    def account(self, training: Training, target: Target) -> Account:
-        account = self.accounts.setdefault(digest(target.address), Account())
+    def delivery(self, training: TrainingRun, target: Target) -> Delivery:
+        delivery = self.accounts.setdefault(digest(target.address), Delivery())
         # No tracker takes a point back, and two trainings must not form one curve.
-        return self.succeed(target) if account.is_of_another(training) else account
+        return self.start_new_run(target) if delivery.is_of_earlier_training(training) else delivery
 
-    def succeed(self, target: Target) -> Account:
+    def start_new_run(self, target: Target) -> Delivery:
         key = digest(target.address)
-        self.accounts[key] = Account(generation=self.accounts[key].generation + 1)
+        self.accounts[key] = Delivery(generation=self.accounts[key].generation + 1)
         return self.accounts[key]
 
-    def id_in(self, account: Account) -> str:
-        return self.run_id if account.generation == 1 else f"{self.run_id}-{account.generation}"
+    def id_in(self, delivery: Delivery) -> str:
+        return self.run_id if delivery.generation == 1 else f"{self.run_id}-{delivery.generation}"
 
 
 class Ledger:
@@ -106,23 +99,23 @@ class Ledger:
     def lock(self) -> Lock:
         return Lock(self._folder / "lock")
 
-    def page(self, training: Training) -> Page:
-        stored = read_record(self._file(training.name), Page)
+    def entry(self, training: TrainingRun) -> RunLedger:
+        stored = read_record(self._file(training.name), RunLedger)
         if stored is None and self._file(training.name).exists():
             _warn_once(
                 f"{self._file(training.name)} is damaged, so the points of {training.name} are "
                 "sent again, and W&B may show them twice"
             )
-        return stored or Page(run=training.name, run_id=run_id(training))
+        return stored or RunLedger(run=training.name, run_id=run_id(training))
 
-    def save(self, page: Page) -> None:
-        write_atomically(self._file(page.run), page.model_dump_json().encode())
+    def save(self, entry: RunLedger) -> None:
+        write_atomically(self._file(entry.run), entry.model_dump_json().encode())
 
     def _file(self, run: str) -> Path:
         return self._folder / "ledger" / f"{digest(run)}.json"
 
 
-def description(training: Training, target: Target) -> str:
+def metadata_digest(training: TrainingRun, target: Target) -> str:
     return digest([target.labels, training.arguments, training.best])
 
 

@@ -1,4 +1,4 @@
-"""Starts a sender for each tracker that is owed something, and says how it went."""
+"""Starting a sending process for each tracker that has a backlog, and reporting the outcome."""
 
 import pickle
 import signal
@@ -12,88 +12,88 @@ from ckpteval.config.project import Project
 from ckpteval.core.console import announce, warn
 from ckpteval.core.errors import UserError, count, some_of
 from ckpteval.results.publishing.backlog import Backlog, backlogs
-from ckpteval.results.publishing.sender import Order, Report
+from ckpteval.results.publishing.sender import SendRequest, SendResult
 from ckpteval.results.table import MetricTable
 
-_COMMAND = [sys.executable, "-P", "-c", f"from {Order.__module__} import main; main()"]
+_COMMAND = [sys.executable, "-P", "-c", f"from {SendRequest.__module__} import main; main()"]
 _LONGEST_PAUSE = 300.0
 
 
-class _Sending(threading.Thread):
-    """Tends one sender, so that not even handing over the order keeps the caller waiting."""
+class _SenderThread(threading.Thread):
+    """Runs one sending process. It is a thread, so that writing the request never blocks."""
 
-    def __init__(self, order: Order) -> None:
+    def __init__(self, request: SendRequest) -> None:
         super().__init__(daemon=True)
-        self.order = order
-        self.reports: list[Report] = []
+        self.request = request
+        self.results: list[SendResult] = []
 
     def run(self) -> None:
         try:
-            # In its own session, where Ctrl-C does not cut it off between sending and noting it.
+            # A separate session keeps Ctrl-C from ending it between sending and recording that.
             done = subprocess.run(
                 _COMMAND,
-                input=pickle.dumps(self.order),
+                input=pickle.dumps(self.request),
                 capture_output=True,
                 start_new_session=True,
             )
         except OSError as error:
-            self.reports = [Report(problem=f"no process could be started: {error}")]
+            self.results = [SendResult(problem=f"no process could be started: {error}")]
             return
         lines = (line for line in done.stdout.splitlines() if line.startswith(b"{"))
-        self.reports = list(map(Report.model_validate_json, lines))
-        if len(self.reports) < len(self.order.runs) and not self.problem():
-            self.reports.append(Report(problem=self._why_it_ended(done)))
+        self.results = list(map(SendResult.model_validate_json, lines))
+        if len(self.results) < len(self.request.runs) and not self.problem():
+            self.results.append(SendResult(problem=self._why_it_ended(done)))
 
     def problem(self) -> str:
-        return next((report.problem for report in self.reports if report.problem), "")
+        return next((result.problem for result in self.results if result.problem), "")
 
     def _why_it_ended(self, done: "subprocess.CompletedProcess[bytes]") -> str:
         if done.returncode == -signal.SIGALRM:
-            return f"no answer within {self.order.tracker.timeout:g} s"
+            return f"no answer within {self.request.tracker.timeout:g} s"
         if done.returncode < 0:
             return f"the sending process was killed by signal {-done.returncode}"
-        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        return f"the sending process ended with status {done.returncode}. {last_words}".strip()
+        last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        return f"the sending process ended with status {done.returncode}. {last_line}".strip()
 
 
 @dataclass
-class _Channel:
-    """How things stand with one tracker."""
+class _TrackerState:
+    """One tracker's sender, failures and messages so far."""
 
-    sending: _Sending | None = None
+    sender: _SenderThread | None = None
     failures: int = 0
-    """In a row. Only the first is warned of."""
+    """The number of failures in a row. Only the first gets a warning."""
     not_before: float = 0.0
     settings: object = None
     said: set[str] = field(default_factory=set)
 
-    def is_news(self, text: str) -> bool:
+    def is_new(self, text: str) -> bool:
         is_new = text not in self.said
         self.said.add(text)
         return is_new
 
 
 class Publisher:
-    """Whatever a tracker does, this raises nothing: what was not sent stays owed."""
+    """Sends results to the trackers. A failure raises nothing, and the values are sent later."""
 
     def __init__(self) -> None:
-        self._channels: dict[str, _Channel] = {}
+        self._states: dict[str, _TrackerState] = {}
 
     def advance(self, project: Project, table: MetricTable) -> None:
-        """Take note of senders that have ended, and start those that are due. Never waits."""
+        """SendResult on senders that have ended and start those that are due, without waiting."""
         self._collect(project, wait=False)
         trackers = project.config.trackers()
         for name, tracker in trackers.items():
-            channel = self._channels.setdefault(name, _Channel())
-            if channel.settings != tracker:  # the edit may be the remedy
-                channel.settings, channel.failures, channel.not_before = tracker, 0, 0.0
-        idle = (name for name in trackers if self._channels[name].sending is None)
-        if due := [name for name in idle if time.monotonic() >= self._channels[name].not_before]:
+            state = self._states.setdefault(name, _TrackerState())
+            if state.settings != tracker:  # an edit of the config may have fixed the failure
+                state.settings, state.failures, state.not_before = tracker, 0, 0.0
+        idle = (name for name in trackers if self._states[name].sender is None)
+        if due := [name for name in idle if time.monotonic() >= self._states[name].not_before]:
             for name, backlog in backlogs(project, table, due).items():
                 self._start(name, backlog)
 
     def finish(self, project: Project, table: MetricTable) -> None:
-        """Send what is owed, and wait for it."""
+        """Send every backlog, and wait until that has ended."""
         just_failed = self._collect(project, wait=True)
         try:
             found = backlogs(project, table, project.config.trackers().keys() - just_failed)
@@ -106,7 +106,7 @@ class Publisher:
         self._collect(project, wait=True)
 
     def publish(self, project: Project, table: MetricTable, *, again: bool) -> bool:
-        """`ckpteval publish`. Returns whether every tracker took all that it was owed."""
+        """Run `ckpteval publish`, and return whether every tracker took its whole backlog."""
         found = backlogs(project, table)
         for name, backlog in found.items():
             announce(f"{backlog.tracker.TITLE}: sending everything anew" if again else str(backlog))
@@ -121,63 +121,65 @@ class Publisher:
         self, name: str, backlog: Backlog, *, again: bool = False, check: bool = False
     ) -> bool:
         runs = backlog.runs if again or check else backlog.behind
-        channel = self._channels.setdefault(name, _Channel())
-        if backlog.problem and channel.is_news(backlog.problem):
+        state = self._states.setdefault(name, _TrackerState())
+        if backlog.problem and state.is_new(backlog.problem):
             warn(backlog.problem)
         if not runs:
             return False
         if reason := backlog.tracker.switched_off():
-            if channel.is_news(reason):
+            if state.is_new(reason):
                 warn(f"nothing is sent to {backlog.tracker.TITLE}, since {reason}")
             return False
-        channel.sending = _Sending(Order(backlog.tracker, backlog.folder, runs, again, check))
-        channel.sending.start()
+        state.sender = _SenderThread(
+            SendRequest(backlog.tracker, backlog.folder, runs, again, check)
+        )
+        state.sender.start()
         return True
 
     def _collect(self, project: Project, *, wait: bool) -> set[str]:
-        """Report on the senders that have ended. Returns the trackers that failed."""
+        """SendResult on the senders that have ended. Returns the trackers that failed."""
         failed, poll = set(), project.config.watch.poll
-        for name, channel in self._channels.items():
-            sending = channel.sending
-            if sending is None or (sending.is_alive() and not wait):
+        for name, state in self._states.items():
+            sender = state.sender
+            if sender is None or (sender.is_alive() and not wait):
                 continue
-            sending.join()
-            _say_what_arrived(sending, channel)
-            if sending.problem():
+            sender.join()
+            _say_what_arrived(sender, state)
+            if sender.problem():
                 failed.add(name)
-                if not channel.failures:
-                    warn(_failure(sending, project))
+                if not state.failures:
+                    warn(_failure(sender, project))
                 elif wait:
-                    announce(f"{sending.order.tracker.TITLE} still fails; the rest stays owed")
-            channel.failures = channel.failures + 1 if name in failed else 0
-            pause = min(poll * 2 ** min(channel.failures, 20), _LONGEST_PAUSE)
-            channel.sending, channel.not_before = None, time.monotonic() + pause
+                    announce(f"{sender.request.tracker.TITLE} still fails; the rest stays owed")
+            state.failures = state.failures + 1 if name in failed else 0
+            pause = min(poll * 2 ** min(state.failures, 20), _LONGEST_PAUSE)
+            state.sender, state.not_before = None, time.monotonic() + pause
         return failed
 
 
-def _say_what_arrived(sending: _Sending, channel: _Channel) -> None:
-    title = sending.order.tracker.TITLE
-    updated = {report.run for report in sending.reports if report.updated}
-    targets = [target for training, target in sending.order.runs if training.name in updated]
-    if deleted := [report.run for report in sending.reports if report.was_deleted]:
+def _say_what_arrived(sender: _SenderThread, state: _TrackerState) -> None:
+    title = sender.request.tracker.TITLE
+    updated = {result.run for result in sender.results if result.updated}
+    targets = [target for training, target in sender.request.runs if training.name in updated]
+    if deleted := [result.run for result in sender.results if result.was_deleted]:
         announce(f"{title}: a successor replaces the deleted run of {some_of(deleted)}")
     if updated:
-        values = sum(report.values for report in sending.reports)
+        values = sum(result.values for result in sender.results)
         what = count(values, "value") if values else "new names or summaries"
         places = some_of(dict.fromkeys(target.shown for target in targets), 3)
         announce(f"{title}: sent {what} of {count(len(updated), 'run')} to {places}")
     for target in targets:
-        if target.advice and channel.is_news(target.advice):
+        if target.advice and state.is_new(target.advice):
             announce(target.advice)
 
 
-def _failure(sending: _Sending, project: Project) -> str:
-    arrived = {report.run for report in sending.reports if not report.problem}
-    left = {run.name: target for run, target in sending.order.runs if run.name not in arrived}
+def _failure(sender: _SenderThread, project: Project) -> str:
+    arrived = {result.run for result in sender.results if not result.problem}
+    left = {run.name: target for run, target in sender.request.runs if run.name not in arrived}
     places = some_of(dict.fromkeys(target.shown for target in left.values()), 3)
     return (
-        f"{sending.order.tracker.TITLE}: could not publish {some_of(left)} to {places}: "
-        f"{sending.problem()}\n"
+        f"{sender.request.tracker.TITLE}: could not publish {some_of(left)} to {places}: "
+        f"{sender.problem()}\n"
         "  nothing is lost: it is sent at the next try, "
         f"or by `ckpteval publish {project.source.name}`"
     )

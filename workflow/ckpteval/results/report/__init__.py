@@ -1,1 +1,1 @@
-"""Results for the eye: report.html, and figures."""
+"""report.html, and the figures of `ckpteval plot`."""

@@ -1,7 +1,7 @@
 """What the report shows, as JSON data. Every part has a limit, so that the file stays small."""
 
 import math
-from collections import defaultdict
+from itertools import groupby
 from typing import Any
 
 from ckpteval import __version__
@@ -11,7 +11,7 @@ from ckpteval.planning.status import CheckpointStatus, State, outcomes_in, tally
 from ckpteval.results.analysis.ranking import RankedRun, Ranking
 from ckpteval.results.analysis.seeds import differing
 from ckpteval.results.report.excerpts import excerpts_of
-from ckpteval.results.table import Curve, MetricRow
+from ckpteval.results.table import Curve, MetricRow, grouped
 
 Json = dict[str, Any]
 
@@ -25,10 +25,9 @@ _PROBLEMS = (State.FAILED, State.LOST, State.STALE)
 
 
 def content_of(store: Store, ranking: Ranking) -> Json:
-    table, by_name = ranking.table, defaultdict(list)
+    table = ranking.table
     config, statuses = table.config, table.statuses
-    for curve in table.curves:
-        by_name[curve.name].append(curve)
+    by_name = grouped(table.curves, lambda curve: curve.name)
     directed = (name for name, curves in by_name.items() if curves[0].direction)
     ranked_by = config.primary if ranking.runs_by(config.primary) else next(directed, None)
     ranked = {each.curve.run: each for each in ranking.runs_by(ranked_by)}
@@ -62,7 +61,7 @@ def content_of(store: Store, ranking: Ranking) -> Json:
 
 
 def _number(value: float | None, digits: int = 6) -> float | str | None:
-    """JSON has no infinity, so that goes as the text which JavaScript reads as one."""
+    """Round a number for JSON. Infinity becomes a text that JavaScript converts back."""
     if value is None or math.isnan(value):
         return None
     if math.isinf(value):
@@ -95,19 +94,15 @@ def _run(run: str, ranked: RankedRun | None, arguments: list[str], ranking: Rank
 
 
 def _ranges(curve: Curve, steps: set[int]) -> str:
-    """These steps, with stretches of neighbouring checkpoints written as ranges."""
-    stretches: list[list[int]] = [[]]
-    for point in curve.points:
-        if point.step in steps:
-            stretches[-1].append(point.step)
-        elif stretches[-1]:
-            stretches.append([])
-    texts = [f"{s[0]}\N{EN DASH}{s[-1]}" if s[1:] else str(s[0]) for s in stretches if s]
+    """Format the steps, writing neighbouring checkpoints as ranges."""
+    groups = groupby((point.step for point in curve.points), key=steps.__contains__)
+    stretches = [list(stretch) for is_among, stretch in groups if is_among]
+    texts = [f"{s[0]}\N{EN DASH}{s[-1]}" if s[1:] else str(s[0]) for s in stretches]
     return some_of(texts, _MOST_RANGES)
 
 
 def _most_per_curve(curves: list[Curve]) -> int | None:
-    """None where every point fits. Short curves leave their share to the long ones."""
+    """Return the most points a curve may show, or None if all fit. Short curves stay whole."""
     room, lengths = _MOST_POINTS, sorted(len(curve.points) for curve in curves)
     for index, length in enumerate(lengths):
         if length > (share := room // (len(lengths) - index)):
@@ -146,13 +141,13 @@ def _metric(
 def _thinned(
     curve: Curve, ranking: Ranking, chosen: int | None, most: int | None
 ) -> list[MetricRow]:
-    """Evenly spaced points, with the run's chosen step, the curve's best and its largest drops."""
+    """Keep evenly spaced points, the run's chosen step, the curve's best and its clearest drops."""
     if not most or len(curve.points) <= most:
         return curve.points
     drops = ranking.significance[curve].drops if curve in ranking.significance else []
     clearest = sorted(drops, key=lambda drop: drop.p_value)[: most // 10]
     kept = {curve.best, *(point for drop in clearest for point in (drop.before, drop.after))}
-    # A power of two, so that the seeds of a setting keep the same steps whatever their lengths.
+    # The stride is a power of two, so that seeds of different lengths keep the same steps.
     stride = 2 ** math.ceil(math.log2(len(curve.points) / max(1, most - len(kept))))
     kept.update(curve.points[::stride], curve.points[-1:])
     return [point for point in curve.points if point in kept or point.step == chosen]
@@ -175,14 +170,11 @@ def _drops(ranking: Ranking) -> Json:
 
 
 def _problems(statuses: list[CheckpointStatus]) -> list[Json]:
-    """One row for the results of a task that are in one state for one reason."""
+    """Return a row for each task, state and reason, with the checkpoints that it concerns."""
     rows = []
     for state in _PROBLEMS:
-        labels = defaultdict(list)
-        for status, task, outcome in outcomes_in(statuses, state):
-            labels[task, outcome.reason].append(status.label)
-        rows += [
-            {"state": state, "task": task, "where": some_of(each), "reason": abridged(reason, 500)}
-            for (task, reason), each in list(labels.items())[:_MOST_PROBLEMS]
-        ]
+        groups = grouped(outcomes_in(statuses, state), lambda each: (each[1], each[2].reason))
+        for (task, reason), own in list(groups.items())[:_MOST_PROBLEMS]:
+            where, shown = some_of(status.label for status, _, _ in own), abridged(reason, 500)
+            rows.append({"state": state, "task": task, "where": where, "reason": shown})
     return rows

@@ -24,7 +24,7 @@ def assets() -> dict[str, str]:
 
 
 def render(store: Store, ranking: Ranking) -> bytes:
-    """Users' text is only ever in the data, and the page's policy lets no other script run."""
+    """Build the page. Users' text goes only into its data, and only our own script may run."""
     content = content_of(store, ranking)
     data = json.dumps(content, separators=(",", ":"), allow_nan=False).replace("<", r"\u003c")
     script_hash = base64.b64encode(hashlib.sha256(assets()["script"].encode()).digest()).decode()

@@ -2,7 +2,6 @@
 
 import io
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,7 +18,7 @@ from ckpteval.core.files import write_atomically
 from ckpteval.results.analysis.lookup import Lookup
 from ckpteval.results.analysis.ranking import Spread
 from ckpteval.results.analysis.seeds import settings_of
-from ckpteval.results.table import Curve
+from ckpteval.results.table import Curve, grouped
 
 _FORMATS = (".png", ".svg", ".pdf")
 _COLOURS, _STYLES = 10, ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)))
@@ -40,7 +39,7 @@ class PlotOptions:
 class _Line:
     label: str
     points: Sequence[tuple[int, float, float | None, float | None]]
-    """Step, value, and the band's two edges."""
+    """Each point is a step, a value, and the lower and upper edges of the band."""
 
 
 def plot(
@@ -54,16 +53,12 @@ def plot(
     lines, levels = list[_Line](), dict[str, float]()
     fixed = {status.run.name for status in table.references}
     chosen = [each for each in dict.fromkeys(runs or table.arguments) if each not in fixed]
+    settings = settings_of(table.arguments, table.config.group_by) if options.by_setting else {}
     for name in names:
         curves, ending = lookup.curves_named(name, chosen), f": {name}" * (len(names) > 1)
         for run in set(runs) - {*fixed, *(curve.run for curve in curves)}:
             warn(f"{run} has no {name}")
-        settings = {curve.run: curve.run for curve in curves}
-        if options.by_setting:
-            settings = settings_of(table.arguments, table.config.group_by)
-        groups = defaultdict(list)
-        for curve in curves:
-            groups[settings[curve.run]].append(curve)
+        groups = grouped(curves, lambda curve: settings.get(curve.run, curve.run))
         own = (line for label, group in groups.items() for line in _lines(label, group))
         lines += (replace(line, label=line.label + ending) for line in own)
         levels |= {
@@ -79,10 +74,8 @@ def plot(
 
 
 def _lines(label: str, curves: list[Curve]) -> list[_Line]:
-    values = defaultdict(list)
-    for point in (point for curve in curves for point in curve.points):
-        values[point.step].append(point.value)
-    # Only steps that every seed has, or the mean would jump where one of them ends.
+    values = grouped((point for curve in curves for point in curve.points), lambda p: p.step)
+    # The mean uses only steps that every seed has, or it would jump where one seed ends.
     shared = sorted(step for step, each in values.items() if len(each) == len(curves) > 1)
     if len(curves) > 1 and len(shared) < len(values):
         instead = "the others are left out" if 2 * len(shared) >= len(values) else "each is drawn"
@@ -92,7 +85,7 @@ def _lines(label: str, curves: list[Curve]) -> list[_Line]:
             _Line(c.run, [(p.step, p.value, p.metric.ci_low, p.metric.ci_high) for p in c.points])
             for c in curves
         ]
-    spreads = ((step, Spread.of(values[step])) for step in shared)
+    spreads = ((step, Spread.of([point.value for point in values[step]])) for step in shared)
     points = [
         (step, mean, mean - (std or 0), mean + (std or 0)) for step, (_, mean, std) in spreads
     ]
@@ -130,7 +123,7 @@ def _figure(
         loc="upper left" if len(handles) > _MOST_INSIDE else "best",
         bbox_to_anchor=(1, 1) if len(handles) > _MOST_INSIDE else None,
     )
-    # Afterwards, since some releases of Matplotlib drop a label that starts with an underscore.
+    # Labels are set afterwards, since some Matplotlib versions drop those that start with "_".
     for text, label in zip(legend.texts, [*(line.label for line in lines), *levels], strict=True):
         text.set_text(_literal(label))
     return figure
@@ -163,5 +156,5 @@ def _draw(axes: Axes, line: _Line, index: int, total: int) -> Line2D:
 
 
 def _literal(text: str) -> str:
-    """Matplotlib takes what lies between dollar signs for mathematics."""
+    """Escape dollar signs, which Matplotlib would read as mathematics."""
     return printable(text).replace("$", r"\$")
