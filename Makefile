@@ -11,8 +11,11 @@ demo: venv
 	python -m ckpteval.demo
 	snakemake --cores 2
 
+# The tests start hundreds of processes, so the source is compiled once for all of them. They also
+# wait for jobs and servers, so three workers keep two cores busy.
 test: venv
-	pytest -m "not slow" -n 2 --dist loadgroup $(ARGS)
+	python -m compileall -q workflow/ckpteval tests/support
+	pytest -m "not slow" -n 3 --dist loadgroup $(ARGS)
 
 test-slow: venv
 	python -m pip install --quiet --requirement envs/requirements-slow.txt

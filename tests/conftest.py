@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -16,6 +17,25 @@ from support.project import ROOT, Project
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+# These take longest, or mostly wait. They start first, so that all workers end at about one time.
+FIRST = ("test_against_harness.py", "test_corrections.py", "/workflow/", "/trackers/")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing torch and transformers makes a million lasting objects. The GC can skip them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [part not in item.nodeid for part in FIRST])
 
 
 def pytest_runtest_setup(item):

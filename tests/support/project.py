@@ -15,6 +15,8 @@ from pathlib import Path
 import psutil
 import yaml
 
+from support import fork_server
+
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
 
@@ -71,6 +73,7 @@ class Project:
         self.root = root
         self.output = root / "results"
         self.environment = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "TMPDIR": str(root)}
+        self._first_environment = dict(self.environment)
         self._processes = []
         self._calls_seen = 0
         self.write("probe.py", PROBE)
@@ -110,16 +113,13 @@ class Project:
         self.environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
     def command(self, *words, status=0, cwd=None):
-        done = subprocess.run(
-            words,
-            cwd=cwd or self.root,
-            env=self.environment,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            timeout=500,
-        )
+        """Python reads some variables only as it starts, so a changed environment is not forked."""
+        options = {"cwd": cwd or self.root, "env": self.environment, "timeout": 500}
+        if words[0] in fork_server.PROGRAMS and self.environment == self._first_environment:
+            done = fork_server.run(words, **options)
+        else:
+            streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+            done = subprocess.run(words, stdin=subprocess.DEVNULL, text=True, **streams, **options)
         assert status is None or done.returncode == status, done.stdout + self.logs()
         return done
 
@@ -177,6 +177,9 @@ class Project:
 
     def states(self, task="probe", column="state"):
         return {int(r["step"]): r[column] for r in self.table("status") if r["task"] == task}
+
+    def all_done(self):
+        return {row["state"] for row in self.table("status")} == {"done"}
 
     def samples(self, run, step, task):
         path = self.output / run / f"eval-results-{step}" / task / "samples.jsonl"

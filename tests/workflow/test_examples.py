@@ -37,7 +37,8 @@ def test_lora(project):
     model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
     train(project.root / "runs/a", 4, model=model, save_steps=2, logging_steps=2)
     project.write("data/questions.csv", "question,answer\nWho sat?,The cat\n")
-    project.run()
+    evaluate()
+    assert project.all_done()
     prompt, whole = (
         tokenizer.encode("Question: Who sat?\nAnswer:" + end) for end in ("", " The cat")
     )

@@ -38,7 +38,8 @@ def use(project, fixture, config, **tasks):
 
 def test_grok(project):
     expected = use(project, "grok", "grok")
-    project.run()
+    evaluate()
+    assert project.all_done()
     rows = {(r["checkpoint"], r["task"], r["metric"]): r for r in project.table("metrics")}
     assert len(rows) == 6 * 4
     for run in expected["runs"].values():
@@ -107,7 +108,8 @@ def test_graphcore_clip(project):
     ]
     cases = expected["tokeniser_cases"]
     project.write("texts.json", json.dumps(captions + [case["text"] for case in cases]))
-    project.run()
+    evaluate()
+    assert project.all_done()
     for each in expected["checkpoints"]:
         step = each["epoch"]
         assert project.values("zero_shot", "acc")[step] == pytest.approx(each["top1"])

@@ -1,4 +1,4 @@
-"""The promises of docs/results.md, through real Snakemake."""
+"""The promises of docs/results.md. Most are checked through real Snakemake."""
 
 import os
 import shutil
@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from support.inprocess import evaluate
 from support.models import SENTENCES, reference_loss, save_model, text_task, tiny_tokenizer
 from support.project import probe_task
 
@@ -17,7 +18,8 @@ def evaluated(project):
     for step in (10, 20, 30):
         project.save(step)
     project.configure()
-    project.run()
+    evaluate()
+    assert project.all_done()
     assert project.new_calls() == [10, 20, 30]
     return project
 
@@ -176,11 +178,13 @@ def test_a_changed_tokenizer_reruns_what_reads_it(project):
     model = save_model(project.root / "runs/a/checkpoint-1", tokenizer=False)
     tiny_tokenizer().save_pretrained(project.root / "runs/a")
     project.configure(tasks={"text": text_task(project), "probe": probe_task()})
-    project.run()
+    evaluate()
+    assert project.all_done()
 
     other = tiny_tokenizer(texts=tuple(text.upper() for text in SENTENCES))
     other.save_pretrained(project.root / "runs/a")
-    project.run()
+    evaluate()
+    assert project.all_done()
     assert reference_loss(model, other) != pytest.approx(reference_loss(model))
     assert project.values("text", "loss") == {1: pytest.approx(reference_loss(model, other))}
     assert project.new_calls() == [1]
@@ -197,7 +201,7 @@ def test_generations_are_scored_again_without_weights(project):
         "max_new_tokens": 6,
     }
     project.configure(tasks={"say": task})
-    project.run()
+    evaluate()
     assert project.values("say", "exact_match") == {1: 0}
 
     sample = project.samples("a", 1, "say")[0]
