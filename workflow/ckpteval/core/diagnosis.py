@@ -27,16 +27,16 @@ class SharedPaths(Record):
     summary: str
     remedy: str
     folders: dict[str, list[str]]
-    """Each with some of the names in it, which tell it from a node's own folder of that path."""
+    """Some names in each folder, to tell it from a node's local folder of the same path."""
     files: list[str]
 
 
 class DoctorJob(Job):
-    """A pack with no checkpoints, so that its job is sent just as any other is."""
+    """A job with no checkpoints, which is submitted just as any other is."""
 
     shared: list[SharedPaths]
     settle: float
-    """The most that clocks may disagree."""
+    """The most seconds by which the clocks may disagree."""
 
 
 def report_file(store: Store) -> Path:

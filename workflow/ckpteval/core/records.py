@@ -19,7 +19,7 @@ REVISION = 1
 """Raised by each release that corrects how results are computed. See corrections/faults.py."""
 
 ABSENT = "none"
-"""In place of the digest of a part that a checkpoint does not have."""
+"""Stands for the digest of a part that a checkpoint does not have."""
 
 MAX_DEATHS = 3
 """A result fails once this many jobs have been killed while computing it."""
@@ -86,7 +86,7 @@ class Result(Record):
     truncated: int = 0
     """How many examples were cut to fit the model's window."""
     examples_key: str | None = None
-    """Tells the examples apart where they come from the run, and so are no part of `task_key`."""
+    """A digest of the examples, where they come from the run and so are not in `task_key`."""
     higher_is_better: dict[str, bool] = {}
     """The metrics' directions, where only running the task could tell them."""
     provenance: Provenance
@@ -102,13 +102,13 @@ class Result(Record):
         return digest([self.task_key, self.inputs, *filter(None, [self.replaces])])[:20]
 
     def beside(self, outdated: Collection[str]) -> "Result":
-        """This result under a key that none of the outdated ones has, since they stay on disk."""
+        """Return this result under a key that no outdated one has, since those stay on disk."""
         if self.key not in outdated:
             return self
         return self.model_copy(update={"replaces": self.key}).beside(outdated)
 
     def changed_inputs(self, inputs: Mapping[str, str]) -> list[str]:
-        """Which of the things that this result read are different now."""
+        """Name the inputs of this result that are different now."""
         return [name for name, value in self.inputs.items() if inputs.get(name, ABSENT) != value]
 
 
@@ -120,11 +120,11 @@ class Failure(Record):
     """
 
     state: str
-    """The `PlannedCheckpoint.state` that failed. Any other is tried afresh."""
+    """The `PlannedCheckpoint.state` that failed. In any other state the task is tried again."""
     reason: str
     details: str = ""
     limits: str | None = None
-    """`PlannedTask.limits` at the time, for an ordinary error. Under others it is tried afresh."""
+    """`PlannedTask.limits` at an ordinary error. With other limits the task is tried again."""
     deaths: int = 0
     """How many jobs died here; 0 for an ordinary error."""
 
@@ -149,11 +149,11 @@ class PlannedTask(Record):
 
     @property
     def limits(self) -> str:
-        """The settings that can make it fail, although they change no score."""
+        """A digest of the settings that can make the task fail, but change no score."""
         return digest(self.settings.get("timeout"))
 
     def failure_among(self, failures: Mapping[str, Failure], state: str) -> Failure | None:
-        """The one that still stands."""
+        """Return this task's failure, unless the checkpoint or the limits have changed since."""
         found = failures.get(self.key)
         return (
             found
@@ -162,7 +162,7 @@ class PlannedTask(Record):
         )
 
     def result_among(self, results: list[Result], inputs: Mapping[str, str]) -> Result | None:
-        """The stored result that answers this task for these inputs."""
+        """Find the stored result of this task for these inputs."""
         matches = (r for r in results if self.has_key_of(r) and not r.changed_inputs(inputs))
         return next(matches, None)
 
@@ -171,7 +171,7 @@ class PlannedTask(Record):
         return is_earlier or result.task_key == self.key
 
     def outputs_among(self, results: list[Result], inputs: Mapping[str, str]) -> Result | None:
-        """A stored result whose outputs this task can score without the model."""
+        """Find a stored result whose outputs this task can score without the model."""
         alike = (r for r in results if self.outputs_key and r.outputs_key == self.outputs_key)
         return next((r for r in alike if not r.changed_inputs(inputs)), None)
 
@@ -197,7 +197,7 @@ class Base(Record):
 
 
 class PlannedCheckpoint(Record):
-    """One checkpoint's share of a pack."""
+    """One checkpoint in a job: where to read it, how to load it, and which tasks to run."""
 
     run: str
     step: int
@@ -207,7 +207,7 @@ class PlannedCheckpoint(Record):
     model_type: str
     model: ModelSettings
     base: Base | str | None
-    """For an adapter: its base, or why that cannot be had."""
+    """An adapter's base model, or a message that says why it was not found."""
     locations: list[Location]
     """The held copy, if there is or will be one, then the original."""
     weights_stamp: str
@@ -215,7 +215,7 @@ class PlannedCheckpoint(Record):
     inputs: dict[str, str]
     """As in `Result`. Lacks the weights' digests until they are hashed, and "dtype" until fixed."""
     state: str
-    """Changes with anything that could turn a failure into a success."""
+    """A digest of everything whose change could turn a failure into a success."""
     logged: dict[str, float]
     only_trainable: bool
     tasks: list[str]
@@ -225,7 +225,7 @@ class PlannedCheckpoint(Record):
     """The keys of its stored results that a correction has outdated."""
 
     def location(self) -> Location:
-        """The first that is as it was planned; or else the original, whose changes tell why."""
+        """Return the first location whose files are unchanged, or else the original."""
         intact = (each for each in self.locations[:-1] if not changed_files(each.stamps))
         return next(intact, self.locations[-1])
 
@@ -249,7 +249,7 @@ class Job(Record):
     tasks: dict[str, PlannedTask]
     checkpoints: list[PlannedCheckpoint] = Field(alias="members")
     arguments: dict[str, dict[str, Any] | str]
-    """The trainers' arguments, or why they cannot be read, by the members' input "run_args"."""
+    """The trainers' arguments, or why they cannot be read, by a checkpoint's input "run_args"."""
 
 
 class TokenQuestion(Record):
@@ -260,7 +260,7 @@ class TokenQuestion(Record):
     parts: dict[str, str]
     """The folders of the tokenizer and, if it can still be had, of the config."""
     tasks: dict[str, tuple[dict[str, Any], list[dict[str, Any]]]]
-    """Each one's settings and examples."""
+    """Each task's settings and examples, by its name."""
 
 
 class TokenFindings(Record):

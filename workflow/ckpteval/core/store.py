@@ -1,4 +1,4 @@
-"""The files under `output`. No other module knows where they lie."""
+"""Reads and writes the files under `output`. No other module knows their paths."""
 
 import json
 import os
@@ -70,15 +70,15 @@ class Store:
         return self.output / "report.html"
 
     def corrections_file(self) -> Path:
-        """Which earlier results the corrections change. It must outlive `.ckpteval`."""
+        """This lists the results that corrections outdate, and must outlive `.ckpteval`."""
         return self.output / ".corrections.json"
 
     def tracker_dir(self) -> Path:
-        """For the ledgers of what has been published, and the trackers' own files."""
+        """This folder holds the record of what was published, and the trackers' own files."""
         return self.work / "trackers"
 
     def cache_file(self, name: str) -> Path:
-        """For what is slow to work out from the results, and can be worked out again."""
+        """A cache file holds what is slow to compute from the results, and may be deleted."""
         return self.work / "cache" / name
 
     # Results
@@ -92,7 +92,7 @@ class Store:
         return [r.result for r in readings if r.result and (damaged_too or not r.damaged)]
 
     def readings(self, run: str, step: int) -> list[Reading]:
-        """What is in each of the step's result folders, oldest first."""
+        """Read each of the step's result folders, oldest first."""
         return self._readings_in(self._results_dir(run, step))
 
     def _readings_in(self, results_dir: str) -> list[Reading]:
@@ -132,7 +132,7 @@ class Store:
 
     @contextmanager
     def draft(self, job: str) -> Iterator[Path]:
-        """A folder to build a result in. It is removed unless it is committed."""
+        """Give a folder to build a result in. It is removed unless it is committed."""
         folder = self.work / "drafts" / f"{job}-{uuid.uuid4().hex[:8]}"
         folder.mkdir(parents=True)
         try:
@@ -162,7 +162,7 @@ class Store:
         return self.run_dir(run) / _HISTORY
 
     def spare_history_file(self, run: str) -> Path:
-        """A second copy, since nothing else describes the checkpoints that are gone."""
+        """The history has a second copy, since nothing else describes deleted checkpoints."""
         return self.work / "histories" / f"{digest(run)}.json"
 
     def stored_runs(self, unusable: list[str] | None = None) -> dict[str, list[int]]:
@@ -248,7 +248,7 @@ class Store:
         return self._lock(f"job-{job}")
 
     def submission_lock(self, job: str) -> Lock:
-        """Held by the Snakemake to which a watcher has given the job."""
+        """The Snakemake process that submits a watcher's job holds this lock."""
         return self._lock(f"submission-{job}")
 
     def checkpoint_lock(self, run: str, step: int) -> Lock:
@@ -257,7 +257,7 @@ class Store:
     def _lock(self, name: str) -> Lock:
         return Lock(self.work / "locks" / name)
 
-    # Steering
+    # Requests to a running command or job
 
     def request_file(self, run: str, step: int) -> Path:
         return self.work / "requests" / f"{checkpoint_id(run, step)}.json"
@@ -270,11 +270,11 @@ class Store:
         return self.work / "requests" / "stop"
 
     def give_way_file(self, job: str) -> Path:
-        """Asks a job to end before its next checkpoint."""
+        """Creating this file asks a job to end before its next checkpoint."""
         return self.work / "receipts" / f"{job}.give-way"
 
     def busy_folders(self) -> list[Path]:
-        """Whatever a job or another command does changes one of these."""
+        """List the folders that change whenever a job or another command does something."""
         return [self.work / name for name in ("failures", "receipts", "requests")]
 
     def hold_dir(self) -> Path:
@@ -297,27 +297,27 @@ class Store:
     def task_names_file(self) -> Path:
         return self.work / "task-names.json"
 
-    def receipt_of(self, pack: Job) -> Path:
-        return self.receipt_file(pack.id, needs_weights=pack.needs_weights)
+    def receipt_of(self, job: Job) -> Path:
+        return self.receipt_file(job.id, needs_weights=job.needs_weights)
 
-    def receipt(self, pack: Job) -> Receipt | None:
-        files.refresh(self.receipt_of(pack).parent)
-        return read_record(self.receipt_of(pack), Receipt)
+    def receipt(self, job: Job) -> Receipt | None:
+        files.refresh(self.receipt_of(job).parent)
+        return read_record(self.receipt_of(job), Receipt)
 
     def unfinished_jobs(self) -> list[str]:
-        """The jobs whose plans have not been cleared away."""
+        """List the jobs whose job files are still there."""
         return [name.removesuffix(".json") for name in files.names_in(self.work / "plans")]
 
-    def clear_job(self, pack: Job) -> None:
+    def clear_job(self, job: Job) -> None:
         """Remove what a job that has ended left behind, except its log."""
-        for draft in (self.work / "drafts").glob(f"{pack.id}-*"):
+        for draft in (self.work / "drafts").glob(f"{job.id}-*"):
             shutil.rmtree(draft, ignore_errors=True)
-        locks = (self.job_lock(pack.id).path, self.submission_lock(pack.id).path)
+        locks = (self.job_lock(job.id).path, self.submission_lock(job.id).path)
         for path in (
             *locks,
-            self.give_way_file(pack.id),
-            self.receipt_of(pack),
-            self.plan_file(pack.id),
+            self.give_way_file(job.id),
+            self.receipt_of(job),
+            self.plan_file(job.id),
         ):
             path.unlink(missing_ok=True)
 
@@ -340,7 +340,7 @@ def is_receipt(path: str) -> bool:
 
 
 def _read_word(path: Path, form: re.Pattern[bytes]) -> str | None:
-    """A file that was cut short counts as absent."""
+    """Read a file of one word. One that was cut short counts as absent."""
     content = (files.read_if_present(path) or b"").strip()
     return content.decode() if form.fullmatch(content) else None
 

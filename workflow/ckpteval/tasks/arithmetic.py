@@ -1,7 +1,7 @@
 """Whether a grok model has learned its operator."""
 
-from collections.abc import Collection, Sequence
-from typing import Literal
+from collections.abc import Sequence
+from typing import ClassVar, Literal
 
 from ckpteval.core.digest import digest
 from ckpteval.core.errors import Unsuited, UserError
@@ -14,14 +14,13 @@ from ckpteval.tasks.requests import Continuation, Likelihood
 class Arithmetic(Task):
     """Scores the answer and the closing token of each equation in the run's own split."""
 
+    METRICS: ClassVar = ("loss", "acc")
+
     type: Literal["arithmetic"]
     split: Literal["validation", "train", "all"] = "validation"
 
     def preview(self, examples: list[Example]) -> dict[str, str]:
         return {"equations": f"{self.split}, by each run's math_operator and train_data_pct"}
-
-    def metric_names(self) -> Collection[str]:
-        return ("loss", "acc")
 
     def examples_for(self, prepared: list[Example], checkpoint: CheckpointReader) -> list[Example]:
         arguments = checkpoint.run_args()

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ckpteval.core import notes
 from ckpteval.core.errors import UserError
-from ckpteval.tasks.fields import label_text, list_field, spelled, texts_of
+from ckpteval.tasks.fields import label_text, list_field, parse_cell, texts_of
 from ckpteval.tasks.rows import Fields, Row
 from ckpteval.tasks.templates import is_constant, names_in_template, render
 
@@ -13,11 +13,11 @@ from ckpteval.tasks.templates import is_constant, names_in_template, render
 class Choices(NamedTuple):
     texts: list[str]
     labels: list[str] | None = None
-    """What the data calls each one, such as "A" or "3"."""
+    """What the data calls each choice, such as "A" or "3"."""
 
 
 def choices_in(rows: list[Row], setting: str | list[str]) -> list[Choices]:
-    """`setting` is a field that holds them all, or a template for each."""
+    """Read each row's choices. `setting` is a field with all of them, or a template for each."""
     columns = Fields.fromkeys(name for row in rows for name in row.fields)
     found = []
     for row in rows:
@@ -41,10 +41,10 @@ def choices_in(rows: list[Row], setting: str | list[str]) -> list[Choices]:
 
 
 def _of_field(row: Row, name: str) -> tuple[list[Any], list[Any] | None]:
-    """The texts and their labels."""
+    """Read the choices' texts, and their labels if they have any, from one field."""
     parent, _, last = name.rpartition(".")
     has_labels_beside = last == "text" and parent and name not in row.fields
-    value = spelled(row.get(parent if has_labels_beside else name, "choices"))
+    value = parse_cell(row.get(parent if has_labels_beside else name, "choices"))
     if isinstance(value, dict) and isinstance(texts := value.get("text"), list):  # as in ARC
         labels = value.get("label")
         if labels is not None and not (isinstance(labels, list) and len(labels) == len(texts)):
@@ -60,7 +60,7 @@ def _of_field(row: Row, name: str) -> tuple[list[Any], list[Any] | None]:
 
 
 def _of_templates(row: Row, templates: list[str], columns: dict[str, Any]) -> list[Any]:
-    """A last choice is left out where all the fields that it shows are blank or missing."""
+    """Render the choices, leaving out the last ones where all their fields are blank."""
     templates = list(templates)
     while templates and _shows_only_blanks(templates[-1], row, columns):
         template = templates.pop()
@@ -80,7 +80,7 @@ def _is_blank(value: object) -> bool:
 
 
 def _refuse_misspelt(choices: list[str], row: Row) -> None:
-    """A choice may be fixed text, unless it looks like the names of fields beside it."""
+    """Refuse a fixed choice that looks like a misspelling of the field names beside it."""
     named = [each for each in choices if each in row.fields]
     fixed = [each for each in choices if is_constant(each, row)]
     for text in fixed if len(named) > len(fixed) else ():

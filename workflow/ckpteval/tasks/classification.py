@@ -1,6 +1,6 @@
 """Whether a classifier picks the right class for a text or an image."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -20,6 +20,7 @@ class Classification(ImageTask):
     """Runs a sequence or image classifier, and compares its likeliest class with the label."""
 
     NOT_IN_KEY: ClassVar = ImageTask.NOT_IN_KEY | {"text", "text_pair", "label"}
+    METRICS: ClassVar = ("acc", "macro_f1", "loss")
 
     type: Literal["classification"]
     text: str | None = None
@@ -64,9 +65,6 @@ class Classification(ImageTask):
         first = examples[0]
         shown = {"text": first["text"]} if "text" in first else {"image": first["_path"]}
         return shown | {"label": str(first["label"])}
-
-    def metric_names(self) -> Collection[str]:
-        return ("acc", "macro_f1", "loss")
 
     def examples_for(self, prepared: list[Example], checkpoint: CheckpointReader) -> list[Example]:
         """Turn each label into the index of its class, which may take the model's config."""

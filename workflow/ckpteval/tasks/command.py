@@ -76,7 +76,7 @@ class CommandTask(CodeTask):
         checkpoint.unload()
         if any("run_dir" in word for word in self.command):
             with contextlib.suppress(UserError):
-                checkpoint.run_args()  # which the script may read there
+                checkpoint.run_args()  # record them as read, as the script may read them
         checkpoint.output_dir.mkdir(exist_ok=True)
         metrics_file, planned = checkpoint.output_dir / "metrics.json", checkpoint.planned
         values = (checkpoint.path(), planned.run, checkpoint.run_dir(), planned.step, planned.epoch)
@@ -98,7 +98,7 @@ class CommandTask(CodeTask):
         return [os.path.expanduser(render_template(word, row, "command")) for word in self.command]
 
     def _run(self, words: list[str], metrics_file: Path) -> str:
-        """Returns the end of its output, all of which goes to the job's log."""
+        """Run the command, copy its output to the job's log, and return the last lines."""
         print(f"$ {shlex.join(words)}", file=sys.stderr, flush=True)
         # The script may lie in a run's folder, where nothing must be written.
         added = {"CKPTEVAL_METRICS_FILE": str(metrics_file), "PYTHONDONTWRITEBYTECODE": "1"}
@@ -123,7 +123,7 @@ class CommandTask(CodeTask):
             problem = f"{words[0]} exited with status {status}" if status else None
         except subprocess.TimeoutExpired:
             problem = f"{words[0]} was ended after its timeout of {self.timeout:g} s"
-        with contextlib.suppress(ProcessLookupError):  # and whatever it has left running
+        with contextlib.suppress(ProcessLookupError):  # also end what it has left running
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
         relay.join(5)

@@ -1,6 +1,6 @@
 """How likely the model finds a given answer, teacher-forced."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import ClassVar, Literal, Self
 
 from pydantic import model_validator
@@ -18,6 +18,7 @@ class Completion(PromptedTask):
     """Scores `target` after `prompt`, or the assistant's turns in `messages`."""
 
     NOT_IN_KEY: ClassVar = PromptedTask.NOT_IN_KEY | {"target", "messages"}
+    METRICS: ClassVar = ("loss", "perplexity", "token_acc", "acc", "target_perplexity")
 
     type: Literal["completion"]
     prompt: str | None = None
@@ -60,9 +61,6 @@ class Completion(PromptedTask):
     def earlier_key(self, examples: list[Example]) -> str | None:
         earlier = examples if self.messages is None else list(map(texts_only, examples))
         return None if earlier == examples else self.key(earlier)
-
-    def metric_names(self) -> Collection[str]:
-        return ("loss", "perplexity", "token_acc", "acc", "target_perplexity")
 
     def _turns(self, example: Example) -> tuple[Message, ...]:
         turns = [Message(*turn) for turn in example["messages"]]

@@ -6,7 +6,7 @@ from typing import Any
 from ckpteval.core import notes
 from ckpteval.core.errors import UserError, some_of
 from ckpteval.tasks.base import Example
-from ckpteval.tasks.fields import list_field, spelled
+from ckpteval.tasks.fields import list_field, parse_cell
 from ckpteval.tasks.requests import Turn, text_of
 from ckpteval.tasks.rows import Row
 
@@ -30,7 +30,7 @@ _NOT_FOR_ROWS = frozenset(
 
 
 def conversation_in(row: Row, field: str) -> Example:
-    """Under "messages" the fields of each `Message`, and under "options" the template's others."""
+    """Read a row's messages, the turns to score, and the chat template's other arguments."""
     # "interactions", "text" and "only_last" are mistral-finetune's.
     other = field == "messages" and row.fields.get(field) is None and "interactions" in row.fields
     given = list_field(row, "interactions" if other else field, "messages")
@@ -57,7 +57,7 @@ def conversation_in(row: Row, field: str) -> Example:
 
 
 def texts_only(example: Example) -> Example:
-    """The conversation as it was read before revision 1."""
+    """Reduce the conversation to roles and texts, as it was read before revision 1."""
     return {"messages": [each[:2] for each in example["messages"]], "scored": example["scored"]}
 
 
@@ -128,9 +128,9 @@ def _options(row: Row) -> dict[str, Any]:
 
 
 def _objects(value: object, what: str) -> list[dict[str, Any]]:
-    """One object or a list of them. Tables spell these in JSON, as their fields vary."""
-    value = spelled(value)
-    items = list(map(spelled, value)) if isinstance(value, list) else [value]
+    """Read one object or a list of them. A table's cell holds them as JSON text."""
+    value = parse_cell(value)
+    items = list(map(parse_cell, value)) if isinstance(value, list) else [value]
     objects = [each for each in items if isinstance(each, dict)]
     if len(objects) < len(items):
         raise UserError(f"{what} must hold JSON objects, not {value!r:.100}")
@@ -138,5 +138,5 @@ def _objects(value: object, what: str) -> list[dict[str, Any]]:
 
 
 def _as_json(value: object) -> str:
-    """The keys keep their order, since templates print them."""
+    """Write JSON with the keys in their given order, since templates print them."""
     return json.dumps(value, ensure_ascii=False, default=str)

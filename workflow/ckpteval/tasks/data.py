@@ -1,4 +1,4 @@
-"""Reading a task's data into rows that know where they came from."""
+"""Reads a task's data as rows. Each row knows its file and line, for error messages."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -45,7 +45,7 @@ def read_rows(
     names: frozenset[str] = frozenset(),
     encoding: str | None = None,
 ) -> list[Row]:
-    """`names` are the fields that will be used, as `names_in_settings` gives them."""
+    """Read the first `limit` rows. `names` are the fields in use, from `names_in_settings`."""
 
     def used() -> Iterator[Row]:
         return islice(stream_rows(data, columns, names, encoding), limit)
@@ -67,14 +67,14 @@ def read_rows(
 def stream_rows(
     data: str | HubData, columns: Columns, names: frozenset[str], encoding: str | None
 ) -> Iterator[Row]:
-    """The file is read only as far as its rows are taken."""
+    """Yield the rows one by one, reading no more of the file than that takes."""
     if isinstance(data, HubData):
         return _hub(data)
     return _file(Path(data).expanduser(), Expected(columns, names, encoding))
 
 
 def _size_of(row: Row) -> int:
-    """Its characters, and one for each value. A row that is past a limit is refused."""
+    """Count a row's characters, plus one for each value. Refuse a row that is past a limit."""
     level: list[Any] = [row.fields]
     size = 0
     for _ in range(DEEPEST_NESTING):

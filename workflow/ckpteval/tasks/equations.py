@@ -48,7 +48,7 @@ Equation = tuple[str, str]
 
 @lru_cache(maxsize=4)
 def equations(operator: str) -> list[Equation]:
-    """Shuffled as upstream does it, always with the seed 0. The first are the training rows."""
+    """Shuffle the equations as openai/grok does, with seed 0. The training rows come first."""
     noisy = re.fullmatch(r"(.*)_noisy_(\d{1,5})", operator)
     name, wrong = (noisy[1], int(noisy[2])) if noisy else (operator, 0)
     ordered = _all_equations(name)

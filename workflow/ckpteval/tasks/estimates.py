@@ -33,12 +33,12 @@ def mean(values: Sequence[float]) -> Metric:
 
 
 def of_scores(values: Sequence[float]) -> Metric:
-    """Scores that are all 0 or 1 count as right or wrong."""
+    """Average the scores, as a proportion if they are all 0 or 1."""
     return proportion(values) if set(values) <= {0, 1} else mean(values)
 
 
 def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Metric:
-    """One sum over another, with the delta method's error."""
+    """Divide one sum by another, and estimate the error by the delta method."""
     n, total = len(numerators), math.fsum(denominators)
     metric = Metric(value=math.fsum(numerators) / total, n=n)
     if n > 1:
@@ -49,7 +49,7 @@ def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Metric:
 
 
 def exponential(metric: Metric) -> Metric:
-    """e to a mean or a ratio, as a perplexity is of a loss. An overflow gives inf."""
+    """Exponentiate a mean or a ratio, as from a loss to a perplexity. An overflow gives inf."""
     value = _exp(metric.value)
     update: dict[str, Any] = {"value": value, "formula": f"exp_{metric.formula}"}
     if metric.stderr is not None and metric.ci_low is not None and metric.ci_high is not None:
@@ -84,7 +84,7 @@ def _sacrebleu(name: str, counts: Terms) -> float:
 
 
 def _macro_f1(pairs: Terms) -> float:
-    """Of (label, prediction) pairs, over the classes that occur as either."""
+    """Average F1 over the classes that occur in these (label, prediction) pairs."""
     labels, predictions = pairs.astype(int).T
     occurrences = np.bincount(np.concatenate([labels, predictions]))
     hits = np.bincount(labels[labels == predictions], minlength=len(occurrences))
@@ -113,7 +113,7 @@ FORMULAS: dict[str, Callable[[Terms], float]] = {
 
 
 def per_example(formula: str, terms: Terms) -> NDArray[np.float64]:
-    """The metric of each example alone. NaN where that divides nothing by nothing."""
+    """Compute the metric of each example alone. It is NaN where that divides 0 by 0."""
     inner = formula.removeprefix("exp_")
     with np.errstate(all="ignore"):
         if inner in ("proportion", "mean", "ratio"):

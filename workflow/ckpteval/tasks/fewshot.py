@@ -1,4 +1,4 @@
-"""Which rows are shown, solved, before each prompt."""
+"""Chooses the few-shot examples ("shots") that go before each prompt."""
 
 import random
 from collections.abc import Hashable, Iterator
@@ -23,8 +23,8 @@ class FewShot(Settings):
     seed: int = 1234
 
     def draw(self, pool: Iterator[Row], rows: list[Row], own_data: bool) -> list[list[int]]:
-        """Each row's shots, as places in the pool. The draws are lm-evaluation-harness's."""
-        size, copies = self._survey(pool, rows if own_data else [])
+        """Draw each row's shots as lm-evaluation-harness does. Return their indices in `pool`."""
+        size, copies = self._scan_pool(pool, rows if own_data else [])
         self._require_enough(size - max(map(len, copies), default=0))
         if self.count * len(rows) > MOST_SHOTS:
             raise UserError(
@@ -45,8 +45,8 @@ class FewShot(Settings):
             shots.append(chosen[: self.count])
         return shots
 
-    def _survey(self, pool: Iterator[Row], rows: list[Row]) -> tuple[int, list[set[int]]]:
-        """How many of the pool's rows matter, and the places there of each of these rows."""
+    def _scan_pool(self, pool: Iterator[Row], rows: list[Row]) -> tuple[int, list[set[int]]]:
+        """Count the pool's rows as far as needed, and find each row's copies among them."""
         found: dict[Hashable, set[int]] = {}
         copies = [found.setdefault(_frozen(row.fields), set()) for row in rows]
         size = most = 0
@@ -61,7 +61,7 @@ class FewShot(Settings):
     def without_itself(
         self, example: Example, shots: list[Example], pool: list[Example]
     ) -> list[Example]:
-        """The shots, with the pool's first unused ones in place of those that are the example."""
+        """Replace any shot that equals the example with the pool's first unused one."""
         kept = [each for each in shots if each != example]
         spare = (each for each in pool if each != example and each not in shots)
         chosen = [*kept, *islice(spare, self.count - len(kept))]
@@ -76,7 +76,7 @@ class FewShot(Settings):
 
 
 def _frozen(value: object) -> Hashable:
-    """Equal for equal values. A Hub data set's decoded images are left out."""
+    """Make a hashable copy of a value, leaving out a Hub data set's decoded images."""
     if isinstance(value, dict):
         return frozenset((key, _frozen(each)) for key, each in value.items())
     if isinstance(value, list | tuple):

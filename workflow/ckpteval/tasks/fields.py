@@ -16,8 +16,8 @@ _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 
 
 def list_field(row: Row, name: str, setting: str) -> list[Any]:
-    """A field that holds a list, or a table cell that spells one in JSON or Python."""
-    value = spelled(row.get(name, setting))
+    """Read a field that holds a list, or a table cell with a list written in JSON or Python."""
+    value = parse_cell(row.get(name, setting))
     if not isinstance(value, list) or not value:
         raise UserError(
             f'{row.place}: {setting} names "{name}", which must hold a list that is not empty',
@@ -27,8 +27,8 @@ def list_field(row: Row, name: str, setting: str) -> list[Any]:
     return value
 
 
-def spelled(text: object) -> object:
-    """What a table cell spells in JSON or Python; None if it is neither. Other values stay."""
+def parse_cell(text: object) -> object:
+    """Parse a text as JSON or Python, or return None. A value that is not text is unchanged."""
     if not isinstance(text, str):
         return text
     try:
@@ -63,13 +63,13 @@ def _number(value: object) -> int | None:
 
 
 def label_text(value: object) -> str:
-    """What "A", "(a)" and "a." have in common, or 3 and "3.0"."""
+    """Normalise a label, so that "A", "(a)" and "a." are equal, as are 3 and "3.0"."""
     number = _number(value)
     return str(value).strip().strip("().").casefold() if number is None else str(number)
 
 
 def labelled_indices(rows: list[Row], field: str, labels: list[list[str]]) -> list[int] | None:
-    """Each row's right choice by that row's own labels. None if the answers are no labels."""
+    """Find each row's right choice by its own labels. Return None if no answer is a label."""
     answers = [label_text(row.get(field, "answer")) for row in rows]
     if not any(answer in own for answer, own in zip(answers, labels, strict=True)):
         return None
@@ -122,9 +122,9 @@ def answer_indices(
     setting: str = "answer",
     highest: int | None = None,
 ) -> list[int]:
-    """Each row's right choice. The whole column decides how its answers are written.
+    """Find each row's right choice. The whole column decides how its answers are written.
 
-    `highest` is that column's, where it has no 0.
+    `highest` is the largest number in the column, if the column has no 0.
     """
     values = [row.get(field, setting) for row in rows]
     readings = {

@@ -82,7 +82,7 @@ class Generation(PromptedTask):
         return super().preview(examples) | {"answer": compared}
 
     def stops_chat_by_default(self) -> bool:
-        """A chat model's answer often has several paragraphs, and the default ends it at one."""
+        """Check whether the default `stop` would end a chat answer at its first paragraph."""
         return self.chat and "stop" not in self.model_fields_set
 
     def metric_names(self) -> Collection[MetricName]:
@@ -126,7 +126,7 @@ class Generation(PromptedTask):
         return Scores(metrics, samples, sum(column(samples, "truncated")))
 
     def _comparable_target(self, target: str) -> str:
-        return self._comparable(target, unmatched=target)  # it may be the bare answer already
+        return self._comparable(target, unmatched=target)  # a target may be a bare answer
 
     def _comparable(self, text: str, unmatched: str) -> str:
         if self.extract is not None:

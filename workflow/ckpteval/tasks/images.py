@@ -25,7 +25,7 @@ class ImageTask(DataTask):
     NOT_IN_KEY: ClassVar = DataTask.NOT_IN_KEY | {"image"}
 
     def images(self, template: str, rows: list[Row]) -> list[Example]:
-        """An example for each row, which knows its image by content."""
+        """Make an example for each row, with its image's digest and path."""
         beside = (
             os.path.dirname(os.path.expanduser(self.data)) if isinstance(self.data, str) else ""
         )
@@ -61,7 +61,7 @@ def opened_image(file: IO[bytes], path: str) -> Iterator[Any]:
 
 
 def _located(name: str, beside: str) -> str:
-    """From the working directory, or else from the data file's folder."""
+    """Look for an image in the working directory, and then in the data file's folder."""
     path = os.path.expanduser(name)
     other = os.path.join(beside, path)
     return other if not os.path.exists(path) and os.path.exists(other) else path

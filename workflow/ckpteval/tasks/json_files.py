@@ -57,10 +57,10 @@ def read_json(path: Path, expected: Expected) -> Iterator[Row]:
 
 
 def _places_of_rows(cursor: "_Cursor") -> list[int]:
-    """Where the lists of objects start, in a file that is one object."""
+    """Find where the lists of objects start, in a file that is one object."""
     places = {}
     cursor.expect("{")
-    for _ in cursor.members("}"):
+    for _ in cursor.entries("}"):
         key = str(cursor.value())
         cursor.expect(":")
         if cursor.peek() != "[":
@@ -83,7 +83,7 @@ def _row(value: object, place: str, expected: Expected) -> Row:
 
 
 def _refusal(error: Exception, path: Path, line: int, column: int, hint: str) -> UserError:
-    """The text that was parsed starts in this line, after this many of its characters."""
+    """Describe a parser's error. The text that it parsed starts at this line and column."""
     if isinstance(error, json.JSONDecodeError):
         column = error.colno + (column if error.lineno == 1 else 0)
         place = f"{path}, line {line + error.lineno - 1}, column {column}"
@@ -114,7 +114,7 @@ class _Cursor:
         self._at = offset - self._dropped
 
     def peek(self) -> str:
-        """The next character that is no white space, or "" at the end."""
+        """Return the next character that is not white space, or "" at the end."""
         while not (found := _NOT_SPACE.search(self._text, self._at)):
             self._at = len(self._text)
             if not self._read_more():
@@ -132,8 +132,8 @@ class _Cursor:
             problem = f"Expecting '{sign}'" if sign else "Extra data"
             raise self._refusal(json.JSONDecodeError(problem, self._text, self._at))
 
-    def members(self, closing: str) -> Iterator[None]:
-        """Stops before each member of the list or object that has just been opened."""
+    def entries(self, closing: str) -> Iterator[None]:
+        """Yield before each entry of the list or object that has just been opened."""
         if not self.takes(closing):
             yield
             while not self.takes(closing):
@@ -142,7 +142,7 @@ class _Cursor:
 
     def items(self) -> Iterator[Any]:
         self.expect("[")
-        return (self.value() for _ in self.members("]"))
+        return (self.value() for _ in self.entries("]"))
 
     def value(self) -> Any:
         self.peek()
@@ -162,7 +162,7 @@ class _Cursor:
                     return value
 
     def _read_more(self) -> bool:
-        """Doubles what is yet to be parsed, so that a long row takes few attempts."""
+        """Double the unparsed text, so that a long row takes few attempts to parse."""
         waiting = len(self._text) - self._at
         if waiting > LARGEST_ROW:
             line = self._line + self._text.count("\n", 0, self._at)

@@ -1,6 +1,6 @@
 """Whether the model finds the right choice the likeliest."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import ClassVar, Literal
 
 from ckpteval.tasks import estimates
@@ -17,6 +17,7 @@ class MultipleChoice(PromptedTask):
     """Scores each choice after the prompt, and picks the likeliest."""
 
     NOT_IN_KEY: ClassVar = PromptedTask.NOT_IN_KEY | {"choices", "answer", "answer_format"}
+    METRICS: ClassVar = ("acc", "acc_norm")
 
     type: Literal["multiple_choice"]
     prompt: str
@@ -52,9 +53,6 @@ class MultipleChoice(PromptedTask):
     def preview(self, examples: list[Example]) -> dict[str, str]:
         return super().preview(examples) | {"choices": " | ".join(examples[0]["choices"])}
 
-    def metric_names(self) -> Collection[str]:
-        return ("acc", "acc_norm")
-
     def requests(self, example: Example) -> Sequence[Request]:
         return self.continuations(example, example["choices"])
 
@@ -71,7 +69,7 @@ class MultipleChoice(PromptedTask):
         }
 
     def summarize(self, prepared: list[Example], samples: list[Sample]) -> Scores:
-        metrics = {n: estimates.proportion(column(samples, n)) for n in self.metric_names()}
+        metrics = {n: estimates.proportion(column(samples, n)) for n in self.METRICS}
         return Scores(metrics, samples, sum(column(samples, "truncated")))
 
 

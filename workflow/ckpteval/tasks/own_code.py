@@ -1,4 +1,4 @@
-"""What the tasks that run the user's code share: when they rerun, and what they may return."""
+"""The base of `python` and `command` tasks: when they rerun, and what they may return."""
 
 import glob
 import math
@@ -64,7 +64,7 @@ class CodeTask(WholeTask):
         return [file for pattern in self.depends_on for file in _files(pattern)]
 
     def _require_unchanged(self, planned: list[Example]) -> None:
-        """A result must not be stored under the key of other code or data than it used."""
+        """Raise if the code or data has changed, since the result would get the wrong key."""
         stamps = {path: (size, time) for path, (size, time) in planned[0]["_stamps"].items()}
         try:
             added = any(str(file) not in stamps for file in self._data_files())

@@ -1,4 +1,4 @@
-"""Rows in Parquet files, where a few bytes can stand for gigabytes."""
+"""Reads rows from Parquet files in bounded memory: a few bytes there can expand to gigabytes."""
 
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -33,7 +33,7 @@ def read_parquet(path: Path, expected: Expected) -> Iterator[Row]:
 
 
 def _values_of(file: Any, index: int, place: str) -> Iterator[dict[str, Any]]:
-    """A row group's rows. Each could repeat all that the group stores, so few are read at once."""
+    """Read a row group in small batches, since each row could expand to the group's size."""
     group = file.metadata.row_group(index)
     chunks, rows = list(map(group.column, range(group.num_columns))), max(1, group.num_rows)
     in_lists = sum(max(0, chunk.num_values - rows) for chunk in chunks)

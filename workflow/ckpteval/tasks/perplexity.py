@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import ClassVar, Literal
 
 from ckpteval.core.errors import UserError
@@ -17,6 +17,13 @@ class Perplexity(DataTask):
     """Loss over every token of each document."""
 
     NOT_IN_KEY: ClassVar = DataTask.NOT_IN_KEY | {"text"}
+    METRICS: ClassVar = (
+        "loss",
+        "perplexity",
+        "word_perplexity",
+        "byte_perplexity",
+        "bits_per_byte",
+    )
 
     type: Literal["perplexity"]
     text: str = "{{ text }}"
@@ -30,9 +37,6 @@ class Perplexity(DataTask):
 
     def preview(self, examples: list[Example]) -> dict[str, str]:
         return {"text": examples[0]["text"]}
-
-    def metric_names(self) -> Collection[str]:
-        return ("loss", "perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte")
 
     def requests(self, example: Example) -> Sequence[Request]:
         return [Document(example["text"])]

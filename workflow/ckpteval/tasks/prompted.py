@@ -74,7 +74,7 @@ class DataTask(Task):
         return names_in_settings(settings)
 
     def highest_label(self, field: str, rows: list[Row]) -> int | None:
-        """Of all the data, if no label there is 0: the first rows may not show a count from 1."""
+        """Return the highest label in all the data, or None if they count from 0."""
         numbers = numbers_in_column(rows, field)
         if self.limit and numbers and 0 not in numbers:
             with contextlib.suppress(UserError):  # a bad row beyond the limit is not used
@@ -112,11 +112,11 @@ class PromptedTask(DataTask):
 
     @abstractmethod
     def render(self, rows: list[Row]) -> list[Example]:
-        """An example for each row, with its own text under "prompt"."""
+        """Make an example for each row, with the row's own text under "prompt"."""
 
     @abstractmethod
     def solution(self, example: Example) -> str:
-        """The right answer, as a few-shot example shows it."""
+        """Return the right answer, as a few-shot example shows it."""
 
     def prepare(self) -> list[Example]:
         rows = self.rows()
@@ -140,7 +140,7 @@ class PromptedTask(DataTask):
         places = fewshot.draw(self.stream(data), rows, own_data=is_own)
         solved = self._solved(data, {i for each in places for i in each}, rows if is_own else [])
         drawn = [[solved[i] for i in each] for each in places]
-        # A row can be there again: in another file, or with other values in fields that are unused.
+        # A shot can still equal its row: as a copy in another file, or apart from unused fields.
         if leaks := [i for i, example in enumerate(examples) if example in drawn[i]]:
             notes.corrected(_OWN_EXAMPLE)
             spare = list(self._solved(data, range(fewshot.count + _SPARE_SHOTS), []).values())
@@ -149,12 +149,12 @@ class PromptedTask(DataTask):
         return drawn
 
     def _solved(self, data: Data, places: Collection[int], beside: list[Row]) -> dict[int, Example]:
-        """The examples at these places. The rows `beside` them help to tell the answers' form."""
+        """Render the rows at these indices. The rows `beside` help to tell the answer format."""
         first = islice(self.stream(data), max(places) + 1)
         picked = {i: row for i, row in enumerate(first) if i in places}
         try:
             return dict(zip(picked, self.render([*picked.values(), *beside]), strict=False))
-        except UserError:  # it may take the whole column to tell
+        except UserError:  # the answer format may show only in the whole column
             whole = self.render(self.read(data, None))
             return {i: whole[i] for i in picked}
 

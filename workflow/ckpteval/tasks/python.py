@@ -84,7 +84,7 @@ class PythonTask(CodeTask):
         checkpoint.seed(with_torch=example["_uses_torch"])
         # The working directory is put back afterwards, in case the function changes it.
         with contextlib.chdir("."), UserFunction.find(self.function).load() as function:
-            # Again, so that the checkpoint whose turn imports the code is treated like the rest.
+            # Seed again, since the import may draw numbers, and only the first checkpoint imports.
             checkpoint.seed(with_torch=False)
             returned = function(Context(checkpoint, self.options))
         return scores_from(returned, self.function)

@@ -1,7 +1,7 @@
 """Whether an image-text model finds each image's caption, and each caption's image."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -23,6 +23,7 @@ class Retrieval(ImageTask, WholeTask):
     """Among all the rows. An image may have several captions, and a caption several images."""
 
     NOT_IN_KEY: ClassVar = ImageTask.NOT_IN_KEY | {"caption"}
+    METRICS: ClassVar = (*(f"{way}_recall_at_{cut}" for way in _WAYS for cut in _CUTS), "loss")
 
     type: Literal["retrieval"]
     image: str
@@ -39,9 +40,6 @@ class Retrieval(ImageTask, WholeTask):
 
     def preview(self, examples: list[Example]) -> dict[str, str]:
         return {"image": examples[0]["_path"], "caption": examples[0]["caption"]}
-
-    def metric_names(self) -> Collection[str]:
-        return (*(f"{way}_recall_at_{cut}" for way in _WAYS for cut in _CUTS), "loss")
 
     def evaluate(self, examples: list[Example], checkpoint: CheckpointReader) -> Scores:
         embedder = checkpoint.embedder()
@@ -78,7 +76,7 @@ def _places(values: Iterable[str]) -> dict[str, int]:
 def _search(
     queries: NDArray[Any], candidates: NDArray[Any], pairs: list[tuple[int, int]], scale: float
 ) -> list[tuple[int, float]]:
-    """For each query: the rank of its best match, with ties against it, and its cross-entropy."""
+    """Return each query's cross-entropy and its best match's rank. Ties count against it."""
     matches, found = defaultdict(set), []
     for query, candidate in pairs:
         matches[query].add(candidate)

@@ -10,13 +10,13 @@ from ckpteval.core.errors import UserError, some_of
 
 
 @lru_cache(maxsize=4096)
-def loosely(name: str) -> str:
-    """What "Right Answer", "right_answer" and "RightAnswer" have in common."""
+def loose_name(name: str) -> str:
+    """Normalise a name, so that "Right Answer", "right_answer" and "RightAnswer" are equal."""
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
 class Fields(dict[str, Any]):
-    """A name that is not there finds the one field that differs from it in case or spaces."""
+    """A row's fields. A missing name finds the one field that differs only in case or spaces."""
 
     def __missing__(self, name: Any) -> Any:
         alike = self.alike(name)
@@ -31,8 +31,8 @@ class Fields(dict[str, Any]):
         return self[name] if name in self else default  # noqa: SIM401
 
     def alike(self, name: Any) -> list[str]:
-        is_name = isinstance(name, str) and bool(loosely(name))
-        return [key for key in self if is_name and loosely(str(key)) == loosely(name)]
+        is_name = isinstance(name, str) and bool(loose_name(name))
+        return [key for key in self if is_name and loose_name(str(key)) == loose_name(name)]
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Row:
         self.fields = Fields(self.fields)
 
     def get(self, name: str, setting: str) -> Any:
-        """The field that a setting names. `question.choices` is a field within another."""
+        """Return the field that a setting names. `question.choices` is a field within another."""
         outer, _, inner = name.partition(".")
         if name not in self.fields and inner and isinstance(self.fields.get(outer), dict):
             return Row(self.fields[outer], f'{self.place}, "{outer}"').get(inner, setting)
@@ -66,7 +66,7 @@ class Row:
 
 
 def names_in_settings(settings: Iterable[Any]) -> frozenset[str]:
-    """The fields that these templates and bare names may refer to, `loosely`."""
+    """List the `loose_name` of each field that these templates and bare names may refer to."""
     names = set()
     for text in (each for each in settings if isinstance(each, str)):
         code = " ".join(re.findall(r"\{[{%](.*?)(?:[%}]\}|\Z)", text, re.DOTALL))
@@ -76,4 +76,4 @@ def names_in_settings(settings: Iterable[Any]) -> frozenset[str]:
             *re.findall(r"\w+", code),
             *re.findall(r"""["']([^"']+)["']""", code),
         }
-    return frozenset(filter(None, map(loosely, names)))
+    return frozenset(filter(None, map(loose_name, names)))

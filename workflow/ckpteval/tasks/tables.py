@@ -17,10 +17,10 @@ from ckpteval.core import notes
 from ckpteval.core.errors import UserError, some_of
 from ckpteval.core.limits import LARGEST_FILE, LARGEST_ROW, MOST_COLUMNS, MOST_ROWS, mebibytes
 from ckpteval.core.text import is_packed, read_bytes, read_lines
-from ckpteval.tasks.rows import Row, loosely
+from ckpteval.tasks.rows import Row, loose_name
 
 Line = tuple[str, list[str]]
-"""A place, and the cells there."""
+"""A line's file and number, for messages, and its cells."""
 
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
@@ -30,20 +30,20 @@ _HEAD = 1 << 20
 
 @dataclass(frozen=True)
 class Expected:
-    """What the task tells of its table."""
+    """What a task's settings say about its table."""
 
     columns: list[str] | None = None
     """The names of the fields, if it has no header."""
     names: frozenset[str] = frozenset()
-    """The fields that it uses, `loosely`. They show which line is the header."""
+    """The fields that the task uses, as `loose_name` gives them. They identify the header."""
     encoding: str | None = None
 
     def header_among(self, lines: Iterable[Line]) -> tuple[tuple[int, int], int]:
-        """How well the likeliest of the first lines fits, and its index."""
+        """Find the likeliest header among the first lines. Return how well it fits, and where."""
         first = [cells for _, cells in islice(lines, _LINES_ABOVE_HEADER)] or [[]]
         if self.columns:
             return (len(first[0]) == len(self.columns), 0), 0
-        known = [len(self.names.intersection(map(loosely, cells))) for cells in first]
+        known = [len(self.names.intersection(map(loose_name, cells))) for cells in first]
         # A header has nearly all of the fields, where a row of data may happen to spell one.
         index = next(i for i, count in enumerate(known) if 2 * count > max(known) or not max(known))
         return (known[index], len(first[index]) > 1 and not known[index]), index
@@ -105,7 +105,7 @@ def _tab_separated(lines: Callable[[bool], Iterator[Line]], expected: Expected) 
 
 
 def seekable(path: Path) -> Path | io.BytesIO:
-    """For the formats that have their index at the end."""
+    """Return a source that can seek, for the formats that have their index at the end."""
     return path if path.is_file() and not is_packed(path) else io.BytesIO(read_bytes(path))
 
 
@@ -137,7 +137,7 @@ def read_workbook(path: Path, expected: Expected) -> Iterator[Row]:
 
 
 def _sheet_lines(path: Path, sheet: Any) -> Iterator[Line]:
-    """Those that are not blank."""
+    """Yield the lines that are not blank, each with its place."""
     sheet.reset_dimensions()  # some writers state them wrongly
     for number, row in enumerate(sheet.values, 1):
         if number > MOST_ROWS:
@@ -155,7 +155,7 @@ def _as_shown(value: object) -> str:
 def _lines(
     path: Path, text: Iterable[str], skipped: int, delimiter: str, quoted: bool, spaced: bool
 ) -> Iterator[Line]:
-    """Those that are not blank."""
+    """Yield the lines that are not blank, each with its place."""
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_ROW))
     reader = csv.reader(
         islice(text, skipped, None),
@@ -187,10 +187,10 @@ def _rows(lines: Iterator[Line], expected: Expected, *, pad: bool = False) -> It
     first = list(islice(lines, _LINES_ABOVE_HEADER))
     start = 0 if expected.columns or not first else expected.header_among(first)[1] + 1
     header = expected.columns or (_header(*first[start - 1]) if first else [])
-    names, written = list(map(loosely, header)), header
+    names, written = list(map(loose_name, header)), header
     for index, (place, cells) in enumerate(chain(first[start:], lines), start):
         texts = [cell.strip() for cell in cells[: len(header)]]
-        if len(texts) == len(names) > 1 and all(map(_spells, texts, names)):
+        if len(texts) == len(names) > 1 and all(map(_is_name, texts, names)):
             if index == 0:  # the table has a header, although `columns` names its fields
                 written = texts
             if texts == written:
@@ -207,9 +207,9 @@ def _rows(lines: Iterator[Line], expected: Expected, *, pad: bool = False) -> It
         yield Row(dict(zip(header, [*cells, *[""] * len(header)], strict=False)), place)
 
 
-def _spells(text: str, name: str) -> bool:
-    """A long cell is no name, and must not stay in the cache of `loosely`."""
-    return len(text) < 1000 + 2 * len(name) and loosely(text) == name
+def _is_name(text: str, name: str) -> bool:
+    """Check whether a cell is this name. A long cell must not enter the cache of `loose_name`."""
+    return len(text) < 1000 + 2 * len(name) and loose_name(text) == name
 
 
 def _header(place: str, cells: list[str]) -> list[str]:

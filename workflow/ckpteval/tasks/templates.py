@@ -38,12 +38,12 @@ class _Template:
 
     @cached_property
     def _compiled(self) -> tuple[jinja2.Template, set[str]]:
-        """And the names that it uses. Jinja works out constant expressions as it compiles."""
+        """Compile the template and list its names. This is lazy, as Jinja evaluates constants."""
         names = jinja2.meta.find_undeclared_variables(_ENVIRONMENT.parse(self._source))
         return _ENVIRONMENT.from_string(self._source), names
 
     def render(self, row: Row) -> str:
-        if self._is_quick:  # as most are, and the bound costs more than they
+        if self._is_quick:  # most only print fields, which costs less than setting the limits
             return self._render(row)
         with capped_memory():
             return self._allowance.run(partial(self._render, row))
@@ -100,7 +100,7 @@ def render_template(template: str, row: Row, setting: str) -> str:
 
 
 def names_in_template(template: str) -> set[str]:
-    """The fields that it prints, if it does nothing else: `{{ a }}` and `{{ row["b c"] }}`."""
+    """Name the fields of a template that only prints them, as `{{ a }}` or `{{ row["b c"] }}`."""
     printed = r"""\{\{-?\s*(?:(\w+)|row\[["']([^"']+)["']\])\s*-?\}\}"""
     if _is_template(re.sub(printed, "", template)):
         return set()
@@ -108,7 +108,7 @@ def names_in_template(template: str) -> set[str]:
 
 
 def check_bare_name(template: str, rows: list[Row], setting: str) -> None:
-    """Where a row lacks the field that a bare name stands for, the name would be its text."""
+    """Catch a bare field name that rows lack, since the name itself would become their text."""
     lacking = [row for row in rows if template not in row.fields]
     if 0 < len(lacking) < len(rows):
         raise lacking[0].lacks(template, setting)
@@ -132,7 +132,7 @@ def _placeholder(name: str) -> str:
 
 
 def render_varying(template: str, row: Row, setting: str) -> str:
-    """Render a template that makes no sense as a constant, so that a slip is not scored."""
+    """Render a template that must use a field. A constant is taken for a typo and refused."""
     if template and is_constant(template, row):
         raise UserError(
             f'{setting} is "{template}", which uses no field and would be the same for every row',

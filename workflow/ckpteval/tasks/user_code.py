@@ -1,4 +1,4 @@
-"""Finding, fingerprinting and importing a user's function. Only `load` runs any of it."""
+"""Finds, hashes and imports a user's function. Only `load` runs any of the user's code."""
 
 import ast
 import importlib
@@ -44,7 +44,7 @@ class UserFunction:
 
     @classmethod
     def _find_through_import_hooks(cls, module: str, name: str) -> "UserFunction":
-        """Editable installs are often not on sys.path."""
+        """Ask Python's import hooks, since editable installs are often not on sys.path."""
         top = module.partition(".")[0]
         spec = importlib.util.find_spec(top) if top.isidentifier() else None
         if spec and spec.origin:
@@ -57,7 +57,7 @@ class UserFunction:
         )
 
     def sources(self) -> dict[Path, ast.Module]:
-        """The function's file and the neighbours that it imports, directly or not."""
+        """Parse the function's file and its neighbours: the local modules that it imports."""
         trees: dict[Path, ast.Module] = {}
         waiting = [self.file]
         while waiting:
@@ -146,7 +146,7 @@ _MODULES: dict[Path, dict[str, ModuleType]] = {}
 
 
 def exit_now(status: int) -> NoReturn:
-    """A normal exit would wait for the threads that users' code has left behind."""
+    """Exit at once. A normal exit would wait for threads that users' code has left running."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):  # users' code may have closed or replaced it
             stream.flush()
@@ -155,7 +155,7 @@ def exit_now(status: int) -> NoReturn:
 
 @contextmanager
 def _own_process_only() -> Iterator[None]:
-    """A process that users' code forks ends with that code, and is never a second worker."""
+    """End a process that users' code forks when that code returns, or it would be a worker too."""
     pid, status = os.getpid(), 0
     alarm, on_child = signal.getitimer(signal.ITIMER_REAL), signal.getsignal(signal.SIGCHLD)
     try:
@@ -169,7 +169,7 @@ def _own_process_only() -> Iterator[None]:
     finally:
         if os.getpid() != pid:
             exit_now(status)
-        # Nor may an alarm that it has set go off in a later task.
+        # An alarm that the code has set must not go off in a later task.
         signal.setitimer(signal.ITIMER_REAL, *alarm)
         # While SIGCHLD is ignored, every later command would seem to exit with 0.
         if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN != on_child:
@@ -190,7 +190,7 @@ def _parse(file: Path) -> ast.Module:
 
 
 def _imports(tree: ast.Module) -> Iterator[tuple[int, str]]:
-    """The dotted names that a file may import, each with its number of leading dots."""
+    """Yield the dotted names that a file may import, each with its number of leading dots."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from ((0, alias.name) for alias in node.names)

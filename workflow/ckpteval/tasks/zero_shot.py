@@ -1,6 +1,6 @@
 """Whether an image-text model puts an image nearest to the name of its class."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -20,6 +20,7 @@ class ZeroShot(ImageTask):
     """A class's vector is the mean of its templates' embeddings."""
 
     NOT_IN_KEY: ClassVar = ImageTask.NOT_IN_KEY | {"label", "label_format", "classes", "templates"}
+    METRICS: ClassVar = ("acc", "top5_acc")
 
     type: Literal["zero_shot"]
     image: str
@@ -58,9 +59,6 @@ class ZeroShot(ImageTask):
         text = _filled(first["templates"][0], first["classes"][first["label"]])
         return {"image": first["_path"], "its class": text}
 
-    def metric_names(self) -> Collection[str]:
-        return ("acc", "top5_acc")
-
     def examples_for(self, prepared: list[Example], checkpoint: CheckpointReader) -> list[Example]:
         """Embed the classes once, and give every example their vectors."""
         classes, templates = prepared[0]["classes"], prepared[0]["templates"]
@@ -85,7 +83,7 @@ class ZeroShot(ImageTask):
         }
 
     def summarize(self, prepared: list[Example], samples: list[Sample]) -> Scores:
-        metrics = {n: estimates.proportion(column(samples, n)) for n in self.metric_names()}
+        metrics = {n: estimates.proportion(column(samples, n)) for n in self.METRICS}
         # Every sample has the same count of truncated class texts, and the result keeps it once.
         lines = [{k: v for k, v in each.items() if k != "truncated_texts"} for each in samples]
         return Scores(metrics, lines, samples[0]["truncated_texts"])

@@ -1,1 +1,1 @@
-"""What runs in a job: one warm process that evaluates a pack of checkpoints."""
+"""The code that runs in a job: one process that evaluates several checkpoints in turn."""

@@ -1,4 +1,4 @@
-"""What a worker is doing, in shared memory that its supervisor can still read after a crash."""
+"""Keeps a worker's current task in shared memory, so its supervisor can read it after a crash."""
 
 import json
 import math
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 
 class Work(NamedTuple):
-    member: int
+    checkpoint: int
     task: str
 
 

@@ -1,4 +1,4 @@
-"""Choosing between the GPU and the CPU, and telling a faulty GPU from a faulty checkpoint."""
+"""Chooses between the GPU and the CPU, and tells a faulty GPU from a faulty checkpoint."""
 
 import glob
 import logging
@@ -72,7 +72,7 @@ def gpu_error(cause: object) -> JobError:
 def _set_up_cuda(torch: Any) -> None:
     torch.backends.cudnn.benchmark = False
     torch.backends.cudnn.deterministic = True
-    torch.backends.cudnn.allow_tf32 = False  # it would lower the precision unasked
+    torch.backends.cudnn.allow_tf32 = False  # TF32 would silently lower the precision
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = False
     # A GPU that this build has no kernels for counts as available, and fails only when it is used.

@@ -1,4 +1,4 @@
-"""Finds where a tokenizer makes the corrections of revision 1 matter. No weights are read.
+"""Finds the tasks that this tokenizer encoded differently before revision 1. It reads no weights.
 
 The controller runs this in a process of its own, since it imports transformers. It reads a
 `TokenQuestion` from standard input, and prints a `TokenFindings` as its last line.
@@ -17,10 +17,16 @@ import numpy as np
 from ckpteval.core.records import Location, PlannedCheckpoint, TokenFindings, TokenQuestion
 from ckpteval.core.settings import Resources
 from ckpteval.tasks import TASK_TYPES
-from ckpteval.tasks.base import Example
-from ckpteval.tasks.generation import Generation
-from ckpteval.tasks.prompted import DataTask
-from ckpteval.tasks.requests import Continuation, Document, Message, Prompt, Reply, Request
+from ckpteval.tasks.base import Example, Task
+from ckpteval.tasks.requests import (
+    Continuation,
+    Document,
+    Generate,
+    Message,
+    Prompt,
+    Reply,
+    Request,
+)
 from ckpteval.worker.engine.tokenization import Encoder, Pair
 from ckpteval.worker.models import MODEL_TYPES
 from ckpteval.worker.models.mistral_tokens import MistralEncoder, MistralTokenizer
@@ -30,7 +36,7 @@ _EXAMPLES_AT_ONCE = 64
 
 
 class _EarlierEncoder(Encoder):
-    """The rules before revision 1, which were the harness's for every task."""
+    """Tokenises as revision 0 did, which used the harness's rules for every task."""
 
     def text(self, prompt: Prompt) -> str:
         return prompt if isinstance(prompt, str) else self._applied(prompt, open_reply=True)
@@ -61,16 +67,13 @@ class _Comparison:
         self._now = MistralEncoder(tokenizer) if is_mistral else Encoder(tokenizer)
         self._before = self._now if is_mistral else _EarlierEncoder(tokenizer)
 
-    def cause(self, task: DataTask, examples: list[Example]) -> str | None:
-        """Why the task's tokens differ from what they were, as `TokenFindings` names it."""
+    def cause(self, task: Task, examples: list[Example]) -> str | None:
+        """Say why the task's tokens differ from revision 0's, in the words of `TokenFindings`."""
         for start in range(0, len(examples), _EXAMPLES_AT_ONCE):
             batch = examples[start : start + _EXAMPLES_AT_ONCE]
             try:
-                if isinstance(task, Generation):
-                    cause = next(self._in_prompts(list(map(task.full_prompt, batch))), None)
-                else:
-                    cause = next(self._in([r for e in batch for r in task.requests(e)]), None)
-            except Exception:  # what was once dropped is now refused, or the task never ran
+                cause = next(self._in([r for e in batch for r in task.requests(e)]), None)
+            except Exception:  # we now refuse input that revision 0 dropped, or the task never ran
                 cause = "conversation" if task.uses_chat() else "boundary"
             if cause:
                 return cause
@@ -85,9 +88,11 @@ class _Comparison:
         if not (self._is_seq2seq or all(np.array_equal(*pair) for pair in pairs)):
             yield "chat_start"
 
-    def _in(self, requests: list[Request]) -> Iterator[str]:
-        yield from self._in_prompts([r.prompt for r in requests if isinstance(r, Continuation)])
-        if self._is_seq2seq:  # its prompts and answers were always tokenised apart
+    def _in(self, asked: Sequence[object]) -> Iterator[str]:
+        prompts = [r.prompt for r in asked if isinstance(r, Continuation | Generate)]
+        yield from self._in_prompts(prompts)
+        requests = [r for r in asked if isinstance(r, Request)]
+        if self._is_seq2seq or not requests:  # seq2seq always tokenised answers on their own
             return
         earlier = [r if isinstance(r, Reply) else r._replace(as_harness=True) for r in requests]
         both = zip(requests, self._now.tokens(requests), self._before.tokens(earlier), strict=True)
@@ -105,7 +110,7 @@ def _settings(folder: str | None, name: str) -> dict[str, Any]:
 
 
 def _end_texts(tokenizer: Any, folder: str) -> list[str]:
-    """The texts of the end tokens that decoding does not leave out."""
+    """Return the texts of the end tokens that decoding does not leave out."""
     settings = _settings(folder, "generation_config.json") or _settings(folder, "config.json")
     ends = settings.get("eos_token_id")
     others = set([ends] if isinstance(ends, int) else ends or ()) - {tokenizer.eos_token_id}
@@ -114,16 +119,15 @@ def _end_texts(tokenizer: Any, folder: str) -> list[str]:
 
 def answer(question: TokenQuestion) -> TokenFindings:
     # Loading a tokenizer needs no more of a checkpoint than this.
-    member = PlannedCheckpoint.model_construct(model=question.model, inputs={})  # type: ignore[call-arg]
+    planned = PlannedCheckpoint.model_construct(model=question.model, inputs={})  # type: ignore[call-arg]
     files = Location(path="", run_dir="", weights=[], parts=question.parts, stamps={})
     runtime = Runtime(Resources(), contextlib.nullcontext)
-    tokenizer = MODEL_TYPES[question.model_type](member, files, runtime, dict).load_tokenizer()
+    tokenizer = MODEL_TYPES[question.model_type](planned, files, runtime, dict).load_tokenizer()
     folder = question.parts.get("config")
     is_seq2seq = bool(_settings(folder, "config.json").get("is_encoder_decoder"))
     comparison, causes = _Comparison(tokenizer, is_seq2seq=is_seq2seq), {}
     for name, (settings, examples) in question.tasks.items():
         task = TASK_TYPES[settings["type"]].model_validate(settings)
-        assert isinstance(task, DataTask)
         causes[name] = comparison.cause(task, examples)
     return TokenFindings(causes=causes, end_texts=_end_texts(tokenizer, folder) if folder else None)
 

@@ -1,4 +1,4 @@
-"""Giving a loaded model the engine that a task asks for, with what the job keeps for that."""
+"""Wraps a loaded model in the engine that a task needs, reusing what the job has cached."""
 
 from collections import defaultdict
 from functools import partial

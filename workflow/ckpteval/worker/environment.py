@@ -1,4 +1,4 @@
-"""Setting up a job's process before torch is imported: its devices, threads and allocator."""
+"""Sets up a job's devices, threads and allocator, before torch is imported."""
 
 import contextlib
 import ctypes
@@ -23,25 +23,25 @@ _THREAD_VARIABLES = (
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def prepare(pack: Job, stack: contextlib.ExitStack) -> None:
+def prepare(job: Job, stack: contextlib.ExitStack) -> None:
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
-    threads = pack.resources.threads
+    threads = job.resources.threads
     if hasattr(os, "sched_getaffinity"):
         threads = min(threads, len(os.sched_getaffinity(0)))
     os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(threads)))
-    if isinstance(pack.resources.env, dict):
-        os.environ.update(pack.resources.env)
-    if pack.shared_gpus and pack.needs_weights:
-        taken = take_gpus(pack.shared_gpus, pack.resources.gpu, stack)
+    if isinstance(job.resources.env, dict):
+        os.environ.update(job.resources.env)
+    if job.shared_gpus and job.needs_weights:
+        taken = take_gpus(job.shared_gpus, job.resources.gpu, stack)
         os.environ.update(gpus.variables_for(taken))
-    elif pack.on_cluster:
+    elif job.on_cluster:
         os.environ.update(gpus.corrected_variables())
     _keep_freed_memory()
 
 
 def _keep_freed_memory() -> None:
-    """glibc gives large blocks back at once, so every activation would be paged in anew."""
+    """Stop glibc from returning large blocks at once, which pages every activation in anew."""
     with contextlib.suppress(AttributeError, OSError):  # other C libraries have no mallopt
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)

@@ -1,4 +1,4 @@
-"""Taking turns on this machine's GPUs, where no scheduler assigns them."""
+"""Lets jobs take turns on this machine's GPUs, where no scheduler assigns them."""
 
 import contextlib
 import logging
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def take_gpus(devices: list[str], wanted: int, stack: contextlib.ExitStack) -> list[str]:
-    """Wait until that many are free of this user's other jobs. All or none, so none deadlocks."""
+    """Wait for `wanted` free GPUs and lock them. Taking all or none avoids deadlocks."""
     folder = Path(tempfile.gettempdir(), f"ckpteval-{os.getuid()}")
     locks = {each: Lock(folder / f"gpu-{safe_name(identify(each).identity)}") for each in devices}
     wanted = min(wanted, len({lock.path for lock in locks.values()}))

@@ -1,4 +1,4 @@
-"""Hashing weights in the background, which also reads the next checkpoint into the page cache."""
+"""Hashes weights in the background, which also reads the next checkpoint into the page cache."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,50 +17,50 @@ class Hasher:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._pool = ThreadPoolExecutor(1)
-        self._reader = ThreadPoolExecutor(1)  # apart, since nothing waits for its work
+        self._reader = ThreadPoolExecutor(1)  # separate, so it never delays a hash
         self._started: dict[str, Future[str]] = {}
 
-    def start(self, member: PlannedCheckpoint) -> None:
-        for stamp, files in _unhashed(member).values():
+    def start(self, planned: PlannedCheckpoint) -> None:
+        for stamp, files in _unhashed(planned).values():
             if stamp not in self._started:
                 self._started[stamp] = self._pool.submit(self._hash, stamp, files)
 
-    def read_ahead(self, members: list[PlannedCheckpoint]) -> None:
-        """Read weights whose hash is known all the same, so that loading them later is quick."""
-        while members:
-            if "weights" in (member := members.pop()).inputs and member.tasks:
-                self._reader.submit(digest_weights, member.location().weights)
+    def read_ahead(self, checkpoints: list[PlannedCheckpoint]) -> None:
+        """Read already hashed weights into the page cache, so that loading them is quick."""
+        while checkpoints:
+            if "weights" in (planned := checkpoints.pop()).inputs and planned.tasks:
+                self._reader.submit(digest_weights, planned.location().weights)
 
-    def digests(self, member: PlannedCheckpoint) -> dict[str, str]:
-        """The inputs that the member lacks until they are hashed."""
-        self.start(member)
-        stamps = {name: stamp for name, (stamp, _) in _unhashed(member).items()}
+    def digests(self, planned: PlannedCheckpoint) -> dict[str, str]:
+        """Wait for the digests that the job file lacks, and return them by input name."""
+        self.start(planned)
+        stamps = {name: stamp for name, (stamp, _) in _unhashed(planned).items()}
         for stamp in stamps.values():
-            if self._started[stamp].exception():  # it may have been held since
+            if self._started[stamp].exception():  # try again: it may be in the hold now
                 del self._started[stamp]
-        self.start(member)
+        self.start(planned)
         return {name: self._started[stamp].result() for name, stamp in stamps.items()}
 
     def _hash(self, stamp: str, files: Files) -> str:
         if known := self._store.weights_digest(stamp):
             return known
-        planned = files()
-        weights_digest = digest_weights(list(planned))
-        if changed_files(planned):
+        stamps = files()
+        weights_digest = digest_weights(list(stamps))
+        if changed_files(stamps):
             raise InputsChanged("the weights changed after the job was planned")
         write_atomically(self._store.hash_file(stamp), weights_digest.encode(), durable=False)
         return weights_digest
 
 
-def _unhashed(member: PlannedCheckpoint) -> dict[str, tuple[str, Files]]:
+def _unhashed(planned: PlannedCheckpoint) -> dict[str, tuple[str, Files]]:
     wanted: dict[str, tuple[str, Files]] = {
-        "weights": (member.weights_stamp, partial(_own, member))
+        "weights": (planned.weights_stamp, partial(_own, planned))
     }
-    if isinstance(member.base, Base):
-        wanted["base_weights"] = member.base.stamp, member.base.weights.copy
-    return {name: each for name, each in wanted.items() if name not in member.inputs}
+    if isinstance(planned.base, Base):
+        wanted["base_weights"] = planned.base.stamp, planned.base.weights.copy
+    return {name: each for name, each in wanted.items() if name not in planned.inputs}
 
 
-def _own(member: PlannedCheckpoint) -> dict[str, Stamp]:
-    location = member.location()
+def _own(planned: PlannedCheckpoint) -> dict[str, Stamp]:
+    location = planned.location()
     return {path: location.stamps[path] for path in location.weights}

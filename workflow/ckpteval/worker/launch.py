@@ -4,6 +4,7 @@ Runs this very copy of ckpteval, also in a conda environment that does not have 
 """
 
 import importlib.util
+import logging
 import sys
 from pathlib import Path
 
@@ -15,6 +16,8 @@ def main() -> int:
     assert spec and spec.loader
     sys.modules["ckpteval"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["ckpteval"])
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", stream=sys.stderr)
+    logging.getLogger("ckpteval").setLevel(logging.INFO)
 
     if sys.argv[1] == "--doctor":
         from ckpteval.worker.doctor.job import examine_node

@@ -1,4 +1,4 @@
-"""The checkpoint that tasks are given. It loads each part on demand, and notes what was read."""
+"""A checkpoint in a job. It loads each part on demand, and records which parts a task reads."""
 
 import copy
 from collections.abc import Callable
@@ -45,7 +45,7 @@ class LoadedCheckpoint:
         return inputs | ({"dtype": self._dtype} if self._dtype else {})
 
     def inputs_read(self) -> dict[str, str]:
-        """What the current task's result depends on."""
+        """Return the digests of the parts that the current task has read."""
         # A deletion is harmless to a task that has succeeded. A rewrite may have reached it.
         if self._files_exposed and any(changed_files(self.location.stamps).values()):
             raise InputsChanged("the checkpoint was rewritten while the task read it")
@@ -55,7 +55,7 @@ class LoadedCheckpoint:
         }
 
     def vocabulary(self) -> str | None:
-        """`Result.vocabulary`, if the current task was given the tokenizer."""
+        """Return `Result.vocabulary`, if the current task has used the tokenizer."""
         tokenizer = self._tokenizer
         if "tokenizer" not in self._reads or not hasattr(tokenizer, "get_vocab"):
             return None
@@ -65,9 +65,6 @@ class LoadedCheckpoint:
         for path, now in changed_files(self.location.stamps).items():
             return f"{path} was {'changed' if now else 'deleted'} after the job was planned"
         return None
-
-    def device_name(self) -> str:
-        return self._runtime.device_name()
 
     def end_task(self) -> None:
         if self._model_exposed:
@@ -89,7 +86,7 @@ class LoadedCheckpoint:
             self._read_end_tokens()
         from ckpteval.worker import engines
 
-        if self._backend is None:  # kept, with what it has prepared, while `progress` changes
+        if self._backend is None:  # tasks share it, and each has its own `progress`
             self._backend = engines.language(self._loader, model, lambda s: self.progress(s))
             self._tokenizer = self._loader.tokenizer()
         return self._backend
@@ -109,11 +106,13 @@ class LoadedCheckpoint:
         return engines.embedder(self._loader, model, self.progress)
 
     def model(self) -> Any:
+        """Return the model to code that may change it. Later tasks get a fresh one."""
         self._model_exposed = True
         self._read_end_tokens()
         return self._shared_model()
 
     def unload(self) -> None:
+        """Free the device's memory for another process."""
         self.close()
         self._runtime.evict_resident()
 
@@ -146,6 +145,7 @@ class LoadedCheckpoint:
         return original if original.is_dir() else Path(self.location.run_dir)
 
     def path(self) -> Path:
+        """Return the checkpoint's folder or file. The files directly in it count as read."""
         self._require_unchanged()
         self._files_exposed = True
         self._reads |= {"other_files", "adapter", "base_weights"}
@@ -182,7 +182,7 @@ class LoadedCheckpoint:
         return self._model
 
     def _read_end_tokens(self) -> None:
-        """An adapter may have its own. Any other model's are a part of its config."""
+        """An adapter may have its own end tokens. Other models have them in their config."""
         if "adapter" in self.planned.inputs:
             self._reads.add("end_tokens")
 

@@ -1,4 +1,4 @@
-"""A worker's process, and seeing to it that nothing which it starts outlives it."""
+"""Starts a worker's process, and makes sure that nothing it starts outlives it."""
 
 import contextlib
 import ctypes
@@ -41,7 +41,7 @@ class WorkerProcess:
 
     def __exit__(self, *_: object) -> None:
         patience = _SECONDS_TO_CLEAN_UP
-        # Again and again, since some may fork meanwhile.
+        # Repeat until none is left, since a process may fork meanwhile.
         while alive := list(filter(_is_alive, psutil.Process().children(recursive=True))):
             if _end(alive, patience):
                 break
@@ -49,7 +49,7 @@ class WorkerProcess:
         os.close(self._lifeline)
 
     def wait(self, must_end: Callable[[], bool]) -> int | None:
-        """The exit status, or minus a signal's number; None as soon as it `must_end`."""
+        """Return the exit status or minus a signal's number, or None once `must_end` is true."""
         while not must_end():
             pid, status = os.waitpid(-1, os.WNOHANG)
             if pid == self.pid:
@@ -59,12 +59,12 @@ class WorkerProcess:
         return None
 
     def print_stack(self) -> None:
-        """The worker writes to the job's log where each of its threads is."""
+        """Make the worker write the stack of each of its threads to the job's log."""
         os.kill(self.pid, _PRINT_STACK)
         time.sleep(10 * _POLL)
 
     def _outlast_supervisor(self, supervisor: psutil.Process, pipe: int) -> int:
-        """Should the supervisor be killed outright, a retry must not find its worker still busy."""
+        """End the worker if the supervisor is killed, so that a retry does not run beside it."""
         os.setpgid(0, 0)
         os.close(self._lifeline)
         worker, children = psutil.Process(self.pid), set[psutil.Process]()
@@ -81,7 +81,7 @@ class WorkerProcess:
 
 
 def _as_worker(work: Callable[[], int]) -> int:
-    # In a group of its own, so that users' code that signals its group reaches nothing of ours.
+    # The worker has its own process group, so users' code cannot signal the supervisor by it.
     os.setpgid(0, 0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     keep_locks_from_forks()
@@ -104,7 +104,7 @@ def _fork(main: Callable[[], int]) -> int:
 
 
 def _end(processes: list[psutil.Process], patience: float) -> list[psutil.Process]:
-    """Ask, then kill. Returns those that are still there, as in a hung file system."""
+    """Send SIGTERM, then SIGKILL. Return the survivors, such as those in a hung file system."""
     for number, seconds in ((signal.SIGTERM, patience), (signal.SIGKILL, _SECONDS_TO_DIE)):
         for process in processes:
             with contextlib.suppress(psutil.Error):

@@ -1,4 +1,4 @@
-"""What a job sets up once and keeps from one checkpoint to the next. Torch loads on first need."""
+"""The libraries, device and caches that a job's checkpoints share. Torch is imported lazily."""
 
 import gc
 import importlib
@@ -58,7 +58,7 @@ class Runtime:
         self._reusable: tuple[Hashable, list[Any]] | None = None
 
     def keep(self, kind: str, key: Hashable, make: Callable[[], T]) -> T:
-        """Something that checkpoints can share. Only the few most recent of a kind are kept."""
+        """Return the cached value, or make it. Only the few most recent of each kind are kept."""
         kept = self._kept.setdefault(kind, {})
         value: T = kept.pop(key) if key in kept else make()
         kept[key] = value
@@ -67,7 +67,7 @@ class Runtime:
         return value
 
     def resident(self, key: Hashable, load: Callable[[], T], serves: Callable[[T], bool]) -> T:
-        """The one model that stays on the device between checkpoints."""
+        """Return the model that stays on the device between checkpoints, loading it if need be."""
         if not (self._resident and self._resident[0] == key and serves(self._resident[1])):
             self.evict_resident()
             self._resident = key, load()
@@ -96,7 +96,7 @@ class Runtime:
         return weights
 
     def library(self, name: str) -> Any:
-        """One whose import is slow, and whose failure is no checkpoint's fault."""
+        """Import a slow library. If that fails, the job is at fault and not the checkpoint."""
         if name not in sys.modules:
             with self._setup():
                 importlib.import_module(name)
@@ -133,7 +133,7 @@ class Runtime:
 
     @contextmanager
     def own_precision(self, owner: str) -> Iterator[None]:
-        """Users' code may set torch's precision as it is imported. That holds for it alone."""
+        """Keep the torch precision that a user's code sets on import to that task alone."""
         if owner in self._precisions:
             _set_precision(*self._precisions[owner])
         try:
@@ -151,7 +151,7 @@ class Runtime:
             sys.modules["torch"].cuda.empty_cache()
 
     def cuda_is_broken(self) -> bool:
-        """After a failed assertion in a kernel, every later CUDA call in the process fails too."""
+        """Check for a failed assertion in a kernel, after which every CUDA call fails."""
         try:
             if vars(self).get("device", "cpu") != "cpu":
                 sys.modules["torch"].cuda.synchronize()

@@ -1,4 +1,4 @@
-"""Runs a pack in a child process, and starts another where a checkpoint or a task kills it."""
+"""Runs a job in a child process, and starts another child if a checkpoint or task kills it."""
 
 import contextlib
 import itertools
@@ -7,15 +7,15 @@ import math
 import os
 import signal
 import socket
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import FrameType
 
-from ckpteval.core.errors import count
-from ckpteval.core.files import changed_files, read_whole, write_atomically
+from ckpteval.core.errors import UserError, count
+from ckpteval.core.files import changed_files, write_atomically
+from ckpteval.core.record_files import read_record
 from ckpteval.core.records import MAX_DEATHS, Failure, Job
 from ckpteval.core.store import Store
 from ckpteval.worker import environment
@@ -26,42 +26,46 @@ from ckpteval.worker.runner import JobRunner, receipt_for
 
 log = logging.getLogger(__name__)
 
-_NEARLY = 0.75  # of the time limit, whose clock starts before this process does
+_NEARLY = 0.75  # a stop after this share of the time limit is put down to the limit
 _SIGNAL_LAG = 2.0
-# These may come from outside, so the next job tries again.
+# These signals may come from outside, so the next job tries the task again.
 _KILLED = {-number for number in (signal.SIGKILL, *STOP_SIGNALS)}
 
 
 def supervise(plan_file: Path, minutes: float = math.inf) -> int:
-    """Returns 0 once every result is stored or has failed. Anything else asks for a retry."""
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", stream=sys.stderr)
-    logging.getLogger("ckpteval").setLevel(logging.INFO)
-    pack = Job.model_validate_json(read_whole(plan_file))
-    store = Store(pack.output)
-    members = count(len(pack.checkpoints), "checkpoint")
-    log.info("job %s on %s: %s", pack.id, socket.gethostname(), members)
-    with store.job_lock(pack.id), contextlib.ExitStack() as stack:
-        kept_log = _keep_log(store, pack)
-        environment.prepare(pack, stack)
-        if not _Supervisor(pack, store, minutes).run():
+    """Run a job. Return 0 once every result is stored or has failed, or 1 to ask for a retry."""
+    try:
+        job = read_record(plan_file, Job)
+        if job is None:
+            raise UserError(f"the job file {plan_file} is missing or damaged")
+    except UserError as error:
+        log.error("error: %s", error)
+        return 1
+    store = Store(job.output)
+    checkpoints = count(len(job.checkpoints), "checkpoint")
+    log.info("job %s on %s: %s", job.id, socket.gethostname(), checkpoints)
+    with store.job_lock(job.id), contextlib.ExitStack() as stack:
+        kept_log = _keep_log(store, job)
+        environment.prepare(job, stack)
+        if not _Supervisor(job, store, minutes).run():
             return 1
-        write_atomically(store.receipt_of(pack), receipt_for(pack, store).to_json())
+        write_atomically(store.receipt_of(job), receipt_for(job, store).to_json())
         kept_log.unlink(missing_ok=True)
     return 0
 
 
-def _keep_log(store: Store, pack: Job) -> Path:
+def _keep_log(store: Store, job: Job) -> Path:
     """Give this attempt's log a second name, since Snakemake deletes the first before a retry."""
-    names = (store.log_file(f"{pack.id}-attempt{number}") for number in itertools.count(1))
+    names = (store.log_file(f"{job.id}-attempt{number}") for number in itertools.count(1))
     kept = next(name for name in names if not name.exists())
     with contextlib.suppress(OSError):  # the job is run by hand, or there are no links here
-        os.link(store.log_file(pack.id), kept)
+        os.link(store.log_file(job.id), kept)
     return kept
 
 
 class _Supervisor:
-    def __init__(self, pack: Job, store: Store, minutes: float) -> None:
-        self._pack, self._store = pack, store
+    def __init__(self, job: Job, store: Store, minutes: float) -> None:
+        self._job, self._store = job, store
         self._deadline = time.monotonic() + minutes * 60 * _NEARLY
         self._told_to_stop = False
 
@@ -69,13 +73,13 @@ class _Supervisor:
         for number in STOP_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, self._stop)
-        passed_over: set[Work] = set()
+        skipped: set[Work] = set()
         second_chances: set[Work | None] = set()
         worth_retrying = False
         while True:
             cursor = Cursor()
-            status = self._run_worker(cursor, passed_over)
-            if cursor.finished.value:  # not the status: user code may exit with 0
+            status = self._run_worker(cursor, skipped)
+            if cursor.finished.value:  # status 0 is no proof: user code may call exit(0)
                 return not worth_retrying
             work = cursor.take()
             if self._told_to_stop:
@@ -90,16 +94,16 @@ class _Supervisor:
                 log.error("error: the worker %s before it reached a checkpoint", _ending(status))
                 return False
             else:
-                passed_over.add(work)
+                skipped.add(work)
                 worth_retrying |= self._note_death(work, status)
 
-    def _run_worker(self, cursor: Cursor, passed_over: set[Work]) -> int | None:
-        """The worker's exit status; None if it had to be ended."""
+    def _run_worker(self, cursor: Cursor, skipped: set[Work]) -> int | None:
+        """Run one worker and return its exit status, or None if we had to end it."""
 
         def must_end() -> bool:
             return self._told_to_stop or time.monotonic() > cursor.deadline.value
 
-        with WorkerProcess(partial(self._work, cursor, passed_over)) as worker:
+        with WorkerProcess(partial(self._work, cursor, skipped)) as worker:
             status = worker.wait(must_end)
             if status is None:
                 if not self._told_to_stop:
@@ -111,9 +115,9 @@ class _Supervisor:
             time.sleep(0.05)
         return status
 
-    def _work(self, cursor: Cursor, passed_over: set[Work]) -> int:
+    def _work(self, cursor: Cursor, skipped: set[Work]) -> int:
         try:
-            JobRunner(self._pack, self._store, cursor, passed_over).run()
+            JobRunner(self._job, self._store, cursor, skipped).run()
         except BaseException as error:
             cursor.take()  # tasks' errors are caught earlier, so this one is the job's
             cursor.has_stray_threads.value = False
@@ -130,48 +134,48 @@ class _Supervisor:
         self._told_to_stop = True
 
     def _note_death(self, work: Work, status: int | None) -> bool:
-        """Returns whether another attempt, with more memory, may succeed."""
-        member, task = self._pack.checkpoints[work.member], self._pack.tasks[work.task]
-        before = self._store.failures(member.run, member.step).get(task.key)
-        if before and before.deaths == 0:  # it has reported its own failure
+        """Store the worker's death as a failure. Return whether a retry may succeed."""
+        planned, task = self._job.checkpoints[work.checkpoint], self._job.tasks[work.task]
+        before = self._store.failures(planned.run, planned.step).get(task.key)
+        if before and before.deaths == 0:  # the worker stored an ordinary failure first
             return False
         reason, limits, deaths = f"the worker {_ending(status)}", None, 0
         if status is None:
             reason = f"it was ended after its timeout of {task.settings.get('timeout', 0):g} s"
             limits = task.limits
-        log.error("%s@%s %s: %s", member.run, member.step, task.name, reason)
-        # A mapped file that is cut short ends a process.
-        if self._pack.needs_weights and changed_files(member.location().stamps):
-            self._store.set_failure(member.run, member.step, task.key, None)
+        log.error("%s@%s %s: %s", planned.run, planned.step, task.name, reason)
+        # Truncating a memory-mapped checkpoint kills its reader, and that is not a failure.
+        if self._job.needs_weights and changed_files(planned.location().stamps):
+            self._store.set_failure(planned.run, planned.step, task.key, None)
             return False
         if status in _KILLED:
             deaths = before.deaths if before else 1
         if status == -signal.SIGKILL:
             reason += ", probably for using too much memory; raise resources.mem_mb"
-        details = f"The job's log is {self._store.log_file(self._pack.id)}"
+        details = f"The job's log is {self._store.log_file(self._job.id)}"
         failure = Failure(
-            state=member.state, reason=reason, details=details, limits=limits, deaths=deaths
+            state=planned.state, reason=reason, details=details, limits=limits, deaths=deaths
         )
-        self._store.set_failure(member.run, member.step, task.key, failure)
+        self._store.set_failure(planned.run, planned.step, task.key, failure)
         return 0 < deaths < MAX_DEATHS
 
     def _note_stop(self, work: Work | None) -> None:
-        """A checkpoint is not to blame for a cancellation, but may be for the time limit."""
+        """Count a stop at the time limit against the checkpoint, but not a cancellation."""
         log.error("the job was told to stop")
-        if self._pack.on_cluster and time.monotonic() > self._deadline:
+        if self._job.on_cluster and time.monotonic() > self._deadline:
             reason = "the job reached its time limit; raise resources.runtime"
             self._amend_death(work, lambda death: death.model_copy(update={"reason": reason}))
         else:
             self._amend_death(work, _withdrawn)
 
     def _amend_death(self, work: Work | None, amend: Callable[[Failure], Failure | None]) -> None:
-        """Change the failure that the worker wrote beforehand, in case it should die."""
+        """Change the failure that the worker writes before each task in case it dies there."""
         if work is None:
             return
-        member, task = self._pack.checkpoints[work.member], self._pack.tasks[work.task]
-        failure = self._store.failures(member.run, member.step).get(task.key)
+        planned, task = self._job.checkpoints[work.checkpoint], self._job.tasks[work.task]
+        failure = self._store.failures(planned.run, planned.step).get(task.key)
         if failure and failure.deaths:
-            self._store.set_failure(member.run, member.step, task.key, amend(failure))
+            self._store.set_failure(planned.run, planned.step, task.key, amend(failure))
 
 
 def _withdrawn(death: Failure) -> Failure | None:

@@ -34,10 +34,10 @@ _WHERE_DATA_IS = {"dataset_path", "dataset_kwargs", "metadata", "task_alias", "t
 class Built:
     loaded: dict[str, Any]
     folders: list[str]
-    """Those of the harness's own folders in which the tasks are defined."""
+    """The harness's own folders that define these tasks."""
 
     def identity(self) -> dict[str, str]:
-        """Each task's version, config, documents and requests, and how groups combine them."""
+        """Digest each task's version, config, documents and requests, and each group's rules."""
         tasks = {name: _identity_of(task) for name, task in self.loaded["tasks"].items()}
         groups = {
             name: digest([group.child_names, _plain(group.aggregate_metric_list)])
@@ -69,7 +69,7 @@ def build(settings: HarnessSettings, folders: list[str] | None = None) -> Built:
 
 
 def _manager(settings: HarnessSettings, folders: list[str] | None) -> tuple[Any, list[str]]:
-    """Indexing all the shipped tasks takes a quarter of a minute, so only their folders are."""
+    """Index only the folders that the tasks need, since indexing them all takes 15 seconds."""
     own = [os.path.expanduser(settings["include_path"])] if settings["include_path"] else []
 
     def over(shipped: list[str]) -> Any:
@@ -94,19 +94,19 @@ def _manager(settings: HarnessSettings, folders: list[str] | None) -> tuple[Any,
             return manager, folders
 
 
-def _referred_to(index: dict[str, Any], members: Any, depth: int = 0) -> Iterator[str]:
-    for member in members if isinstance(members, list) else [members]:
-        if isinstance(member, dict):
-            yield from _referred_to(index, member.get("task") or member.get("group"), depth + 1)
-        elif isinstance(member, str) and depth < 16:
-            yield member
-            config = index[member].cfg or {} if member in index else {}
+def _referred_to(index: dict[str, Any], subtasks: Any, depth: int = 0) -> Iterator[str]:
+    for subtask in subtasks if isinstance(subtasks, list) else [subtasks]:
+        if isinstance(subtask, dict):
+            yield from _referred_to(index, subtask.get("task") or subtask.get("group"), depth + 1)
+        elif isinstance(subtask, str) and depth < 16:
+            yield subtask
+            config = index[subtask].cfg or {} if subtask in index else {}
             if "group" in config and isinstance(config.get("task"), list):
                 yield from _referred_to(index, config["task"], depth + 1)
 
 
 def _shipped_index() -> dict[str, list[str]]:
-    """The folders in which each name is defined. Made once for an installation of the harness."""
+    """Map each of the harness's task names to its folders. The map is cached on disk."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     installation = digest([str(_SHIPPED), _SHIPPED.stat().st_mtime_ns, lm_eval.__version__])
     file = home / f"ckpteval/harness-{installation[:16]}.json"
@@ -135,7 +135,7 @@ def _identity_of(task: Any) -> str:
 
 
 def _plain(value: Any) -> str:
-    """Text that is the same in every process and installation."""
+    """Write a value as text that is the same in every process and installation."""
     text = json.dumps(value, default=lambda other: getattr(other, "__qualname__", str(other)))
     return re.sub(r" at 0x[0-9a-f]+", "", text)
 

@@ -132,7 +132,7 @@ def _decoding(given: dict[str, Any]) -> Decoding:
 
 
 def _estimate(name: str, value: float, parts: list[Any]) -> Metric:
-    """The harness's value; with an error, where a known formula gives it from the examples."""
+    """Wrap the harness's value. It gets an interval if one of our formulas reproduces it."""
     if math.isnan(value):
         raise UserError(f"the harness gives NaN for {name}")
     with contextlib.suppress(TypeError, ValueError, ZeroDivisionError):  # texts, or other shapes

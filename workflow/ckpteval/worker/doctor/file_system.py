@@ -1,4 +1,4 @@
-"""Whether the node sees what the login node sees, and what the output's file system can do."""
+"""Checks that a node sees the login node's files, and what the output's file system can do."""
 
 import os
 import re
@@ -44,7 +44,7 @@ def check_shared(paths: SharedPaths) -> Check:
 
 
 def _without_steps(names: list[str]) -> set[str]:
-    """The trainer may have replaced every checkpoint while this job was in the queue."""
+    """Drop the numbers, as the trainer may have replaced every checkpoint while the job queued."""
     return {re.sub(r"\d+", "", name) for name in names}
 
 

@@ -1,4 +1,4 @@
-"""Runs the checks in turn. Each is saved at once, so a crash loses none of the earlier ones."""
+"""Runs the doctor's checks on a node. Each is saved at once, so a crash loses no earlier one."""
 
 import contextlib
 import faulthandler
@@ -29,35 +29,33 @@ _INSTALL = "install ckpteval's dependencies in the jobs' environment; envs/evalu
 
 
 def examine_node(plan_file: Path) -> int:
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", stream=sys.stderr)
-    logging.getLogger("ckpteval").setLevel(logging.INFO)
     faulthandler.enable()
-    pack = DoctorJob.model_validate_json(read_whole(plan_file))
-    store, checks = Store(pack.output), list[Check]()
+    job = DoctorJob.model_validate_json(read_whole(plan_file))
+    store, checks = Store(job.output), list[Check]()
     with contextlib.ExitStack() as stack:
-        for check in _checks(pack, store, stack):
+        for check in _checks(job, store, stack):
             checks.append(check)
             write_atomically(report_file(store), Report(checks=checks).to_json())
-    write_atomically(store.receipt_of(pack), Receipt(files=[], hashes={}).to_json())
+    write_atomically(store.receipt_of(job), Receipt(files=[], hashes={}).to_json())
     return 0
 
 
-def _checks(pack: DoctorJob, store: Store, stack: contextlib.ExitStack) -> Iterator[Check]:
+def _checks(job: DoctorJob, store: Store, stack: contextlib.ExitStack) -> Iterator[Check]:
     log.info("checking the files on %s", socket.gethostname())
-    yield from map(file_system.check_shared, pack.shared)
-    yield from file_system.check_output(store, pack.settle)
-    environment.prepare(pack, stack)
+    yield from map(file_system.check_shared, job.shared)
+    yield from file_system.check_output(store, job.settle)
+    environment.prepare(job, stack)
     log.info("importing the libraries")
     (versions,) = _guarded("versions", _versions, _INSTALL)
     yield versions
     if not versions.ok:
         return
     try:
-        device = choose_device(pack.resources)
+        device = choose_device(job.resources)
     except JobError as error:
         yield Check(check="device", ok=False, detail=str(error))
         return
-    yield from _guarded("device", partial(_device, pack, device), "try another node")
+    yield from _guarded("device", partial(_device, job, device), "try another node")
     log.info("comparing the fast paths with plain forward passes")
     plain = "set `model.fast: false` to evaluate with plain forward passes, and report this"
     yield from _guarded("fast paths", partial(_fast_paths, device), plain)
@@ -79,14 +77,14 @@ def _versions() -> Iterator[Check]:
     yield Check(check="versions", ok=True, detail=detail)
 
 
-def _device(pack: DoctorJob, device: str) -> Iterator[Check]:
+def _device(job: DoctorJob, device: str) -> Iterator[Check]:
     import torch
 
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     node = f"{socket.gethostname()} with {memory / 2**30:.0f} GB of memory"
     if device == "cpu":
         is_gpu_build = torch.version.cuda or torch.version.hip
-        has_gpu = pack.resources.wants_gpu and (pack.on_cluster or pack.shared_gpus)
+        has_gpu = job.resources.wants_gpu and (job.on_cluster or job.shared_gpus)
         detail = f"the CPU of {node}, {count(torch.get_num_threads(), 'thread')}"
         if has_gpu and is_gpu_build:
             detail += "\nthe job asked for a GPU and sees none; check that resources.env does not "
@@ -102,9 +100,9 @@ def _device(pack: DoctorJob, device: str) -> Iterator[Check]:
         gpus.append(f"{torch.cuda.get_device_name(index)} ({free:.0f} of {total:.0f} GB free)")
     runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
     detail = f"{', '.join(gpus)}, {runtime}, on {node}"
-    too_few = pack.on_cluster and not pack.resources.gres and len(gpus) < pack.resources.gpu
+    too_few = job.on_cluster and not job.resources.gres and len(gpus) < job.resources.gpu
     if too_few:
-        detail += f"\nthe job asked for {pack.resources.gpu} GPUs; check that resources.env "
+        detail += f"\nthe job asked for {job.resources.gpu} GPUs; check that resources.env "
         detail += "does not hide any, and note that a process can use only one MIG instance"
     yield Check(check="device", ok=not too_few, detail=detail)
 
