@@ -14,6 +14,7 @@ from ckpteval.control.look import statuses_of
 from ckpteval.core.errors import UserError
 from ckpteval.results.analysis.flips import flips_between
 from ckpteval.results.analysis.lookup import Lookup
+from support.engine import assert_parts_equal_the_whole
 from support.inprocess import CONFIG, evaluate
 from support.models import SENTENCES, VOCABULARY, hub_model, save_model, tiny_tokenizer
 
@@ -52,6 +53,10 @@ TASKS = {
         "filter_list": [LETTER],
         "metrics": ["exact_match"],
     },
+}
+TASKS["sample"] = TASKS["write"] | {
+    "generation_kwargs": {"until": ["."], "max_gen_toks": 8, "do_sample": True, "temperature": 1.0},
+    "repeats": 2,
 }
 
 
@@ -130,6 +135,12 @@ def test_every_request_type_and_a_group_equal_the_harness(project, tasks, peer):
     scores = np.zeros(len(ROWS)), np.ones(len(ROWS))
     text = flips_between(loaded, curve.points, scores, 2)[1].text
     assert (text["prompt"], text["a answered"]) == (ROWS[1]["start"], written[1])
+
+
+def test_two_shuffled_parts_give_the_whole_result(project, tasks, monkeypatch):
+    save_model("runs/a/checkpoint-1")
+    project.configure(tasks={"h": tasks | {"tasks": [*tasks["tasks"], "sample"], "max_length": 24}})
+    assert_parts_equal_the_whole(project, monkeypatch)
 
 
 @pytest.mark.slow

@@ -1,16 +1,22 @@
 """Tiny models under the engine, and what one unbatched forward pass per sequence gives."""
 
+import dataclasses
 import functools
+import json
+import random
 
 import numpy as np
 import pytest
 import torch
 
+from ckpteval.core.records import Metric
 from ckpteval.tasks.requests import Continuation, Document
+from ckpteval.worker import evaluation
 from ckpteval.worker.engine.budget import Budget
 from ckpteval.worker.engine.language import LanguageEngine, Trust
 from ckpteval.worker.engine.model import LanguageModel
 from ckpteval.worker.engine.tokenization import Encoder
+from support import inprocess
 from support.models import SENTENCES, tiny_model, tiny_tokenizer
 
 WINDOW = 96
@@ -132,3 +138,38 @@ def assert_scores_right(engine, batch, tolerance=2e-4):
         logprob, greedy = score_alone(engine.model.module, request)
         assert got.logprob == pytest.approx(logprob, abs=tolerance, rel=tolerance / 10)
         assert got.greedy_tokens == greedy
+
+
+def assert_parts_equal_the_whole(project, monkeypatch):
+    """Run the project's one task whole, then in two shuffled parts that are stored as JSON."""
+    evaluate_whole, outcomes = evaluation.evaluate, []
+
+    def evaluate_twice(task, prepared, checkpoint):
+        whole, stored = evaluate_whole(task, prepared, checkpoint), {}
+        examples = task.examples_for(prepared, checkpoint)
+        order = random.Random(0).sample(range(len(examples)), len(examples))
+        for part in (order[: len(order) // 3], order[len(order) // 3 :]):
+            samples = evaluation.score_examples(task, examples, part, checkpoint)
+            assert list(samples) == part
+            stored |= {index: json.dumps(sample) for index, sample in samples.items()}
+        joined = task.summarize(prepared, [json.loads(stored[i]) for i in range(len(examples))])
+        outcomes.extend([whole, joined])
+        return whole
+
+    monkeypatch.setattr(evaluation, "evaluate", evaluate_twice)
+    inprocess.evaluate()
+    assert len(outcomes) == 2, project.table("status")
+    whole, joined = (dict(_leaves(dataclasses.asdict(scores))) for scores in outcomes)
+    assert len(outcomes[0].samples) > 5 and outcomes[0].metrics
+    # Other batches round differently.
+    close = functools.partial(pytest.approx, rel=1e-4, abs=1e-5)
+    assert joined == {key: close(v) if isinstance(v, float) else v for key, v in whole.items()}
+
+
+def _leaves(value, path=()):
+    """Flatten nested data, which `pytest.approx` cannot compare."""
+    if isinstance(value, dict | list | Metric):
+        for key, each in enumerate(value) if isinstance(value, list) else dict(value).items():
+            yield from _leaves(each, (*path, key))
+    else:
+        yield path, value

@@ -8,6 +8,7 @@ import pytest
 from ckpteval.core.errors import UserError
 from ckpteval.tasks import TASK_TYPES
 from ckpteval.tasks.data import HubData, read_rows
+from ckpteval.tasks.tables import Expected
 
 ROWS = [{"q": 'Say "hi",\nplease', "a": "NA"}, {"q": "naïve\u2028x", "a": "007"}]
 FRAME = pd.DataFrame(ROWS)
@@ -48,7 +49,7 @@ def test_data_set_through_the_datasets_library(project, monkeypatch):
 
 def test_stray_quotes_and_tables_with_no_header(project):
     project.write("a.tsv", '"open\t1\nshut"\t0\n')
-    assert [row.fields["text"] for row in read_rows("a.tsv", ["text", "label"])] == [
+    assert [row.fields["text"] for row in read_rows("a.tsv", Expected(["text", "label"]))] == [
         '"open',
         'shut"',
     ]

@@ -155,11 +155,8 @@ class PlannedTask(Record):
     def failure_among(self, failures: Mapping[str, Failure], state: str) -> Failure | None:
         """Return this task's failure, unless the checkpoint or the limits have changed since."""
         found = failures.get(self.key)
-        return (
-            found
-            if found and found.state == state and found.limits in (None, self.limits)
-            else None
-        )
+        still_holds = found and found.state == state and found.limits in (None, self.limits)
+        return found if still_holds else None
 
     def result_among(self, results: list[Result], inputs: Mapping[str, str]) -> Result | None:
         """Find the stored result of this task for these inputs."""

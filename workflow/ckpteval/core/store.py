@@ -313,12 +313,8 @@ class Store:
         for draft in (self.work / "drafts").glob(f"{job.id}-*"):
             shutil.rmtree(draft, ignore_errors=True)
         locks = (self.job_lock(job.id).path, self.submission_lock(job.id).path)
-        for path in (
-            *locks,
-            self.give_way_file(job.id),
-            self.receipt_of(job),
-            self.plan_file(job.id),
-        ):
+        job_files = (self.give_way_file(job.id), self.receipt_of(job), self.plan_file(job.id))
+        for path in (*locks, *job_files):
             path.unlink(missing_ok=True)
 
     def tidy(self, task_keys: set[str], keep_logs: int) -> None:

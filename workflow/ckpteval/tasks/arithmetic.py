@@ -1,7 +1,7 @@
 """Whether a grok model has learned its operator."""
 
 from collections.abc import Sequence
-from typing import ClassVar, Literal
+from typing import Literal
 
 from ckpteval.core.digest import digest
 from ckpteval.core.errors import Unsuited, UserError
@@ -14,7 +14,7 @@ from ckpteval.tasks.requests import Continuation, Likelihood
 class Arithmetic(Task):
     """Scores the answer and the closing token of each equation in the run's own split."""
 
-    METRICS: ClassVar = ("loss", "acc")
+    METRICS = ("loss", "acc")
 
     type: Literal["arithmetic"]
     split: Literal["validation", "train", "all"] = "validation"

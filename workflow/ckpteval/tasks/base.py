@@ -61,8 +61,8 @@ class Task(Settings):
     """Raising this outdates all the type's results. corrections/faults.py outdates only some."""
     NOT_IN_KEY: ClassVar[frozenset[str]] = frozenset({"type", "select", "higher_is_better"})
     """Settings that cannot change a score, or whose whole effect is in the examples."""
-    METRICS: ClassVar[tuple[str, ...] | None] = None
-    """The names of the metrics, or None if they are known only once the task has run."""
+    METRICS: ClassVar[tuple[str, ...]] = ()
+    """The names of the metrics. It is empty if they are known only once the task has run."""
     RUNS_USER_CODE: ClassVar[bool] = False
     HAS_SUBTASKS: ClassVar[bool] = False
     """Whether metrics are stored as "subtask/metric", with their directions in the result."""
@@ -109,7 +109,7 @@ class Task(Settings):
         return []
 
     def metric_names(self) -> Collection[str] | None:
-        return self.METRICS
+        return self.METRICS or None
 
     def key(self, examples: list[Example]) -> str:
         content = [{k: v for k, v in each.items() if k[0] != "_"} for each in examples]

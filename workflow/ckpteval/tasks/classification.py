@@ -20,7 +20,7 @@ class Classification(ImageTask):
     """Runs a sequence or image classifier, and compares its likeliest class with the label."""
 
     NOT_IN_KEY: ClassVar = ImageTask.NOT_IN_KEY | {"text", "text_pair", "label"}
-    METRICS: ClassVar = ("acc", "macro_f1", "loss")
+    METRICS = ("acc", "macro_f1", "loss")
 
     type: Literal["classification"]
     text: str | None = None
@@ -52,10 +52,8 @@ class Classification(ImageTask):
             ]
         for example, row in zip(examples, rows, strict=True):
             label = row.get(self.label, "label")
-            example |= {
-                "label": label if isinstance(label, int) else str(label),
-                "_place": row.place,
-            }
+            example["label"] = label if isinstance(label, int) else str(label)
+            example["_place"] = row.place
         examples[0]["_highest"] = self.highest_label(self.label, rows)
         if self.classes:
             self._labels(examples, self.classes)
@@ -68,12 +66,10 @@ class Classification(ImageTask):
 
     def examples_for(self, prepared: list[Example], checkpoint: CheckpointReader) -> list[Example]:
         """Turn each label into the index of its class, which may take the model's config."""
-        known = checkpoint.classifier().classes()
-        classes = self.classes or known
-        if len(classes) != len(known):
-            raise UserError(
-                f"`classes` names {len(classes)} classes, and the model has {len(known)}"
-            )
+        own = checkpoint.classifier().classes()
+        classes = self.classes or own
+        if len(classes) != len(own):
+            raise UserError(f"`classes` names {len(classes)} classes, and the model has {len(own)}")
         labels = self._labels(prepared, classes)
         return [example | {"label": label} for example, label in zip(prepared, labels, strict=True)]
 
@@ -109,7 +105,5 @@ class Classification(ImageTask):
         rows = [
             Row({self.label: v}, each["_place"]) for v, each in zip(values, examples, strict=True)
         ]
-        choices = [list(map(fold, classes))] * len(rows)
-        return answer_indices(
-            rows, self.label, choices, self.label_format, "label", examples[0]["_highest"]
-        )
+        choices, highest = [list(map(fold, classes))] * len(rows), examples[0]["_highest"]
+        return answer_indices(rows, self.label, choices, self.label_format, highest, "label")

@@ -88,9 +88,8 @@ class CommandTask(CodeTask):
         try:
             returned = json.loads(content)
         except (ValueError, RecursionError) as error:
-            raise CommandFailed(
-                f"the command's metrics file is not JSON: {error}", output
-            ) from None
+            problem = f"the command's metrics file is not JSON: {error}"
+            raise CommandFailed(problem, output) from None
         return scores_from(returned, "the command")
 
     def _words(self, fields: dict[str, Any]) -> list[str]:

@@ -18,7 +18,7 @@ class Completion(PromptedTask):
     """Scores `target` after `prompt`, or the assistant's turns in `messages`."""
 
     NOT_IN_KEY: ClassVar = PromptedTask.NOT_IN_KEY | {"target", "messages"}
-    METRICS: ClassVar = ("loss", "perplexity", "token_acc", "acc", "target_perplexity")
+    METRICS = ("loss", "perplexity", "token_acc", "acc", "target_perplexity")
 
     type: Literal["completion"]
     prompt: str | None = None

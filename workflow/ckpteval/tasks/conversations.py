@@ -15,13 +15,7 @@ _SHAREGPT_ROLES = {
     **dict.fromkeys(("observation", "function_response"), "tool"),
     "human": "user",
 }
-_SAID_WITHOUT_CONTENT = (
-    "tool_calls",
-    "function_call",
-    "reasoning_content",
-    "reasoning",
-    "thinking",
-)
+_NEED_NO_CONTENT = ("tool_calls", "function_call", "reasoning_content", "reasoning", "thinking")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 # Arguments of apply_chat_template itself. A row must not choose its template, for one.
 _NOT_FOR_ROWS = frozenset(
@@ -36,12 +30,8 @@ def conversation_in(row: Row, field: str) -> Example:
     given = list_field(row, "interactions" if other else field, "messages")
     turns = [_turn(each, f"{row.place}: message {n}") for n, each in enumerate(given, 1)]
     system = row.fields.get("system")
-    if (
-        system
-        and isinstance(system, str)
-        and "role" not in given[0]
-        and turns[0]["role"] != "system"
-    ):
+    lacks_system = "role" not in given[0] and turns[0]["role"] != "system"
+    if system and isinstance(system, str) and lacks_system:
         turns.insert(0, {"role": "system", "content": system})  # ShareGPT keeps it apart
     replies = [i for i, turn in enumerate(turns) if turn["role"] == "assistant"]
     wanted = replies[-1:] if row.fields.get("only_last") is True else replies
@@ -74,7 +64,7 @@ def _turn(given: object, place: str) -> Turn:
     if isinstance(content, list) and not is_result:
         turn["content"] = [_text_part(part, place) for part in content]
     if content is None:
-        is_usable = any(map(turn.get, _SAID_WITHOUT_CONTENT))
+        is_usable = any(map(turn.get, _NEED_NO_CONTENT))
     else:
         is_usable = is_result or isinstance(content, str | list)  # a tool's result may be any data
     if not (is_usable and isinstance(turn.get("role"), str)):

@@ -19,8 +19,7 @@ from ckpteval.tasks.tables import Expected, read_delimited, read_workbook
 
 _KEPT_UNCHECKED = 128 << 20
 _ROW_OVERHEAD = 512
-
-Columns = list[str] | None
+_ANY_FIELDS = Expected()
 
 
 class HubData(Settings):
@@ -38,21 +37,10 @@ Data = Annotated[
 ]
 
 
-def read_rows(
-    data: str | HubData,
-    columns: Columns = None,
-    limit: int | None = None,
-    names: frozenset[str] = frozenset(),
-    encoding: str | None = None,
-) -> list[Row]:
-    """Read the first `limit` rows. `names` are the fields in use, from `names_in_settings`."""
-
-    def used() -> Iterator[Row]:
-        return islice(stream_rows(data, columns, names, encoding), limit)
-
+def read_rows(data: Data, expected: Expected = _ANY_FIELDS, limit: int | None = None) -> list[Row]:
     # Large data is measured to its end before it is kept, so that a refusal takes little memory.
     name, rows, count, size = data.hub if isinstance(data, HubData) else data, [], 0, 0
-    for count, row in enumerate(used(), 1):
+    for count, row in enumerate(islice(stream_rows(data, expected), limit), 1):
         size += _size_of(row)
         if size > LARGEST_FILE or count > MOST_ROWS:
             most = mebibytes(LARGEST_FILE) if size > LARGEST_FILE else f"{MOST_ROWS:,} rows"
@@ -61,16 +49,21 @@ def read_rows(
             rows.append(row)
     if not count:
         raise UserError(f"{name} has no rows")
-    return rows if len(rows) == count else list(used())
+    return rows if len(rows) == count else list(islice(stream_rows(data, expected), limit))
 
 
-def stream_rows(
-    data: str | HubData, columns: Columns, names: frozenset[str], encoding: str | None
-) -> Iterator[Row]:
+def stream_rows(data: Data, expected: Expected) -> Iterator[Row]:
     """Yield the rows one by one, reading no more of the file than that takes."""
     if isinstance(data, HubData):
         return _hub(data)
-    return _file(Path(data).expanduser(), Expected(columns, names, encoding))
+    path = Path(data).expanduser()
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix not in _READERS:
+        raise UserError(
+            f"{path}: cannot tell the format from the name",
+            f"it must end in one of {', '.join(_READERS)}, perhaps followed by .gz",
+        )
+    return _READERS[suffix](path, expected)
 
 
 def _size_of(row: Row) -> int:
@@ -91,16 +84,6 @@ def _size_of(row: Row) -> int:
         if not level:
             return size
     raise UserError(f"{row.place} is nested more than {DEEPEST_NESTING} deep")
-
-
-def _file(path: Path, expected: Expected) -> Iterator[Row]:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix not in _READERS:
-        raise UserError(
-            f"{path}: cannot tell the format from the name",
-            f"it must end in one of {', '.join(_READERS)}, perhaps followed by .gz",
-        )
-    return _READERS[suffix](path, expected)
 
 
 def _txt(path: Path, expected: Expected) -> Iterator[Row]:

@@ -119,8 +119,8 @@ def answer_indices(
     field: str,
     choices: list[list[str]],
     stated: AnswerFormat | None,
+    highest: int | None,
     setting: str = "answer",
-    highest: int | None = None,
 ) -> list[int]:
     """Find each row's right choice. The whole column decides how its answers are written.
 

@@ -26,9 +26,8 @@ class ImageTask(DataTask):
 
     def images(self, template: str, rows: list[Row]) -> list[Example]:
         """Make an example for each row, with its image's digest and path."""
-        beside = (
-            os.path.dirname(os.path.expanduser(self.data)) if isinstance(self.data, str) else ""
-        )
+        data_file = os.path.expanduser(self.data) if isinstance(self.data, str) else ""
+        beside = os.path.dirname(data_file)
         paths = [_located(render_varying(template, row, "image"), beside) for row in rows]
         places = dict(zip(reversed(paths), (row.place for row in reversed(rows)), strict=True))
         with ThreadPoolExecutor(_READERS) as pool:

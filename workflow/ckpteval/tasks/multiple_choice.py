@@ -17,7 +17,7 @@ class MultipleChoice(PromptedTask):
     """Scores each choice after the prompt, and picks the likeliest."""
 
     NOT_IN_KEY: ClassVar = PromptedTask.NOT_IN_KEY | {"choices", "answer", "answer_format"}
-    METRICS: ClassVar = ("acc", "acc_norm")
+    METRICS = ("acc", "acc_norm")
 
     type: Literal["multiple_choice"]
     prompt: str
@@ -34,14 +34,10 @@ class MultipleChoice(PromptedTask):
         choices = [each.texts for each in found]
         labels = [each.labels for each in found if each.labels]
         by_label = len(labels) == len(rows) and self.answer_format is None
-        answers = (by_label and labelled_indices(rows, self.answer, labels)) or answer_indices(
-            rows,
-            self.answer,
-            choices,
-            self.answer_format,
-            "answer",
-            self.highest_label(self.answer, rows),
-        )
+        answers = labelled_indices(rows, self.answer, labels) if by_label else None
+        if not answers:
+            highest = self.highest_label(self.answer, rows)
+            answers = answer_indices(rows, self.answer, choices, self.answer_format, highest)
         return [
             {"prompt": prompt, "choices": options, "answer": answer}
             for prompt, options, answer in zip(prompts, choices, answers, strict=True)

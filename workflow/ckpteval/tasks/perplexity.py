@@ -17,7 +17,7 @@ class Perplexity(DataTask):
     """Loss over every token of each document."""
 
     NOT_IN_KEY: ClassVar = DataTask.NOT_IN_KEY | {"text"}
-    METRICS: ClassVar = (
+    METRICS = (
         "loss",
         "perplexity",
         "word_perplexity",

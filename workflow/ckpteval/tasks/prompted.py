@@ -3,8 +3,8 @@
 import codecs
 import contextlib
 from abc import abstractmethod
-from collections.abc import Collection, Iterator
-from itertools import islice
+from collections.abc import Collection
+from itertools import chain, islice
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -19,6 +19,7 @@ from ckpteval.tasks.fewshot import FewShot
 from ckpteval.tasks.fields import numbers_in_column
 from ckpteval.tasks.requests import Continuation, Message, Prompt
 from ckpteval.tasks.rows import Row, names_in_settings
+from ckpteval.tasks.tables import Expected
 from ckpteval.tasks.templates import check_bare_name
 
 _NAME_FIELDS = (
@@ -58,27 +59,19 @@ class DataTask(Task):
         return _local(self.data)
 
     def rows(self) -> list[Row]:
-        return self.read(self.data, self.limit)
+        return read_rows(self.data, self._expected(), self.limit)
 
-    def read(self, data: Data, limit: int | None) -> list[Row]:
-        return read_rows(data, self.columns, limit, self._names(), self.encoding)
-
-    def stream(self, data: Data) -> Iterator[Row]:
-        return stream_rows(data, self.columns, self._names(), self.encoding)
-
-    def _names(self) -> frozenset[str]:
-        own = (getattr(self, name) for name in _NAME_FIELDS if hasattr(self, name))
-        settings = (
-            each for value in own for each in (value if isinstance(value, list) else [value])
-        )
-        return names_in_settings(settings)
+    def _expected(self) -> Expected:
+        values = (getattr(self, name, None) for name in _NAME_FIELDS)
+        texts = chain.from_iterable(each if isinstance(each, list) else [each] for each in values)
+        return Expected(self.columns, names_in_settings(texts), self.encoding)
 
     def highest_label(self, field: str, rows: list[Row]) -> int | None:
         """Return the highest label in all the data, or None if they count from 0."""
         numbers = numbers_in_column(rows, field)
         if self.limit and numbers and 0 not in numbers:
             with contextlib.suppress(UserError):  # a bad row beyond the limit is not used
-                for row in self.stream(self.data):
+                for row in stream_rows(self.data, self._expected()):
                     numbers |= numbers_in_column([row], field)
                     if 0 in numbers:
                         break
@@ -123,9 +116,8 @@ class PromptedTask(DataTask):
         examples = self.render(rows)
         check_bare_name(getattr(self, "prompt", None) or "", rows, "prompt")
         if self.fewshot and self.fewshot.count:
-            for example, shots in zip(
-                examples, self._shots(self.fewshot, rows, examples), strict=True
-            ):
+            drawn = self._shots(self.fewshot, rows, examples)
+            for example, shots in zip(examples, drawn, strict=True):
                 example["shots"] = [[shot["prompt"], self.solution(shot)] for shot in shots]
                 count_text(sum(len(text) for shot in example["shots"] for text in shot))
         return examples
@@ -137,7 +129,7 @@ class PromptedTask(DataTask):
         is_own = _is_same(data, self.data)
         if is_own and data != self.data:
             notes.corrected(_OWN_EXAMPLE)
-        places = fewshot.draw(self.stream(data), rows, own_data=is_own)
+        places = fewshot.draw(stream_rows(data, self._expected()), rows, own_data=is_own)
         solved = self._solved(data, {i for each in places for i in each}, rows if is_own else [])
         drawn = [[solved[i] for i in each] for each in places]
         # A shot can still equal its row: as a copy in another file, or apart from unused fields.
@@ -150,12 +142,12 @@ class PromptedTask(DataTask):
 
     def _solved(self, data: Data, places: Collection[int], beside: list[Row]) -> dict[int, Example]:
         """Render the rows at these indices. The rows `beside` help to tell the answer format."""
-        first = islice(self.stream(data), max(places) + 1)
+        first = islice(stream_rows(data, self._expected()), max(places) + 1)
         picked = {i: row for i, row in enumerate(first) if i in places}
         try:
             return dict(zip(picked, self.render([*picked.values(), *beside]), strict=False))
         except UserError:  # the answer format may show only in the whole column
-            whole = self.render(self.read(data, None))
+            whole = self.render(read_rows(data, self._expected()))
             return {i: whole[i] for i in picked}
 
     def full_prompt(self, example: Example) -> Prompt:

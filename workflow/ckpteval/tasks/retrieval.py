@@ -23,7 +23,7 @@ class Retrieval(ImageTask, WholeTask):
     """Among all the rows. An image may have several captions, and a caption several images."""
 
     NOT_IN_KEY: ClassVar = ImageTask.NOT_IN_KEY | {"caption"}
-    METRICS: ClassVar = (*(f"{way}_recall_at_{cut}" for way in _WAYS for cut in _CUTS), "loss")
+    METRICS = (*(f"{way}_recall_at_{cut}" for way in _WAYS for cut in _CUTS), "loss")
 
     type: Literal["retrieval"]
     image: str

@@ -6,7 +6,7 @@ import re
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -55,12 +55,12 @@ def read_delimited(path: Path, expected: Expected, usual: str) -> Iterator[Row]:
         skipped, delimiters = 1, stated[1]
 
     def first_lines(delimiter: str, *, quoted: bool = True) -> Iterator[Line]:
-        return _until_error(_lines(path, head, skipped, delimiter, quoted, spaced=False))
+        with suppress(UserError):  # a wrong delimiter is expected to fail
+            yield from _lines(path, head, skipped, delimiter, quoted, spaced=False)
 
     def fit(delimiter: str) -> tuple[int, int]:
-        return max(
-            expected.header_among(first_lines(delimiter, quoted=q))[0] for q in (True, False)
-        )
+        readings = (first_lines(delimiter, quoted=quoted) for quoted in (True, False))
+        return max(expected.header_among(reading)[0] for reading in readings)
 
     delimiter = max(delimiters, key=fit)
     index = expected.header_among(first_lines(delimiter))[1]
@@ -174,13 +174,6 @@ def _lines(
             line = first + reader.line_num
     except csv.Error as error:
         raise UserError(f"{path}, line {line}: {error}", "check its quotation marks") from None
-
-
-def _until_error(lines: Iterator[Line]) -> Iterator[Line]:
-    try:
-        yield from lines
-    except UserError:
-        return
 
 
 def _rows(lines: Iterator[Line], expected: Expected, *, pad: bool = False) -> Iterator[Row]:

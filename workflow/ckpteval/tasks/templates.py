@@ -81,12 +81,8 @@ def render_template(template: str, row: Row, setting: str) -> str:
     try:
         return _template_of(template).render(row)
     except jinja2.TemplateSyntaxError as error:
-        meant = (
-            name
-            for name in map(str.strip, re.findall(r"\{\{([^{}]*)\}\}", template))
-            if name in row.fields
-        )
-        awkward = next((name for name in meant if not name.isidentifier()), None)
+        printed = map(str.strip, re.findall(r"\{\{([^{}]*)\}\}", template))
+        awkward = next((n for n in printed if n in row.fields and not n.isidentifier()), None)
         raise UserError(
             f"{setting} is not a valid template: {error.message}",
             f"write that field as {_placeholder(awkward)}" if awkward else "",

@@ -20,7 +20,7 @@ class ZeroShot(ImageTask):
     """A class's vector is the mean of its templates' embeddings."""
 
     NOT_IN_KEY: ClassVar = ImageTask.NOT_IN_KEY | {"label", "label_format", "classes", "templates"}
-    METRICS: ClassVar = ("acc", "top5_acc")
+    METRICS = ("acc", "top5_acc")
 
     type: Literal["zero_shot"]
     image: str
@@ -48,7 +48,7 @@ class ZeroShot(ImageTask):
         rows = self.rows()
         examples = self.images(self.image, rows)
         choices, highest = [classes] * len(rows), self.highest_label(self.label, rows)
-        labels = answer_indices(rows, self.label, choices, self.label_format, "label", highest)
+        labels = answer_indices(rows, self.label, choices, self.label_format, highest, "label")
         for example, label in zip(examples, labels, strict=True):
             example["label"] = label
         examples[0] |= {"classes": classes, "templates": templates}

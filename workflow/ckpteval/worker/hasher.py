@@ -1,16 +1,12 @@
 """Hashes weights in the background, which also reads the next checkpoint into the page cache."""
 
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 
 from ckpteval.core.errors import InputsChanged
-from ckpteval.core.files import Stamp, changed_files, write_atomically
+from ckpteval.core.files import changed_files, write_atomically
 from ckpteval.core.records import Base, PlannedCheckpoint
 from ckpteval.core.store import Store
 from ckpteval.worker.weights.hashing import digest_weights
-
-Files = Callable[[], dict[str, Stamp]]
 
 
 class Hasher:
@@ -21,9 +17,9 @@ class Hasher:
         self._started: dict[str, Future[str]] = {}
 
     def start(self, planned: PlannedCheckpoint) -> None:
-        for stamp, files in _unhashed(planned).values():
+        for name, stamp in _unhashed(planned).items():
             if stamp not in self._started:
-                self._started[stamp] = self._pool.submit(self._hash, stamp, files)
+                self._started[stamp] = self._pool.submit(self._hash, planned, name, stamp)
 
     def read_ahead(self, checkpoints: list[PlannedCheckpoint]) -> None:
         """Read already hashed weights into the page cache, so that loading them is quick."""
@@ -34,17 +30,21 @@ class Hasher:
     def digests(self, planned: PlannedCheckpoint) -> dict[str, str]:
         """Wait for the digests that the job file lacks, and return them by input name."""
         self.start(planned)
-        stamps = {name: stamp for name, (stamp, _) in _unhashed(planned).items()}
+        stamps = _unhashed(planned)
         for stamp in stamps.values():
             if self._started[stamp].exception():  # try again: it may be in the hold now
                 del self._started[stamp]
         self.start(planned)
         return {name: self._started[stamp].result() for name, stamp in stamps.items()}
 
-    def _hash(self, stamp: str, files: Files) -> str:
+    def _hash(self, planned: PlannedCheckpoint, name: str, stamp: str) -> str:
         if known := self._store.weights_digest(stamp):
             return known
-        stamps = files()
+        if name == "base_weights" and isinstance(planned.base, Base):
+            stamps = planned.base.weights
+        else:
+            location = planned.location()
+            stamps = {path: location.stamps[path] for path in location.weights}
         weights_digest = digest_weights(list(stamps))
         if changed_files(stamps):
             raise InputsChanged("the weights changed after the job was planned")
@@ -52,15 +52,9 @@ class Hasher:
         return weights_digest
 
 
-def _unhashed(planned: PlannedCheckpoint) -> dict[str, tuple[str, Files]]:
-    wanted: dict[str, tuple[str, Files]] = {
-        "weights": (planned.weights_stamp, partial(_own, planned))
-    }
+def _unhashed(planned: PlannedCheckpoint) -> dict[str, str]:
+    """Return the stamp of each set of weights whose digest is not in the job file."""
+    stamps = {"weights": planned.weights_stamp}
     if isinstance(planned.base, Base):
-        wanted["base_weights"] = planned.base.stamp, planned.base.weights.copy
-    return {name: each for name, each in wanted.items() if name not in planned.inputs}
-
-
-def _own(planned: PlannedCheckpoint) -> dict[str, Stamp]:
-    location = planned.location()
-    return {path: location.stamps[path] for path in location.weights}
+        stamps["base_weights"] = planned.base.stamp
+    return {name: stamp for name, stamp in stamps.items() if name not in planned.inputs}

@@ -49,10 +49,8 @@ class LoadedCheckpoint:
         # A deletion is harmless to a task that has succeeded. A rewrite may have reached it.
         if self._files_exposed and any(changed_files(self.location.stamps).values()):
             raise InputsChanged("the checkpoint was rewritten while the task read it")
-        inputs = self.inputs()
-        return {
-            name: inputs.get(name, ABSENT) for name in sorted({"weights", "config", *self._reads})
-        }
+        inputs, read = self.inputs(), sorted({"weights", "config", *self._reads})
+        return {name: inputs.get(name, ABSENT) for name in read}
 
     def vocabulary(self) -> str | None:
         """Return `Result.vocabulary`, if the current task has used the tokenizer."""

@@ -59,9 +59,7 @@ class JobRunner:
         # A checkpoint at which an earlier attempt died goes last, in case it does that again.
         order = sorted(range(len(checkpoints)), key=lambda index: self._deaths(checkpoints[index]))
         while order and not self._store.give_way_file(self._job.id).exists():
-            if requested := set(
-                self._store.request_files()
-            ):  # those that a user waits for go first
+            if requested := set(self._store.request_files()):  # a user is waiting for these
                 files = [self._store.request_file(each.run, each.step) for each in checkpoints]
                 order.sort(key=lambda index: files[index] not in requested)
             index = order.pop(0)

@@ -27,11 +27,8 @@ _KEPT_OF_EACH_KIND = 4
 
 
 def library_versions() -> dict[str, str]:
-    loaded = {
-        name: str(getattr(sys.modules[name], "__version__", ""))
-        for name in _LIBRARIES
-        if name in sys.modules
-    }
+    imported = (name for name in _LIBRARIES if name in sys.modules)
+    loaded = {name: str(getattr(sys.modules[name], "__version__", "")) for name in imported}
     return {"ckpteval": ckpteval.__version__, "python": platform.python_version(), **loaded}
 
 

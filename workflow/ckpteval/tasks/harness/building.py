@@ -129,9 +129,8 @@ def _identity_of(task: Any) -> str:
     config = {k: v for k, v in task.dump_config().items() if k not in _WHERE_DATA_IS}
     documents = {instance.doc_id: instance.doc for instance in task.instances}
     requests = [instance.args for instance in task.instances]
-    return digest(
-        [_plain(each) for each in (task.VERSION, config, requests, list(documents.values()))]
-    )
+    parts = task.VERSION, config, requests, list(documents.values())
+    return digest(list(map(_plain, parts)))
 
 
 def _plain(value: Any) -> str:

@@ -156,15 +156,12 @@ def _candidates(parts: list[Any]) -> Iterator[Metric]:
 def _samples(output: dict[str, Any]) -> Iterator[dict[str, Any]]:
     for task, rows in output["samples"].items():
         for row in rows:
-            kept = {key: row[key] for key in ("doc_id", "filter", "target", *row["metrics"])}
-            answers = {
-                "prompt": str(row["arguments"][0][0])[-_PROMPT_KEPT:],
-                "responses": row["filtered_resps"],
-            }
+            sample = {key: row[key] for key in ("doc_id", "filter", "target", *row["metrics"])}
+            sample["prompt"] = str(row["arguments"][0][0])[-_PROMPT_KEPT:]
+            sample["responses"] = row["filtered_resps"]
             if isinstance(written := row["resps"][0][0], str):
-                answers["output"] = written
-            plain = json.dumps({"task": task} | kept | answers, default=_as_json)
-            yield json.loads(plain)
+                sample["output"] = written
+            yield json.loads(json.dumps({"task": task} | sample, default=_as_json))
 
 
 def _as_json(value: Any) -> Any:
