@@ -167,8 +167,8 @@ def test_a_kill_at_any_point_of_a_save_leaves_only_whole_checkpoints(project):
         assert (sorted(run.present), run.unfinished) == (steps, {})
         assert Loop(resume=True).values() == expected[steps[-1]]
         assert not list(Path("runs/a").glob(".*"))
-        for folder in ("runs/a", project.output):
-            shutil.rmtree(folder, ignore_errors=True)
+        os.rename("runs/a", f"killed-{point}")
+        shutil.rmtree(project.output, ignore_errors=True)
         if status == 0:
             break
     assert seen == {(1, 2), (1, 2, 3), (2, 3)} and point > 20

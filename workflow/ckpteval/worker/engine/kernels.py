@@ -52,7 +52,7 @@ def _stand_in(model: LanguageModel, part: Any) -> Forward | None:
     if hasattr(part, "variance_epsilon"):
         is_float32 = getattr(getattr(part, "weight", None), "dtype", None) == torch.float32
         return _rms_norm if is_float32 and _agrees(_rms_norm, part, part.weight.shape) else None
-    if all(hasattr(part, name) for name in _CHEAP_PROJECTIONS):
+    if _CHEAP_PROJECTIONS.keys() <= part._modules.keys():
         block = copy.copy(part)
         vars(block).update(_CHEAP_PROJECTIONS)
         return _swiglu if _agrees(_swiglu, block, [64]) else None

@@ -18,7 +18,7 @@ class SpareWeights:
 
     def __init__(self, weights: list[torch.Tensor], saved: Tensors) -> None:
         self.devices = {weight.device for weight in weights}
-        self.tensors = defaultdict(list)
+        self.tensors = defaultdict[Any, list[torch.Tensor]](list)
         # Tensors that transformers makes by conversion, such as fused experts, are freed at once.
         shapes = {tensor.shape for tensor in saved.values()}
         for values in (weight.data for weight in weights):
