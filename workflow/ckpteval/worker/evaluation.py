@@ -1,7 +1,7 @@
 """Runs a task's three steps: build the requests, score each example, compute the metrics."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ckpteval.tasks.base import Example, Sample, Scores, Task, WholeTask
@@ -32,7 +32,7 @@ def score_examples(
     # A sampled text is seeded by its request's place among all the task's requests of that kind,
     # so we list the requests of every example, and then send only those that are wanted.
     requests = [task.requests(example) for example in examples]
-    places = defaultdict[Hashable, list[tuple[int, int]]](list)
+    places = defaultdict[object, list[tuple[int, int]]](list)
     for index, own in enumerate(requests):
         for position, request in enumerate(own):
             kind = request.decoding if isinstance(request, Generate) else type(request)

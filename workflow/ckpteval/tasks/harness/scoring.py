@@ -79,7 +79,7 @@ def _built_once(settings: HarnessSettings, planned: Example) -> Built:
 
 def _documents(loaded: dict[str, Any]) -> list[list[Any]]:
     """Group the harness's requests ("instances") by document, each as often as it is repeated."""
-    documents = defaultdict(list)
+    documents = defaultdict[tuple[str, int], list[Any]](list)
     for name, task in loaded["tasks"].items():
         for instance in task.instances:
             documents[name, instance.doc_id] += [instance] * instance.repeats
