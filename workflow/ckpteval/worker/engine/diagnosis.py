@@ -1,20 +1,17 @@
 """For `ckpteval doctor`: runs the fast paths on small random models on this device."""
 
-import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from ckpteval.tasks.requests import Continuation, Decoding, Document
 from ckpteval.worker.engine.budget import Budget
 from ckpteval.worker.engine.language import LanguageEngine, Trust
 from ckpteval.worker.engine.model import LanguageModel
-from ckpteval.worker.engine.tokenization import Encoder
+from ckpteval.worker.engine.tokenization import Encoder, word_tokenizer
 
 _VOCABULARY, _WINDOW = 1000, 64
 _SIZES = {
@@ -42,13 +39,14 @@ _PATHS = {"prefix trees", "whole rows", "cached decoding"}
 
 def check_fast_paths(device: str) -> Iterator[tuple[str, bool, str]]:
     """Yield (name, whether all fast paths matched, details) for each model family and dtype."""
-    tokenizer = _tokenizer()
+    words = ["<s>", "</s>", *(f"w{number}" for number in range(2, _VOCABULARY))]
+    tokenizer = word_tokenizer(words, "<s>", "</s>", unknown="w2")
     for family, settings in _FAMILIES.items():
         for dtype in ("float32", "bfloat16"):
             try:
-                with _engine_log() as lines:
-                    works = _try_paths(_random_model(settings, dtype).to(device), tokenizer)
-                detail = "; ".join(line for line in lines if works or "not using" in line)
+                trust = _try_paths(_random_model(settings, dtype).to(device), tokenizer)
+                works = {path for path, _ in trust.matched} == _PATHS and not trust.refused
+                detail = "; ".join((trust.matched if works else trust.refused).values())
             except Exception as error:  # a broken installation can fail in any way
                 works, detail = False, f"{type(error).__name__}: {error}"
             if not works:
@@ -59,7 +57,7 @@ def check_fast_paths(device: str) -> Iterator[tuple[str, bool, str]]:
             yield f"fast paths: {family}, {dtype}", works, detail
 
 
-def _try_paths(module: Any, tokenizer: Any) -> bool:
+def _try_paths(module: Any, tokenizer: Any) -> Trust:
     model, trust = LanguageModel(module), Trust()
     engine = LanguageEngine(model, Encoder(tokenizer), Budget(2 * _WINDOW, model.device), trust)
     generator = np.random.default_rng(0)
@@ -72,39 +70,10 @@ def _try_paths(module: Any, tokenizer: Any) -> bool:
     engine.score([Continuation(prompt, text(5)) for prompt in prompts for _ in "ab"], None)
     engine.score([Document(text(2 * _WINDOW))], None)
     engine.generate(prompts, Decoding(8), None)
-    return {path for path, _ in trust.matched} == _PATHS and not trust.refused
+    return trust
 
 
 def _random_model(settings: dict[str, Any], dtype: str) -> Any:
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**_SIZES, **settings)
     return transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval()
-
-
-def _tokenizer() -> Any:
-    words = ["<s>", "</s>", *(f"w{number}" for number in range(2, _VOCABULARY))]
-    core = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "w2"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token="<s>", eos_token="</s>"
-    )
-
-
-@contextmanager
-def _engine_log() -> Iterator[list[str]]:
-    """Capture the engine's log lines, which say how each fast path did."""
-    lines: list[str] = []
-    logger = logging.getLogger(LanguageEngine.__module__)
-
-    def keep(record: logging.LogRecord) -> bool:
-        lines.append(record.getMessage())
-        return False
-
-    level = logger.level
-    logger.setLevel(logging.INFO)
-    logger.addFilter(keep)
-    try:
-        yield lines
-    finally:
-        logger.removeFilter(keep)
-        logger.setLevel(level)

@@ -37,10 +37,10 @@ _WORTH_A_TREE = 1.02  # use a tree if padded rows would have this many times its
 
 @dataclass
 class Trust:
-    """The (path, inputs) pairs that passed or failed the self-check for one architecture."""
+    """The (path, inputs) pairs that passed or failed the self-check, each with its verdict."""
 
-    matched: set[tuple[str, Hashable]] = field(default_factory=set)
-    refused: set[tuple[str, Hashable]] = field(default_factory=set)
+    matched: dict[tuple[str, Hashable], str] = field(default_factory=dict)
+    refused: dict[tuple[str, Hashable], str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -119,14 +119,16 @@ class LanguageEngine:
                 answer, evidence = run()
             if (path, inputs) not in self.trust.matched:
                 difference = SelfCheck(self.model, run_for_check).difference(evidence)
-                log.info("%s matched a plain forward pass within %.1e nats", path, difference)
-                self.trust.matched.add((path, inputs))
+                verdict = f"{path} matched a plain forward pass within {difference:.1e} nats"
+                self.trust.matched[path, inputs] = verdict
+                log.info("%s", verdict)
         except Exception as error:  # an unforeseen architecture can fail in any way
             if isinstance(error, UserError) or is_gpu_fault(error):
                 raise
             reason = error if isinstance(error, Unsupported) else repr(error)
-            log.warning("not using %s for this model: %s; taking a plainer path", path, reason)
-            self.trust.refused.add((path, inputs))
+            verdict = f"not using {path} for this model: {reason}; taking a plainer path"
+            self.trust.refused[path, inputs] = verdict
+            log.warning("%s", verdict)
             return None
         return answer
 

@@ -217,3 +217,13 @@ class Encoder:
     @cached_property
     def _end_text(self) -> str:
         return str(self.tokenizer.eos_token)
+
+
+def word_tokenizer(words: Sequence[str], start: str, end: str, unknown: str = "<unk>") -> Any:
+    """Build a transformers tokenizer that splits at spaces, with one token for each word."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unknown))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token=start, eos_token=end)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from ckpteval.tasks.equations import END, VOCABULARY
+from ckpteval.worker.engine.tokenization import word_tokenizer
 from ckpteval.worker.models.huggingface import HuggingFaceLoader
 from ckpteval.worker.weights.lazy import LazyTensor, derived
 from ckpteval.worker.weights.names import renamed
@@ -68,9 +69,4 @@ class GrokLoader(HuggingFaceLoader):
         return tensors
 
     def load_tokenizer(self) -> Any:
-        from tokenizers import Tokenizer, models, pre_tokenizers
-
-        core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(VOCABULARY)}))
-        core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        fast = self.runtime.transformers.PreTrainedTokenizerFast
-        return fast(tokenizer_object=core, bos_token=END, eos_token=END)
+        return word_tokenizer(VOCABULARY, END, END)
