@@ -21,12 +21,12 @@ class _Failure(NamedTuple):
     wait: float
 
 
-_failures: dict[tuple[str, str | None, bool], _Failure] = {}
-"""With no network each attempt takes long, and a watcher asks at every poll."""
+_failures: dict[tuple[str, bool], _Failure] = {}
+"""Each download's last failure. Offline, an attempt is slow, and `watch` asks at every poll."""
 
 
 def local_folder(reference: str, setting: str, *, weights: bool = False) -> str:
-    """The folder that `reference` names; for a Hub id, one that holds its files."""
+    """Return the folder that `reference` names. For a Hub id, download its files first."""
     path = Path(reference).expanduser()
     if path.exists():
         return str(path if path.is_dir() else path.parent)
@@ -44,13 +44,21 @@ def local_folder(reference: str, setting: str, *, weights: bool = False) -> str:
 
 @cache
 def _download(reference: str, weights: bool) -> str:
+    """Fall back on the Hub's cache. After a failure, wait twice as long as the last time."""
     import huggingface_hub as hub
 
     repository, _, named = reference.partition("@")
     revision = named or None
+    last = _failures.get((reference, weights))
+    is_waiting = last and time.monotonic() - last.at < last.wait
     try:
-        paths = _fetch_unless_waiting(repository, revision, weights)
-    except Exception:
+        if last and is_waiting:
+            raise last.error.with_traceback(None)
+        paths = _fetch(repository, revision, weights)
+    except Exception as error:
+        if not is_waiting:
+            wait = min(2 * last.wait, _LONGEST_WAIT) if last else _FIRST_WAIT
+            _failures[reference, weights] = _Failure(error, time.monotonic(), wait)
         cached = (hub.try_to_load_from_cache(repository, f, revision=revision) for f in MODEL_FILES)
         paths = [path for path in cached if isinstance(path, str)]
         if not paths or (weights and not has_pretrained_files(names_in(Path(paths[0]).parent))):
@@ -58,26 +66,12 @@ def _download(reference: str, weights: bool) -> str:
     return str(Path(paths[0]).parent)
 
 
-def _fetch_unless_waiting(repository: str, revision: str | None, weights: bool) -> list[str]:
-    """After a failure the Hub is left alone for a while, which doubles with each further one."""
-    key = repository, revision, weights
-    last = _failures.get(key)
-    if last and time.monotonic() - last.at < last.wait:
-        raise last.error.with_traceback(None)
-    try:
-        return _fetch(repository, revision, weights)
-    except Exception as error:
-        wait = min(2 * last.wait, _LONGEST_WAIT) if last else _FIRST_WAIT
-        _failures[key] = _Failure(error, time.monotonic(), wait)
-        raise
-
-
 def _fetch(repository: str, revision: str | None, weights: bool) -> list[str]:
     import huggingface_hub as hub
 
     info = hub.model_info(repository, revision=revision, timeout=15)
     there = [file.rfilename for file in info.siblings or ()]
-    # Code is only fetched: it runs where `trust_remote_code` is set.
+    # Python files are downloaded too, but only run if `trust_remote_code` is set.
     names = [name for name in there if name in MODEL_FILES or re.fullmatch(r"\w+\.py", name)]
     saved = list(filter(PRETRAINED.fullmatch, there)) if weights else []
     names += [name for name in saved if ".safetensors" in name] or saved

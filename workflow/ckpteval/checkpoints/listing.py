@@ -9,7 +9,7 @@ from ckpteval.layouts import HIDDEN_FILES
 
 
 def list_folder(folder: str) -> tuple[dict[str, Stamp], list[str]]:
-    """The stamps of a folder's files, and the names of its subfolders, without hidden ones."""
+    """Return the files with their stamps, and the subfolders. Hidden entries are left out."""
     return retry_stale(partial(_list_once, folder))
 
 
@@ -26,7 +26,7 @@ def _list_once(folder: str) -> tuple[dict[str, Stamp], list[str]]:
             except OSError:
                 if not entry.is_symlink():
                     raise
-                subfolders.append(entry.name)  # whoever goes into it learns why it leads nowhere
+                subfolders.append(entry.name)  # a broken link; entering it reports the error
                 continue
             if stat.S_ISDIR(status.st_mode):
                 subfolders.append(entry.name)

@@ -1,4 +1,4 @@
-"""A checkpoint's files other than its weights: which of them evaluation may read."""
+"""Sorting and hashing the files that a checkpoint has besides its weights."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from ckpteval.layouts import RESUME_FILE
 from ckpteval.layouts.base import is_for_resuming
 from ckpteval.layouts.tensor_files import sample_digest
 
-_LARGEST_HASHED = 1 << 24  # by the controller, which samples larger files
+_LARGEST_HASHED = 1 << 24  # the controller only samples larger files
 _TEXT = (".json", ".yaml", ".yml", ".txt", ".py")
 # A model may have a scheduler, a sampler or a scaler of its own, as diffusion models do.
 _MAY_BE_THE_MODELS = re.compile(r"scaler|(scheduler|sampler)(?!.*\.(pt|pth|bin)$)")
@@ -21,9 +21,9 @@ _GRADIENT_SCALER = re.compile(r"scaler((\b|_).*)?\.(pt|pth|bin)")
 
 
 def training_state(names: Collection[str]) -> set[str]:
-    """Those of a checkpoint's files that only serve to resume training."""
+    """Pick the files that are only needed to resume training."""
     found = {name for name in names if any(map(_is_state, name.split("/")))}
-    # A scaler is the model's own, for its inputs, unless the folder is one to resume from.
+    # Beside other training state, a scaler scales gradients. Alone, it scales the model's inputs.
     resumable = bool(found) or "trainer_state.json" in names
     return found | {name for name in names if resumable and _GRADIENT_SCALER.fullmatch(name)}
 
@@ -34,7 +34,7 @@ def _is_state(name: str) -> bool:
 
 
 def nested_files(folder: str, subfolders: Iterable[str]) -> dict[str, Stamp]:
-    """The files in these subfolders and below, by their paths within the folder."""
+    """List the files in these subfolders and below, by their paths within the folder."""
     found: dict[str, Stamp] = {}
     for sub in subfolders:
         path = f"{folder}/{sub}"
@@ -43,14 +43,14 @@ def nested_files(folder: str, subfolders: Iterable[str]) -> dict[str, Stamp]:
             continue
         try:
             files, below = list_folder(path)
-        except OSError:  # being deleted, or another user's
+        except OSError:  # it is being deleted, or belongs to another user
             continue
         found |= {f"{sub}/{n}": each for n, each in (files | nested_files(path, below)).items()}
     return found
 
 
 def digest_of_other_files(folder: str, files: dict[str, Stamp], rest: str | None) -> str:
-    """`rest` is the digest of what the weights' file holds besides tensors."""
+    """Hash these files together with `rest`, which is `Contents.rest`."""
     found = {"": rest} if rest else {}
     for name, (size, _) in files.items():
         paths = [f"{folder}/{name}"]

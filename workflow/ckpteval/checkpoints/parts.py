@@ -1,4 +1,4 @@
-"""The small parts of a model that one folder offers: config, tokenizer, run arguments and more."""
+"""Finding and hashing a model's parts in a folder: config, tokenizer, run arguments and more."""
 
 import json
 import os
@@ -6,16 +6,9 @@ from typing import Any
 
 from pydantic import Field
 
+from ckpteval.checkpoints import model_files
 from ckpteval.checkpoints.listing import list_folder
-from ckpteval.checkpoints.model_files import (
-    FILES_OF,
-    MODEL_FILES,
-    NAMED_TEMPLATE,
-    TEMPLATES,
-    TEMPLATES_FOLDER,
-    TOKENIZER,
-    VOCABULARIES,
-)
+from ckpteval.checkpoints.model_files import FILES_OF, MODEL_FILES, NAMED_TEMPLATE, TEMPLATES
 from ckpteval.checkpoints.other_files import nested_files
 from ckpteval.core.digest import digest, digest_files
 from ckpteval.core.files import Stamp, read_whole
@@ -41,13 +34,13 @@ class Parts(Record):
     folder: str
     files: dict[str, Stamp]
     digests: dict[str, str]
-    """By input name: those of `FILES_OF`, chat_template and run_args."""
+    """A digest for each part that is there: the keys of `FILES_OF`, chat_template and run_args."""
     base: str | None = None
     """The model that training started from, where a config names it."""
     end_tokens: str | None = None
     """A digest of the tokens that end a text, where a config names them."""
     private_files: list[str] = Field(default=[])
-    """Files of arguments that hold secrets."""
+    """The argument files that hold secrets."""
     run_args: RunArgs = Field(default={}, exclude=True)
     is_one_file: bool = False
     """Whether the config named the file, which then need not have a known name."""
@@ -71,7 +64,7 @@ def _is_part(name: str) -> bool:
 
 
 def named_templates(folder: str) -> dict[str, Stamp]:
-    nested = nested_files(folder, [TEMPLATES_FOLDER])
+    nested = nested_files(folder, [model_files.TEMPLATES_FOLDER])
     return {name: each for name, each in nested.items() if _is_part(name)}
 
 
@@ -91,19 +84,22 @@ def parts_among(folder: str, files: dict[str, Stamp]) -> Parts:
         config = _settings_in(parts, ADAPTER_CONFIG)
         base, revision = config.get("base_model_name_or_path"), config.get("revision")
         base = f"{base}@{revision}" if base and revision else base
-        if isinstance(targets := config.get("target_modules"), list):  # a set, in any order
+        if isinstance(targets := config.get("target_modules"), list):  # the order is arbitrary
             config["target_modules"] = sorted(targets, key=str)
         digests["adapter"] = digest(_without(config, _NO_EFFECT))
-    if not VOCABULARIES.isdisjoint(files):
+    if not model_files.VOCABULARIES.isdisjoint(files):
         settings = _settings_in(parts, "tokenizer_config.json")
-        vocabulary = _digests_of(parts, TOKENIZER - {"tokenizer_config.json"})
+        vocabulary = _digests_of(parts, model_files.TOKENIZER - {"tokenizer_config.json"})
         own = _without(settings, {"chat_template", *_NO_EFFECT})
         digests["tokenizer"] = digest([vocabulary, own])
         template = settings.get("chat_template")
         digests["chat_template"] = digest([_digests_of(parts, TEMPLATES), template])
     if processors := _digests_of(parts, FILES_OF["image_processor"]):
         digests["image_processor"] = digest(processors)
-    run_args, private_files = _arguments_in(parts)
+    names = [name for name in (*RUN_FILES, *CHECKPOINT_FILES) if name in files]
+    arguments = {name: arguments_of(f"{folder}/{name}") for name in names}
+    run_args = arguments[names[0]][0] if names else {}
+    private_files = [name for name, (_, has_secrets) in arguments.items() if has_secrets]
     if run_args:
         digests["run_args"] = digest(run_args)
     found = {"digests": digests, "run_args": run_args, "private_files": private_files}
@@ -114,7 +110,7 @@ def parts_among(folder: str, files: dict[str, Stamp]) -> Parts:
 
 
 def parts_in(folder: str) -> Parts | None:
-    """None if there is no such folder."""
+    """Read a folder's parts, or return None if it cannot be listed."""
     try:
         files = list_folder(folder)[0] | named_templates(folder)
         return _cached_parts({name: files[name] for name in filter(_is_part, files)}, folder)
@@ -128,17 +124,11 @@ def _cached_parts(files: dict[str, Stamp], folder: str) -> Parts:
 
 
 def arguments_of(path: str) -> tuple[RunArgs, bool]:
-    """And whether the file holds, or may hold, secrets."""
+    """Read a file of run arguments, and say whether it may hold secrets."""
     try:
         return read_run_args(path)
     except Damaged as error:
         return f"{path} cannot be read: {error}", True
-
-
-def _arguments_in(parts: Parts) -> tuple[RunArgs, list[str]]:
-    names = [name for name in (*RUN_FILES, *CHECKPOINT_FILES) if name in parts.files]
-    found = {name: arguments_of(f"{parts.folder}/{name}") for name in names}
-    return found[names[0]][0] if names else {}, [name for name in names if found[name][1]]
 
 
 def _settings_in(parts: Parts, name: str) -> dict[str, Any]:

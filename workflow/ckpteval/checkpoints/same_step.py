@@ -14,7 +14,7 @@ _AUXILIARY = re.compile(r"(?<![a-z])(ref|reference|critic|reward|teacher)(?![a-z
 
 
 def series_of(candidate: Candidate) -> str:
-    """What tells it from the run's other checkpoints of its step."""
+    """Name the candidate's series, which tells it from others of the same run and step."""
     path, named_by = candidate.path, candidate.named_by
     if path == candidate.folder == named_by:
         return seed_in(path) + "-ema" * is_averaged(os.path.basename(path))
@@ -24,7 +24,7 @@ def series_of(candidate: Candidate) -> str:
 
 
 def outranked(ordered: Iterable[Found]) -> Iterator[str]:
-    """Series such as ema_0.pt. They must never stand in for model_0.pt, even where that is gone."""
+    """Yield the series not to use, such as ema_0.pt beside model_0.pt, even once that is gone."""
     first: dict[tuple[int | None, float | None], str] = {}
     raw, averaged = set(), {}
     for item in ordered:
@@ -37,16 +37,16 @@ def outranked(ordered: Iterable[Found]) -> Iterator[str]:
         else:
             raw.add(pattern)
         # Lightning's callbacks save the same weights under several names.
-        is_rival = name and (is_averaged(name) or not name.endswith(".ckpt"))
-        if first.setdefault(numbers, name) != name and is_rival:
+        may_differ = name and (is_averaged(name) or not name.endswith(".ckpt"))
+        if first.setdefault(numbers, name) != name and may_differ:
             yield name
     yield from (name for name, pattern in averaged.items() if pattern in raw)
 
 
 def precedence(item: Found) -> tuple[object, ...]:
-    """Ascending by step. Of several whole ones with one step, the first in this order is used.
+    """A sort key: by step, and within a step with the checkpoint to use first.
 
-    Files go by their names before their times, so that a curve keeps to one series of them.
+    Names count before modification times, so that a curve keeps to one series of files.
     """
     candidate, reading = item.candidate, item.reading
     name = series_of(candidate)

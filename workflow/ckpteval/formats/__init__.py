@@ -1,1 +1,1 @@
-"""Readers of what trainers save. They need no torch, and run nothing that a file names."""
+"""Readers of the files that trainers save. They need no torch, and run no code from a file."""

@@ -37,7 +37,7 @@ class Arguments(NamedTuple):
 
 
 def read_run_args(path: str) -> Arguments:
-    """Raises `Damaged` if the file cannot be read. No code in it runs."""
+    """Read a YAML, JSON or pickled file without running any code in it. Raises `Damaged`."""
     return cleaned(read_yaml(path) if path.endswith(TEXT_SUFFIXES) else TorchFile(path).content)
 
 
@@ -48,7 +48,7 @@ def cleaned(saved: Any) -> Arguments:
 
 
 def flattened(arguments: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """One cell's worth for each name: nested names are joined by dots, and lists become JSON."""
+    """Make table cells: nested names are joined by dots, and lists become JSON."""
     cells: dict[str, Any] = {}
     for name, value in arguments.items():
         if isinstance(value, dict):
@@ -59,7 +59,7 @@ def flattened(arguments: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 class _Simplifier:
-    """Makes JSON data. Aliases can make a small file expand without end, so items are counted."""
+    """A converter to JSON data. It counts items, as YAML aliases can expand without end."""
 
     def __init__(self) -> None:
         self._items = self._characters = 0
@@ -111,7 +111,7 @@ def _is_secret_flag(word: Any) -> bool:
 
 
 def _is_secret(name: str) -> bool:
-    """Its end tells. On a long name, the pattern would take minutes."""
+    """Only the name's end is matched, since the pattern would take minutes on a long one."""
     return bool(_SECRET_NAME.fullmatch(name[-_LONGEST_NAME:]))
 
 

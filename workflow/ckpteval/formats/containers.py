@@ -10,13 +10,14 @@ from ckpteval.formats.safetensors_file import SUFFIXES, tensors_in_header
 from ckpteval.formats.torch_file import Joined, Opaque, StoredTensor, TorchFile
 
 CONTAINERS = ("state_dict", "model_state_dict", "model", "module", "model_state", "net", "weights")
-"""Where the weights are, if a checkpoint has several of these: in the first."""
+"""The keys under which trainers save weights. If a file has several, the first is used."""
 
 _FOR_RESUMING = re.compile(
     r"opt|(\w*_)?(optim|optimizer|scheduler|scaler|rng)s?(_\w*)?|callbacks|loops|train_state"
     r"|dataloader"
 )
 _OPAQUE = re.compile(r"torch\.(_utils\._rebuild|distributed\..*Tensor$)")
+_SCALARS = (str, int, float)
 _MAX_DEPTH = 64
 _MAX_VALUES = 2_000_000
 
@@ -25,7 +26,7 @@ Place = tuple[str, ...]
 
 
 def is_stored_tensor(value: Any) -> bool:
-    """Or something that was a tensor, and that only its own code could rebuild."""
+    """Whether the value was saved as a tensor, even one that only its own class can rebuild."""
     if isinstance(value, Sharded):
         return value.shape is not None
     is_opaque = isinstance(value, Inert) and bool(_OPAQUE.match(value.name))
@@ -45,8 +46,9 @@ def tensors_in_file(path: str) -> dict[Place, Any]:
 
 
 def tensors_in(content: Any, is_tensor: IsTensor = is_stored_tensor) -> dict[Place, Any]:
-    """Every tensor but those that only serve to resume, by the keys that lead to it."""
+    """Collect the tensors by the keys that lead to them, skipping optimizer and other state."""
     visited = 0
+    around: set[int] = set()  # the containers being walked, as objects often point back at them
 
     def walk(value: Any, place: Place) -> Iterator[tuple[Place, Any]]:
         nonlocal visited
@@ -61,7 +63,6 @@ def tensors_in(content: Any, is_tensor: IsTensor = is_stored_tensor) -> dict[Pla
                     yield from walk(inner, (*place, key))
             around.remove(id(value))
 
-    around: set[int] = set()  # objects often point back at their owners
     return dict(walk(content, ()))
 
 
@@ -91,19 +92,16 @@ def _members(value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, dict):
         yield from ((str(k), v) for k, v in value.items() if isinstance(k, str | int))
     elif isinstance(value, list | tuple):
-        yield from (
-            (str(i), v) for i, v in enumerate(value) if not isinstance(v, str | int | float)
-        )
+        yield from ((str(i), v) for i, v in enumerate(value) if not isinstance(v, _SCALARS))
 
 
 def _module_members(fields: dict[str, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
-    """The state dict of a module that was pickled whole."""
+    """Yield the state dict of an `nn.Module` that was pickled whole."""
     if depth > _MAX_DEPTH:
         raise Damaged("its modules are too deeply nested")
     transient = opened(fields.get("_non_persistent_buffers_set"))
-    for name, tensor in (
-        mapping(fields.get("_parameters")) | mapping(fields.get("_buffers"))
-    ).items():
+    own = mapping(fields.get("_parameters")) | mapping(fields.get("_buffers"))
+    for name, tensor in own.items():
         if not (isinstance(transient, list | set) and name in transient):
             yield f"{prefix}{name}", tensor
     for name, module in mapping(fields.get("_modules")).items():

@@ -1,34 +1,34 @@
-"""torch.distributed.checkpoint: `.metadata` says where the pieces of each value lie."""
+"""Reading the `.metadata` of torch.distributed.checkpoint, which locates each value's pieces."""
 
 import os
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ckpteval.formats.inert import Damaged, Unpickler, mapping, opened
-from ckpteval.formats.torch_file import Extent, TorchFile
+from ckpteval.formats.inert import Damaged, Unpickler, mapping
+from ckpteval.formats.torch_file import Extent, TorchFile, sizes_in
 
 METADATA = ".metadata"
 
 
 class Piece(NamedTuple):
     corner: tuple[int, ...]
-    """Where it belongs in the whole tensor."""
+    """The index in the whole tensor at which the piece starts."""
     extent: Extent
 
     def content(self) -> Any:
-        """Each piece is a whole `torch.save` file."""
+        """Unpickle the piece, which is stored as a whole `torch.save` file."""
         return TorchFile(self.extent.path, self.extent).content
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Sharded:
     shape: tuple[int, ...] | None
-    """None for a value that is no tensor."""
+    """The whole tensor's shape, or None if the value is no tensor."""
     pieces: list[Piece]
 
 
 class Index:
-    """Raises `Damaged`."""
+    """The content of a `.metadata` file. Raises `Damaged`."""
 
     def __init__(self, path: str) -> None:
         with open(path, "rb") as file:
@@ -45,7 +45,7 @@ class Index:
         places = mapping(metadata.get("planner_data"))
         for name, entry in mapping(metadata["state_dict_metadata"]).items():
             fields = mapping(entry)
-            self.values[name] = Sharded(_numbers(fields["size"]) if fields else None, [])
+            self.values[name] = Sharded(sizes_in(fields["size"]) if fields else None, [])
             *outer, last = places.get(name) or [name]
             level = self.content
             for key in outer:
@@ -56,21 +56,14 @@ class Index:
             if where.get("transform_descriptors"):
                 raise Damaged("its shards are compressed or otherwise transformed")
             shard = os.path.join(folder, os.path.basename(where["relative_path"]))
-            extent = Extent(shard, *_numbers((where["offset"], where["length"])))
-            self.values[which["fqn"]].pieces.append(Piece(_numbers(which.get("offset")), extent))
+            extent = Extent(shard, *sizes_in((where["offset"], where["length"])))
+            self.values[which["fqn"]].pieces.append(Piece(sizes_in(which.get("offset")), extent))
 
     def shard_sizes(self) -> dict[str, int]:
-        """How long each shard must be, by name."""
+        """Return the size that each shard file must have, by its name."""
         sizes: dict[str, int] = {}
         for value in self.values.values():
             for _, (path, start, size, _) in value.pieces:
                 name = os.path.basename(path)
                 sizes[name] = max(sizes.get(name, 0), start + size)
         return sizes
-
-
-def _numbers(value: Any) -> tuple[int, ...]:
-    numbers = tuple(opened(value) or ())
-    if not all(type(number) is int and 0 <= number < 1 << 48 for number in numbers):
-        raise ValueError("not a size")
-    return numbers

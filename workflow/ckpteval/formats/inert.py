@@ -19,7 +19,7 @@ class Damaged(Exception):
 
 
 class Inert:
-    """Stands in for every class and function that a pickle names, and only keeps their data."""
+    """A stand-in for any class or function that a pickle names. It only keeps their data."""
 
     name: ClassVar[str] = ""
     arguments: tuple[Any, ...]
@@ -41,11 +41,8 @@ class Inert:
     def append(self, value: Any) -> None:
         self.elements.append(value)
 
-    def extend(self, values: Iterable[Any]) -> None:
-        self.elements.extend(values)
-
     def data(self) -> Any:
-        """What the object held, as far as that can be told without its class."""
+        """Return the object's data, as far as that can be told without its class."""
         if self.items or self.elements:
             return self.items or self.elements
         if isinstance(self.state, dict):
@@ -54,13 +51,10 @@ class Inert:
             return self.state[min(own)] if own else self.state
         if self.name.startswith("pathlib."):
             return _joined(self.arguments)
-        if self.name.startswith("numpy.") and self.name.endswith(".scalar"):
+        is_numpy = self.name.startswith("numpy.")
+        if is_numpy and self.name.endswith(".scalar"):
             return next(iter(_numpy_values(*self.arguments[:2])), None)
-        if (
-            self.name.startswith("numpy.")
-            and isinstance(self.state, tuple)
-            and len(self.state) == 5
-        ):
+        if is_numpy and isinstance(self.state, tuple) and len(self.state) == 5:
             return _numpy_values(self.state[2], self.state[4])  # an array, flattened
         if self.name == "_codecs.encode":  # how old protocols write bytes
             return str(self.arguments[0]).encode("latin-1")
@@ -70,7 +64,7 @@ class Inert:
 
 
 def opened(value: Any) -> Any:
-    """The data of a stand-in. Anything else is returned as it is."""
+    """Return the data of a stand-in, and any other value as it is."""
     for _ in range(_MAX_WRAPPERS):
         if not isinstance(value, Inert):
             return value
@@ -79,13 +73,13 @@ def opened(value: Any) -> Any:
 
 
 def mapping(value: Any) -> dict[Any, Any]:
-    """The items or attributes of a value; none if it has neither."""
+    """Return a value's items or attributes, or an empty dict if it has neither."""
     value = opened(value)
     return value if isinstance(value, dict) else {}
 
 
 class Unpickler(pickle._Unpickler):
-    """Python's own: the one in C allocates whatever a damaged length or index asks for."""
+    """This extends the pure-Python unpickler, as the C one allocates any length that it reads."""
 
     dispatch = {  # noqa: RUF012
         code: load
@@ -144,11 +138,10 @@ def _joined(parts: Iterable[object]) -> str:
 
 
 def _numpy_values(dtype: Any = None, content: Any = None) -> list[Any]:
-    """None of a large array, which is no setting."""
+    """Decode a NumPy scalar or small array. A large array is no setting, and gives nothing."""
     try:
         code, content = _NUMPY_SCALARS[dtype.arguments[0]], opened(content)
-        return (
-            [v for (v,) in struct.iter_unpack(f"<{code}", content)] if len(content) < 4096 else []
-        )
+        values = struct.iter_unpack(f"<{code}", content) if len(content) < 4096 else ()
+        return [value for (value,) in values]
     except (AttributeError, LookupError, TypeError, struct.error):
         return []

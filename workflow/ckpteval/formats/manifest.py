@@ -15,7 +15,7 @@ class Manifest(Record):
     epoch: float | None = None
     metrics: dict[str, float] = Field(default={})
     args: dict[str, Any] = Field(default={})
-    """As they were at this step. The run's args.yaml keeps those that it started with."""
+    """The run's arguments at this step. Its args.yaml keeps those that it started with."""
     files: dict[str, int] = Field(default={})
     """The size of each file of the model."""
     only_trainable: bool = False

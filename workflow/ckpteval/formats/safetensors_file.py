@@ -1,4 +1,4 @@
-"""The header of a safetensors file."""
+"""Reading the header of a safetensors file."""
 
 import json
 import math
@@ -27,14 +27,9 @@ _DTYPES = {
 """torch's name for each, and its size in bits."""
 
 
-def read_metadata(path: str) -> dict[str, Any]:
-    """The header's free text. Raises `CutOff` unless the file is as long as the header says."""
-    return _read_header(path)[0]
-
-
 def tensors_in_header(path: str) -> dict[str, StoredTensor]:
-    """Where each tensor lies, by its name. Raises `Damaged`."""
-    _, entries, origin = _read_header(path)
+    """Locate each tensor in the file, by its name. Raises `Damaged`."""
+    _, entries, origin = read_header(path)
     try:
         return {name: _stored(path, origin, entry) for name, entry in entries.items()}
     except (ValueError, LookupError, TypeError):
@@ -54,8 +49,8 @@ def _stored(path: str, origin: int, entry: dict[str, Any]) -> StoredTensor:
     return StoredTensor(lambda: extent, dtype, 0, shape, stride)
 
 
-def _read_header(path: str) -> tuple[dict[str, Any], dict[str, Any], int]:
-    """The free text, the tensors' entries, and where in the file their offsets start."""
+def read_header(path: str) -> tuple[dict[str, Any], dict[str, Any], int]:
+    """Return the metadata, the tensors' entries, and the position of the data. Raises `CutOff`."""
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         length = int.from_bytes(file.read(8), "little")

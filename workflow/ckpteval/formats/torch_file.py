@@ -1,4 +1,4 @@
-"""What `torch.save` writes: a pickle, and the bytes of each tensor's storage."""
+"""Reading `torch.save` files, which hold a pickle and the bytes of each tensor's storage."""
 
 import io
 import math
@@ -41,18 +41,18 @@ class CutOff(Damaged):
 
 
 class Extent(NamedTuple):
-    """Some bytes of a file."""
+    """A range of bytes in a file."""
 
     path: str
     start: int
     size: int
     crc: int = 0
-    """0 where there is no checksum."""
+    """The CRC-32 of those bytes, or 0 if the format has none."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class StoredTensor:
-    """Where a tensor's values lie. Nothing of them has been read."""
+    """The location and shape of a tensor in a file. Its values have not been read."""
 
     extent: Callable[[], Extent]
     dtype: str
@@ -61,7 +61,7 @@ class StoredTensor:
     stride: tuple[int, ...]
 
     def number(self) -> float | None:
-        """The value, if the tensor holds just one."""
+        """Read the value, if the tensor holds exactly one."""
         if math.prod(self.shape) != 1 or self.dtype not in _CODES:
             return None
         extent, item = self.extent(), struct.Struct(f"<{_CODES[self.dtype]}")
@@ -86,7 +86,7 @@ class Joined:
 
 
 class TorchFile:
-    """Raises `Damaged`. `within` is for a file that is embedded in another."""
+    """A file's unpickled `content`. Raises `Damaged`. `within` locates an embedded file."""
 
     def __init__(self, path: str, within: Extent | None = None) -> None:
         self._path, self._origin = path, within.start if within else 0
@@ -118,7 +118,7 @@ class TorchFile:
         return _TensorUnpickler(io.BytesIO(pickled), self._storage).read_all(), pickled
 
     def _read_legacy(self, file: IO[bytes]) -> tuple[Any, bytes]:
-        """Before torch 1.6: five pickles, then each storage as a count and that many items."""
+        """Before 1.6, torch wrote five pickles, then each storage as a count and its items."""
         file.seek(0)
         readers = [_TensorUnpickler(file, self._storage) for _ in range(5)]
         try:
@@ -187,17 +187,23 @@ class _TensorUnpickler(Unpickler):
         return _Storage(partial(self._locate, key), self.dtypes[key])
 
 
+def sizes_in(saved: Any) -> tuple[int, ...]:
+    """Convert a pickled shape or offset. Raises `ValueError` if a number is no plausible size."""
+    sizes = tuple(opened(saved) or ())
+    if not all(type(size) is int and 0 <= size < 1 << 48 for size in sizes):
+        raise ValueError("not a size")
+    return sizes
+
+
 def _tensor(
     storage: _Storage, offset: int, shape: Any, stride: Any, *_: Any, dtype: str | None = None
 ) -> StoredTensor:
-    shape, stride = tuple(opened(shape) or ()), tuple(stride)
-    if not all(type(n) is int and 0 <= n < 1 << 48 for n in (offset, *shape, *stride)):
-        raise ValueError("not a tensor's shape")
-    return StoredTensor(storage.extent, dtype or storage.dtype, offset, shape, stride)
+    place = sizes_in([offset])[0], sizes_in(shape), sizes_in(tuple(stride))
+    return StoredTensor(storage.extent, dtype or storage.dtype, *place)
 
 
 def _subclass(rebuild: Any, kind: Any, arguments: Any, *_: Any) -> Any:
-    """A tensor with attributes is still a tensor. A subclass may mean anything by its values."""
+    """Rebuild a plain tensor that has attributes. A subclass may encode its values in any way."""
     if kind.name in ("torch.Tensor", "torch.nn.parameter.Parameter"):
         return rebuild(*arguments)
     return type("StandIn", (Opaque,), {"name": kind.name})()
@@ -221,7 +227,7 @@ _REBUILDERS: dict[str, Callable[..., Any]] = {
 
 
 class _Window(io.RawIOBase):
-    """A stretch of a file, as a file. No read allocates more than the stretch has left."""
+    """A range of a file that acts as a file. No read allocates more than the range has left."""
 
     def __init__(self, file: IO[bytes], start: int, size: int | None) -> None:
         self._descriptor, self._start, self._position = file.fileno(), start, 0

@@ -28,5 +28,5 @@ class Accelerate(Layout):
             if not (by_accelerate or (earlier and LAST_FILE in earlier.files)):
                 return contents.model_copy(update={"proved": False})
             raise Incomplete(f"Accelerate has not written {LAST_FILE}, its last file")
-        require_whole(f"{candidate.folder}/{LAST_FILE}")
+        require_whole(candidate.folder, LAST_FILE)
         return contents.model_copy(update={"proved": True})

@@ -21,16 +21,16 @@ _FOR_RESUMING = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
-    """Something that looks like a checkpoint, whole or not."""
+    """A file or folder that looks like a checkpoint. It may not be whole yet."""
 
     path: str
     layout: str
     folder: str
-    """The path itself; or its parent, where the checkpoint is one file or a trainer's subfolder."""
+    """The path itself, or its parent if the checkpoint is one file or a trainer's subfolder."""
     files: dict[str, Stamp]
     """Its files, by their paths within that folder."""
     named_by: str
-    """The path whose name has the step: itself, or the folder that it lies in."""
+    """The path whose name has the step: its own, or that of a folder above it."""
     nested: dict[str, Stamp] = field(default_factory=dict)
     """Further files in its subfolders, which only users' code reads."""
 
@@ -42,10 +42,7 @@ class Candidate:
         if name in self.files and self.files[name][0] > LARGEST_CHECKPOINT_JSON:
             limit = mebibytes(LARGEST_CHECKPOINT_JSON)
             raise Incomplete(f"{name} is larger than the limit of {limit}; shorten it")
-        try:
-            content = json.loads(read_whole(os.path.join(self.folder, name)))
-        except (ValueError, RecursionError):
-            content = None
+        content = parse_json(read_whole(os.path.join(self.folder, name)))
         if not isinstance(content, dict):
             raise Incomplete(f"{name} is cut off or is not a JSON object")
         return content
@@ -58,33 +55,33 @@ class Contents(Record):
     weights: list[str]
     """The names of the files that hold the tensors."""
     full_weights: list[str] = Field(default=[])
-    """The model's own files, where an adapter that lies beside them is applied."""
+    """The full model's weight files, if an adapter in the same folder is applied."""
     step: int | None = None
     epoch: float | None = None
     proved: bool = True
-    """False where the files cannot show that the trainer is done, so `settle` has to."""
+    """False if the files cannot show that the save is done. Scans then wait for `settle`."""
     may_link: bool = True
-    """False where the trainer may write into the same file again, or may go by its ctime."""
+    """False if a hard link is unsafe, as the trainer may rewrite the file or use its ctime."""
     owns_run_folder: bool = False
-    """Whether the trainer takes all that lies beside its checkpoints for more of them."""
+    """Whether the trainer treats everything in the run's folder as a checkpoint to rotate."""
     only_trainable: bool = False
     """Whether frozen weights were left out on purpose, for the user's factory to supply."""
     evaluate: bool = False
     """Whether the trainer asks for its evaluation, whatever the selection."""
     logged: dict[str, float] = Field(default={})
-    """The trainer's own numbers for this step."""
+    """The metrics that the trainer logged for this step."""
     rest: str | None = None
-    """A digest of what the weights' file holds besides tensors."""
+    """A digest of what the weight file holds besides tensors."""
     run_args: dict[str, Any] = Field(default={}, exclude=True)
-    """Those in the weights' file, without secrets. The history keeps one copy for all steps."""
+    """The arguments in the weight file, without secrets. The history stores them separately."""
 
 
 class Incomplete(Exception):
-    """The message says what the trainer has yet to write, in words for status.csv."""
+    """The checkpoint is not whole. The message, for status.csv, says what is missing."""
 
 
 class NotACheckpoint(Exception):
-    """The file is whole, and is something else. The message says what."""
+    """The file is whole but is no checkpoint. The message says why."""
 
 
 class Layout:
@@ -136,6 +133,14 @@ class Layout:
 
     def tensor_sizes(self, paths: Sequence[str]) -> list[tuple[int, str]] | None:
         """For the same files, list each tensor's number of values and dtype, to plan memory."""
+        return None
+
+
+def parse_json(text: Any) -> Any:
+    """Return None for anything that is not JSON, such as text that is still being written."""
+    try:
+        return json.loads(text)
+    except (ValueError, TypeError, RecursionError):
         return None
 
 

@@ -63,8 +63,7 @@ def deepspeed_weights(candidate: Candidate) -> Contents:
     optimizers = [name for name in optimizers if "expp_rank_" not in name]
     if not models or "expert_" in os.path.basename(models[0]):
         raise Incomplete(f"there is no *{_MODEL} yet")
-    for name in (*models, *optimizers):
-        require_whole(f"{candidate.folder}/{name}")
+    require_whole(candidate.folder, *models, *optimizers)
     saved, rest = read_saved(f"{candidate.folder}/{models[0]}")
     fields = mapping(saved)
     ranks, is_partitioned = fields.get("dp_world_size"), "zero_pp_rank_" in models[0]
@@ -75,16 +74,12 @@ def deepspeed_weights(candidate: Candidate) -> Contents:
     weights = models + optimizers if is_partitioned else models
     try:
         contents = describe(saved, weights)
-        run_args = describe({"config": fields.get("ds_config")}, weights).run_args
+        config = describe({"config": fields.get("ds_config")}, weights).run_args
     except Damaged:
         return Contents(weights=weights)
-    return contents.model_copy(
-        update={
-            "rest": rest,
-            "logged": {k: v for k, v in contents.logged.items() if not _BOOKKEEPING.fullmatch(k)},
-            "run_args": contents.run_args | ({"deepspeed": run_args} if run_args else {}),
-        }
-    )
+    logged = {k: v for k, v in contents.logged.items() if not _BOOKKEEPING.fullmatch(k)}
+    run_args = contents.run_args | ({"deepspeed": config} if config else {})
+    return contents.model_copy(update={"rest": rest, "logged": logged, "run_args": run_args})
 
 
 def by_latest(candidate: Candidate, tag_folder: str) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection
+from contextlib import suppress
 
 from ckpteval.formats.dcp import METADATA, Index
 from ckpteval.formats.inert import Damaged
@@ -61,12 +62,10 @@ class Distributed(Layout):
 
 
 def _with_meta(candidate: Candidate, contents: Contents) -> Contents:
-    saved = read_saved(f"{candidate.folder}/{META}")[0]
-    try:
+    saved, found = read_saved(f"{candidate.folder}/{META}")[0], None
+    with suppress(Damaged):
         found = describe(saved, contents.weights, os.path.basename(candidate.path))
-    except Damaged:
-        saved = None
-    if saved is None:  # a factory would otherwise build the model with its defaults
+    if saved is None or found is None:  # a factory would otherwise build a default model
         raise Incomplete(f"{META}, which holds the hyperparameters, is damaged")
     # In a reused folder, such as last.ckpt, the old meta.pt stays until the save ends.
     is_last = candidate.files[META][1] >= candidate.files[contents.weights[0]][1]

@@ -12,6 +12,7 @@ from ckpteval.layouts.weight_sets import PRETRAINED, has_pretrained_files, weigh
 
 _STEP_FOLDER = re.compile(r"(checkpoint|ckpt|step)[-_]?\d+")
 _ARGUMENTS, _STATE = "training_args.bin", "trainer_state.json"
+_SHARDS = ("_states.pt", ".distcp")
 _TRAINER_FILES = {_ARGUMENTS, "optimizer.pt", "scheduler.pt", "rng_state.pth", _STATE}
 
 
@@ -30,7 +31,8 @@ class HuggingFace(Layout):
         if by_trainer and any("/" in each for each in others):  # under DeepSpeed or FSDP
             return True
         # A save that has just begun has no weights yet, so only its name can tell.
-        bare = all(f == _ARGUMENTS or _is_loose_state(f) for f in others)
+        state = {f for f in others if is_for_resuming(f) and not f.endswith(_SHARDS)}
+        bare = all(f == _ARGUMENTS or f in state for f in others)
         return bare and bool(_STEP_FOLDER.fullmatch(name))
 
     def owns(self, name: str, file_names: Collection[str]) -> bool:
@@ -54,10 +56,6 @@ class HuggingFace(Layout):
             bare and series(candidate.path) == "checkpoint_0"
         )
         return contents.model_copy(update={"proved": contents.proved and not unsure})
-
-
-def _is_loose_state(name: str) -> bool:
-    return is_for_resuming(name) and not name.endswith(("_states.pt", ".distcp"))
 
 
 def _progress(state: dict[str, Any]) -> dict[str, Any]:

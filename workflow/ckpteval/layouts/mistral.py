@@ -1,11 +1,10 @@
 """mistral-finetune: RUN/checkpoints/checkpoint_000100/consolidated/."""
 
-import json
 from collections.abc import Collection
 from pathlib import Path
 
 from ckpteval.core.files import read_if_present
-from ckpteval.layouts.base import Candidate, Contents, Incomplete, Layout
+from ckpteval.layouts.base import Candidate, Contents, Incomplete, Layout, parse_json
 from ckpteval.layouts.steps import numbers_in
 from ckpteval.layouts.tensor_files import numbers_among, require_whole
 
@@ -36,7 +35,7 @@ class MistralFinetune(Layout):
         name = next((each for each in (*MERGED, ADAPTER) if each in candidate.files), None)
         if name is None or "params.json" not in candidate.files:
             raise Incomplete("mistral-finetune's weights file or its params.json is missing")
-        require_whole(f"{candidate.folder}/{name}")
+        require_whole(candidate.folder, name)
         candidate.read_json("params.json")
         return Contents(model_type="mistral", weights=[name], logged=_logged(candidate))
 
@@ -47,10 +46,7 @@ def _logged(candidate: Candidate) -> dict[str, float]:
     for kind, names in _LOGGED.items():
         log = Path(candidate.named_by).absolute().parent.parent / f"metrics.{kind}.jsonl"
         for line in (read_if_present(log) or b"").splitlines():
-            try:
-                numbers = numbers_among(json.loads(line)) if f"{step},".encode() in line else {}
-            except (ValueError, RecursionError):  # the line that is being written
-                continue
+            numbers = numbers_among(parse_json(line)) if f"{step},".encode() in line else {}
             if numbers.get("step") == step:
                 logged |= {name: numbers[name] for name in names if name in numbers}
     return logged

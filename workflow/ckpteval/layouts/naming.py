@@ -1,4 +1,4 @@
-"""What the name of a checkpoint tells, other than its step."""
+"""Recognising words in checkpoints' names, such as best, ema and seed."""
 
 import os
 import re
@@ -19,12 +19,12 @@ AVERAGED = re.compile(r"(?<![a-z])((model)?ema(only|model|weights)?|swa)(?![a-z]
 
 @lru_cache(maxsize=1 << 16)
 def words_of(name: str) -> str:
-    """In lower case, with the words of modelEMA parted."""
+    """Lower the case and split camel case, so that modelEMA becomes model_ema."""
     return _CAMEL_CASE.sub("_", name).lower()
 
 
 def names_only_a_step(name: str) -> bool:
-    """As global_step_10 does. Any other name with a number may be a run's."""
+    """Whether the name is like global_step_10. Any other name with a number may be a run's."""
     return bool(re.fullmatch(_NUMBERED, name))
 
 
@@ -44,7 +44,7 @@ def is_averaged(name: str) -> bool:
 
 
 def series(path: str) -> str:
-    """What the names of one trainer's successive saves have in common."""
+    """Blank out the name's numbers, except a seed, so that successive saves get one name."""
     return seed_in(path) + re.sub(r"\d+", "0", _VERSION.sub("", os.path.basename(path)))
 
 
@@ -53,6 +53,6 @@ def seed_in(path: str) -> str:
 
 
 def version(path: str) -> int:
-    """Lightning adds -v1 to a name that is taken."""
+    """Read the -v1 that Lightning adds to a name that is taken."""
     found = _VERSION.search(path)
     return int(found[1]) if found else 0

@@ -1,4 +1,4 @@
-"""Splitting a checkpoint's name into its numbers, each with what the words around it make it."""
+"""Finding the numbers in a checkpoint's name, and classifying each by the words around it."""
 
 import re
 from enum import Enum, auto
@@ -41,13 +41,13 @@ class Kind(Enum):
     STEP = auto()
     EPOCH = auto()
     PLAIN = auto()
-    """It stands on its own, as in net_500.pt."""
+    """A number on its own, as in net_500.pt."""
     WITHIN = auto()
-    """It is part of a word, as in snap3.pt and gpt2.pt, or may be a size, as in gpt_124M.pt."""
+    """A number inside a word, as in snap3.pt and gpt2.pt, or maybe a size, as in gpt_124M.pt."""
     LABELLED = auto()
-    """The word before it usually names a score or a setting, as in acc_91 and vit_mae_100."""
+    """A number after a word that usually names a score or a setting, as in acc_91 and mae_100."""
     OTHER = auto()
-    """A fraction, a seed or a setting with a sign, as in top_k=5."""
+    """A fraction, a seed or a setting with an equals sign, as in top_k=5."""
 
 
 class Number(NamedTuple):
@@ -76,7 +76,7 @@ class Number(NamedTuple):
 
 class Name(NamedTuple):
     pattern: str
-    """What is left without the numbers. The successive saves of one trainer share it."""
+    """The name without its numbers. The successive saves of one trainer share it."""
     numbers: tuple[Number, ...]
     date: int | None
     """The digits of its date and time, if it has them."""
@@ -117,6 +117,6 @@ def _number(found: re.Match[str], text: str) -> Number:
     names_model = not before and word in _OF_A_MODEL and bool(joint)
     if _LABEL.fullmatch(word) and not names_model:
         return Number(Kind.LABELLED, value, word, scale, stands_alone)
-    # In resnet_50_val_loss=0.3, all before the sign may be the score's name.
+    # In resnet_50_val_loss=0.3, all before the = may be the score's name.
     is_plain = stands_alone and unit in ("", "k", "steps") and not re.match(r"[a-z]|\w+=", after)
     return Number(Kind.PLAIN if is_plain else Kind.WITHIN, value, word, scale)

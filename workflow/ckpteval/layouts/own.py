@@ -24,6 +24,5 @@ class OwnLayout(Layout):
             if candidate.files.get(name, (0, 0))[0] < size:
                 raise Incomplete(f"{name} is missing or cut off")
         known = manifest.model_dump(include={"step", "epoch", "only_trainable", "evaluate"})
-        return weights_of(candidate).model_copy(
-            update=known | {"logged": numbers_among(manifest.metrics)}
-        )
+        known["logged"] = numbers_among(manifest.metrics)
+        return weights_of(candidate).model_copy(update=known)

@@ -1,4 +1,4 @@
-"""The step in a checkpoint's name. A run's names are read together: the step rises in them."""
+"""Finding the step in checkpoints' names. Across a run's names, it is the number that rises."""
 
 import math
 import os
@@ -26,7 +26,7 @@ _AMBIGUOUS = ("it", "ba")
 
 @dataclass(frozen=True, slots=True)
 class ParsedName:
-    """What a name tells."""
+    """The step and the epoch that a checkpoint's name gives."""
 
     step: int | None = None
     epoch: float | None = None
@@ -39,7 +39,7 @@ class ParsedName:
 
 
 def parse_names(times: Mapping[str, int]) -> dict[str, ParsedName]:
-    """The readings of a run's paths, given when each was saved."""
+    """Parse a run's names together. `times` says when each path was saved."""
     alike: dict[tuple[str, int], dict[str, Name]] = defaultdict(dict)
     for path, name in _split(sorted(times, key=times.__getitem__)).items():
         alike[name.pattern, len(name.numbers)][path] = name
@@ -50,7 +50,7 @@ def parse_names(times: Mapping[str, int]) -> dict[str, ParsedName]:
 
 
 def _split(paths: list[str]) -> dict[str, Name]:
-    """After ppo_1499996160.pt, the number in ppo_1500004352.pt only looks like a time."""
+    """Split each name. In a run with ppo_1499996160.pt, ppo_1500004352.pt has no Unix time."""
     names = {path: split_name(os.path.basename(path)) for path in paths}
     long = {
         name.pattern
@@ -66,7 +66,7 @@ def _split(paths: list[str]) -> dict[str, Name]:
 def _with_scales_compared(
     series: list[dict[str, ParsedName]], times: Mapping[str, int]
 ) -> Iterator[dict[str, ParsedName]]:
-    """In fairseq, checkpoint2.pt counts epochs and checkpoint_2_1500.pt counts steps."""
+    """Flag a series that may count epochs, like checkpoint2.pt beside checkpoint_2_1500.pt."""
     steps = [{p: each.step for p, each in one.items() if each.step is not None} for one in series]
     starts = [(min(map(times.__getitem__, each)), min(each.values())) for each in steps if each]
     for one, own in zip(series, steps, strict=True):
@@ -80,10 +80,10 @@ def _with_scales_compared(
 
 @lru_cache(maxsize=1 << 16)
 def parse_name(path: str, step_pattern: str | None = None) -> ParsedName:
-    """`step_pattern` is the source's `step` key."""
-    if step_pattern is None:
-        return _read_name(os.path.basename(path))
+    """Parse one name without its run's others. `step_pattern` is the source's `step` key."""
     name = os.path.basename(path)
+    if step_pattern is None:  # the bare name is cached too, since many runs use the same names
+        return parse_names({name: 0})[name] if name == path else parse_name(name)
     digits = step_in(step_pattern, name)
     digits = step_in(step_pattern, path) if digits is None else digits
     if digits is not None and not digits.isdecimal():
@@ -91,34 +91,32 @@ def parse_name(path: str, step_pattern: str | None = None) -> ParsedName:
     return ParsedName(int(digits) if digits else None, split_name(name).epoch)
 
 
-@lru_cache(maxsize=1 << 16)
-def _read_name(name: str) -> ParsedName:
-    """Runs share their checkpoints' names."""
-    return parse_names({name: 0})[name]
-
-
 def numbers_in(path: str) -> tuple[int | None, float | None]:
-    """The step and the epoch, as far as the name plainly gives them."""
-    reading = parse_name(path)
-    return reading.step, reading.epoch
+    """Return the step and the epoch that the name gives, without guessing."""
+    parsed = parse_name(path)
+    return parsed.step, parsed.epoch
 
 
 def last_number(path: str) -> int | None:
-    """Even one within a word, which is the step in snap3.pt but not in gpt2.pt."""
+    """Return the last number that may be a step, even in a word, as in snap3.pt or gpt2.pt."""
     name = split_name(os.path.basename(path))
     numbers = [n for n in name.numbers if n.kind not in (Kind.LABELLED, Kind.OTHER)]
     return numbers[-1].scaled if numbers and not is_alias(path) else None
 
 
+def may_have_step(path: str) -> bool:
+    return last_number(path) is not None or parse_name(path).guess is not None
+
+
 class _Column(NamedTuple):
-    """The numbers at one place in names that are alike, in the order of saving."""
+    """The numbers at one position in the names of a series, in the order of saving."""
 
     numbers: tuple[Number, ...]
     follows_epoch: bool
 
     @property
     def kind(self) -> Kind:
-        """In 500k, 1M the second is a step too. In 91, 91.5 the first is a score too."""
+        """One kind for the whole column: 500k and 1M are both steps, and 91 and 91.5 scores."""
         kinds = {number.kind for number in self.numbers}
         if kinds == {Kind.LABELLED} and self.numbers[0].follows_step_word and self.varies:
             return Kind.STEP  # as in total_steps_100, total_steps_200
@@ -134,7 +132,7 @@ class _Column(NamedTuple):
 
     @property
     def divisor(self) -> int:
-        """Steps are multiples of the interval between saves, or one short of that."""
+        """The likely interval between saves. Steps are multiples of it, or one short of that."""
         return max(math.gcd(*self.values), math.gcd(*(value + 1 for value in self.values)))
 
     @property
@@ -197,7 +195,7 @@ class _Series:
                 return self._despite_its_label(labelled)
         if not plain or any(column.varies for column in self._columns[Kind.WITHIN]):
             return None
-        # Nothing has changed yet. In model_500_32k.pt, the 32k is more likely a length.
+        # No number varies yet. In model_500_32k.pt, the 32k is more likely a length.
         column = max(reversed(plain), key=lambda each: each.numbers[0].scale == 1)
         self._may_be_size = not column.numbers[0].follows_generic_word
         if len(plain) > 1:
@@ -205,7 +203,7 @@ class _Series:
         return column
 
     def _labelled(self) -> _Column | None:
-        """The one that may be the step after all, as in model_v_100.pt and unet_mse_1000.pt."""
+        """Find a labelled column that may be the step, as in model_v_100 and unet_mse_1000."""
         able = [
             column
             for column in self._columns[Kind.LABELLED]
@@ -228,12 +226,12 @@ class _Series:
         return next(reversed(list(able)), None)
 
     def _rises(self, column: _Column) -> bool:
-        """Whether it grows with the epochs. A count of batches starts again in each."""
+        """Whether the column grows with the epochs. A count of batches restarts in each."""
         values = [value for _, value in sorted(zip(self._epochs, column.values, strict=True))]
         return len(set(self._epochs)) == 1 or (column.varies and values == sorted(values))
 
     def _is_score(self, column: _Column) -> bool:
-        """An accuracy rises from epoch to epoch too, but not in proportion."""
+        """Whether the column is a score. Unlike a step, that is not proportional to the epoch."""
         pairs = set(zip(self._epochs, column.values, strict=True))
         if len(pairs) > len(set(self._epochs)) or column.is_too_round_for_a_score:
             return False
@@ -246,7 +244,7 @@ class _Series:
         return column.follows_epoch and (has_own_word or max(column.values) <= 100)
 
     def _likeliest(self, columns: list[_Column]) -> _Column:
-        """The one that tells the saves apart and rises with time; failing that, the roundest."""
+        """Pick the column with the most distinct values, then a rising one, then the roundest."""
         tests: tuple[Callable[[_Column], object], ...] = (
             lambda column: len(set(column.values)),
             lambda column: column.values == sorted(column.values),
@@ -278,7 +276,7 @@ class _Series:
 
 
 def _regularity(column: _Column) -> tuple[int, int, int]:
-    """Steps are round, or one short of it, and evenly spaced. Scores are neither."""
+    """Rank a column by how round and evenly spaced it is. Steps are both, and scores neither."""
     values, divisor = sorted(set(column.values)), column.divisor
     gaps = {later - earlier for earlier, later in pairwise(values)}
     return divisor if divisor >= _ROUND else 0, -len(gaps), int(min(gaps) in (values[0], values[1]))

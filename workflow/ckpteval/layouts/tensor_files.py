@@ -3,7 +3,6 @@
 A file that is damaged in some other way passes here, and fails in the worker with its cause.
 """
 
-import json
 import math
 import os
 import zipfile
@@ -15,14 +14,15 @@ from ckpteval.core.stamp_cache import cached_by_stamp
 from ckpteval.formats import safetensors_file
 from ckpteval.formats.inert import Damaged, mapping, opened
 from ckpteval.formats.torch_file import CutOff, StoredTensor, TorchFile
-from ckpteval.layouts.base import Incomplete
+from ckpteval.layouts.base import Incomplete, parse_json
 
 _STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iter_num", "iteration", "iter")
 
 
-def require_whole(path: str) -> None:
-    if path.endswith(safetensors_file.SUFFIXES) or not zipfile.is_zipfile(path):
-        read_saved(path)
+def require_whole(folder: str, *names: str) -> None:
+    for path in (f"{folder}/{name}" for name in names):
+        if path.endswith(safetensors_file.SUFFIXES) or not zipfile.is_zipfile(path):
+            read_saved(path)
 
 
 @cached_by_stamp(8)
@@ -33,8 +33,8 @@ def read_saved(path: str) -> tuple[Any, str | None]:
     """
     try:
         if path.endswith(safetensors_file.SUFFIXES):
-            metadata = safetensors_file.read_metadata(path)
-            return {key: _parsed(text) for key, text in metadata.items()}, None
+            metadata = safetensors_file.read_header(path)[0]
+            return {key: parse_json(text) for key, text in metadata.items()}, None
         file = TorchFile(path)
         return file.content, file.pickle_digest
     except CutOff:
@@ -42,13 +42,6 @@ def read_saved(path: str) -> tuple[Any, str | None]:
         raise Incomplete(f"{name} is cut off at {size:,} bytes") from None
     except Damaged:
         return None, None
-
-
-def _parsed(text: Any) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, TypeError, RecursionError):
-        return None
 
 
 def numbers_among(fields: Any) -> dict[str, float]:

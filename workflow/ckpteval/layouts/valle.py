@@ -9,7 +9,6 @@ from ckpteval.layouts.single_file import describe
 from ckpteval.layouts.tensor_files import read_saved, require_whole
 
 _STATES = ("state.sft", "state.pth")
-_OPTIMIZER = "optimizer.pth"
 
 
 class VallE(Layout):
@@ -19,8 +18,7 @@ class VallE(Layout):
     def inspect(self, candidate: Candidate, earlier: Candidate | None) -> Contents:
         name = next(state for state in _STATES if state in candidate.files)
         saved, rest = read_saved(f"{candidate.folder}/{name}")
-        if _OPTIMIZER in candidate.files:
-            require_whole(f"{candidate.folder}/{_OPTIMIZER}")
+        require_whole(candidate.folder, *candidate.files.keys() & {"optimizer.pth"})
         try:
             contents = describe(saved, [name])
         except Damaged:

@@ -18,7 +18,6 @@ PRETRAINED = re.compile(
     r"|(pytorch|adapter)_model(-\d+-of-\d+|_fsdp)?\.bin(\.index\.json)?"
 )
 
-_WHOLE_FILES = ("model.safetensors", "pytorch_model.bin", "pytorch_model_fsdp.bin")
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
@@ -30,16 +29,15 @@ def weights_of(candidate: Candidate) -> Contents:
         found = weights_of(own)
         return found.model_copy(update={"weights": [f"{inner}/{n}" for n in found.weights]})
     # With FSDP, the Trainer saves an adapter and, for resuming, its wrapped state dict too.
-    order = (*_WHOLE_FILES[:2], *ADAPTER_FILES, *_WHOLE_FILES[2:])
+    order = ("model.safetensors", "pytorch_model.bin", *ADAPTER_FILES, "pytorch_model_fsdp.bin")
     name = next((n for n in order if n in files or f"{n}.index.json" in files), None)
     if name is not None:
         weights = [name] if name in files else _shards(candidate, f"{name}.index.json")
-        for each in {*weights, *files.keys() & ADAPTER_FILES}:
-            require_whole(f"{candidate.folder}/{each}")
+        require_whole(candidate.folder, *weights, *files.keys() & ADAPTER_FILES)
         for each in files.keys() & {"config.json", "tokenizer_config.json", ADAPTER_CONFIG}:
             candidate.read_json(each)
         return _adapter(candidate, name) if name in ADAPTER_FILES else Contents(weights=weights)
-    if any(map(PRETRAINED.fullmatch, files)):
+    if has_pretrained_files(files):
         raise Incomplete("there are shards, but not yet their index")
     if DeepSpeed().recognise_folder("", files):
         return deepspeed_weights(candidate)
@@ -75,6 +73,10 @@ def with_adapter(contents: Contents, file_names: Collection[str], *, applied: bo
     weights = [adapter, *(full if os.path.join(inner, "config.json") in file_names else [])]
     both = {"model_type": "peft", "weights": weights, "full_weights": full}
     return contents.model_copy(update=both)
+
+
+def has_adapter(file_names: Collection[str]) -> bool:
+    return any(name in file_names for name in ADAPTER_FILES)
 
 
 def has_pretrained_files(file_names: Collection[str]) -> bool:

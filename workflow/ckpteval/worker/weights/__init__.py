@@ -1,1 +1,1 @@
-"""From a checkpoint's files to tensors under the names that a model has."""
+"""Reading, hashing and renaming the tensors in a checkpoint's files."""

@@ -33,7 +33,7 @@ class LazyTensor:
     fill: Callable[[torch.Tensor], object]
     """Writes the values into a contiguous tensor of this shape, on any device and of any dtype."""
     fingerprint: Hashable = None
-    """Two tensors of one checkpoint that share it are equal. None says nothing."""
+    """Two tensors of one checkpoint with the same fingerprint are equal. None means unknown."""
 
     def read(
         self, device: torch.device | str = "cpu", dtype: torch.dtype | None = None
@@ -67,7 +67,7 @@ class UnpickledTensor(LazyTensor):
 
 
 def derived(function: Callable[..., torch.Tensor], *sources: LazyTensor) -> LazyTensor:
-    """`function` of the sources, computed when it is read. It has the first source's dtype."""
+    """Make a tensor that applies `function` to the sources when read, in the first one's dtype."""
 
     def fill(target: torch.Tensor) -> None:
         # A source may be derived too, and must not be rounded more than the target will be.
@@ -86,8 +86,8 @@ def reading(path: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a damaged file can raise anything
-        is_the_devices = is_out_of_memory(error) or str(error).startswith(("CUDA", "HIP"))
-        if isinstance(error, UserError) or is_the_devices:
+        is_gpu_error = is_out_of_memory(error) or str(error).startswith(("CUDA", "HIP"))
+        if isinstance(error, UserError) or is_gpu_error:
             raise
         problem = (str(error).strip().splitlines() or [repr(error)])[0][:200]
         raise UserError(f"{path} is corrupt or cannot be read: {problem}") from None
@@ -121,7 +121,7 @@ class Reader:
 
 
 def fingerprint(stored: StoredTensor) -> Hashable:
-    """The checksum, where the format has one, also tells that two separate storages are equal."""
+    """Identify a tensor's values. Separate storages with one checksum count as equal."""
     extent = stored.extent()
     storage = (extent.crc, extent.size) if extent.crc else extent
     return storage, stored.dtype, stored.offset, stored.shape, stored.stride

@@ -16,7 +16,7 @@ _DEEPEST_PREFIX = 4
 
 
 def renamed(tensors: dict[str, T], rules: Mapping[str, str | None]) -> dict[str, T]:
-    """By `model.rename`: each rule in turn."""
+    """Apply the rules of `model.rename` in order. A rule whose value is None drops weights."""
     for pattern, replacement in rules.items():
         if replacement is None:
             tensors = {name: each for name, each in tensors.items() if not re.search(pattern, name)}
@@ -30,7 +30,7 @@ def renamed(tensors: dict[str, T], rules: Mapping[str, str | None]) -> dict[str,
 
 
 def unwrapped(tensors: dict[str, T]) -> dict[str, T]:
-    """Without what torch.compile, DDP and FSDP add to the names, at the start or further in."""
+    """Remove what torch.compile, DDP and FSDP add to the names, at the start or further in."""
     problem = "the checkpoint has weights both with and without a wrapper's prefix"
     return _mapped(tensors, partial(_WRAPPER.sub, ""), problem)
 
@@ -38,7 +38,7 @@ def unwrapped(tensors: dict[str, T]) -> dict[str, T]:
 def fitted(
     tensors: dict[str, T], expected: Collection[str], *, only_strip: bool = False
 ) -> dict[str, T]:
-    """With the prefix stripped or added under which most names are the model's. None is dropped."""
+    """Strip or add the prefix that makes most names match the model's. No weight is dropped."""
     expected = set(expected)
     if not any(map(_WRAPPER.search, expected)):
         tensors = unwrapped(tensors)
@@ -51,7 +51,7 @@ def fitted(
     def matches(pair: tuple[str, str]) -> int:
         return sum(swap(name, *pair) in expected for name in tensors if name.startswith(pair[0]))
 
-    # Never both at once, which would take a teacher for its student.
+    # A prefix is never swapped for another, which could load a teacher as its student.
     pairs = [(old, "") for old in _prefixes(tensors)]
     pairs += [] if only_strip else [("", new) for new in _prefixes(expected)]
     old, new = max(pairs, key=matches)
@@ -72,7 +72,7 @@ def require_fit(
 
 
 def _prefixes(names: Iterable[str]) -> list[str]:
-    """Shortest first. Layer numbers are no part of any."""
+    """List the names' prefixes, shortest first. A prefix stops before any layer number."""
     starts = {tuple(re.sub(r"(?<![^.])\d+\..*", "", name).split(".")[:-1]) for name in names}
     found = {
         "".join(f"{part}." for part in parts[:depth])

@@ -21,8 +21,6 @@ from ckpteval.worker.weights.lazy import LazyTensor, Reader, UnpickledTensor, fi
 Tensors = dict[str, LazyTensor]
 Shape = tuple[int, ...]
 
-_OPT_IN = "if you trust the file, `model.trust_pickle: true` loads it by running its code"
-
 
 def open_tensors(paths: Sequence[str], settings: ModelSettings) -> Tensors:
     reader = Reader()
@@ -88,7 +86,8 @@ def _lazy(name: str, saved: Any, reader: Reader) -> LazyTensor:
 def _plain(name: str, saved: Any) -> StoredTensor:
     if not isinstance(saved, StoredTensor):
         raise UserError(
-            f"the weight {name} is saved through {saved.name}, which is not plain data", _OPT_IN
+            f"the weight {name} is saved through {saved.name}, which is not plain data",
+            "if you trust the file, `model.trust_pickle: true` loads it by running its code",
         )
     return saved
 
@@ -112,7 +111,7 @@ def _tile(shape: Shape, boxes: list[tuple[Shape, Shape]]) -> bool:
 
 
 def main_dtype(tensors: Mapping[str, LazyTensor | torch.Tensor]) -> str:
-    """The floating-point type that holds the most values."""
+    """Name the floating-point type that holds the most values."""
     sizes = Counter[torch.dtype]()
     for tensor in tensors.values():
         if tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1:
