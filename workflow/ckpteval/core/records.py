@@ -115,8 +115,8 @@ class Result(Record):
 class Failure(Record):
     """Why a result could not be computed.
 
-    One is written before each task starts and removed when it succeeds, so a job that is killed
-    outright still leaves word of what it was doing.
+    A failure is written before each task starts and removed when it succeeds, so a job that is
+    killed still leaves a record of what it was doing.
     """
 
     state: str

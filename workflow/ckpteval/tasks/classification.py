@@ -65,7 +65,7 @@ class Classification(ImageTask):
         return shown | {"label": str(first["label"])}
 
     def examples_for(self, prepared: list[Example], checkpoint: CheckpointReader) -> list[Example]:
-        """Turn each label into the index of its class, which may take the model's config."""
+        """Turn each label into the index of its class, by default from the model's config."""
         own = checkpoint.classifier().classes()
         classes = self.classes or own
         if len(classes) != len(own):

@@ -53,7 +53,7 @@ class CommandTask(CodeTask):
         for script in filter(_is_script, map(_path, self.command)):
             found.append(script)
             if script.suffix == ".py":
-                with contextlib.suppress(UserError):  # it may be for another version of Python
+                with contextlib.suppress(UserError):  # the script may need another Python
                     found += list(UserFunction.find(f"{script}:main").sources())[1:]
         return found
 

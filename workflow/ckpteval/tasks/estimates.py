@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from ckpteval.core.records import Metric
 
 Terms = NDArray[np.float64]
-"""A row for each example."""
+"""The numbers that a metric is computed from, in a row for each example."""
 
 _Z = 1.959963984540054
 _RESAMPLES = 500
 
 
 def proportion(hits: Sequence[float]) -> Metric:
-    """The share of right answers, with Wilson's interval."""
+    """Compute the share of right answers, with Wilson's interval."""
     metric, n = mean(hits), len(hits)
     share, weight = metric.value, _Z**2 / n
     centre = (share + weight / 2) / (1 + weight)
@@ -59,7 +59,7 @@ def exponential(metric: Metric) -> Metric:
 
 
 def corpus(formula: str, terms: Sequence[Sequence[float]]) -> Metric:
-    """A score of all the examples together, such as BLEU, with a seeded bootstrap."""
+    """Compute a score of all the examples together, such as BLEU, with a seeded bootstrap."""
     table: Terms = np.asarray(terms, float)
     score, n = FORMULAS[formula], len(table)
     metric = Metric(value=score(table), n=n, formula=formula, terms=table.tolist())

@@ -24,7 +24,7 @@ class _NotJson(UserError):
 
 def read_json_lines(path: Path, expected: Expected) -> Iterator[Row]:
     start = _Cursor(path, expected)
-    if not expected.columns and start.takes("[") and start.takes("{"):  # one list, under this name
+    if not expected.columns and start.takes("[") and start.takes("{"):  # a JSON list of rows
         yield from read_json(path, expected)
         return
     for number, line in enumerate(read_lines(path, expected.encoding), 1):
@@ -94,7 +94,7 @@ def _refusal(error: Exception, path: Path, line: int, column: int, hint: str) ->
 
 
 class _Cursor:
-    """A place in a file. It steps over the outer brackets, and `json` parses what is in them."""
+    """Streams a JSON file: it steps over the outer brackets, and `json` parses each entry."""
 
     def __init__(self, path: Path, expected: Expected) -> None:
         self._path, self._pieces = path, read_pieces(path, LARGEST_FILE, expected.encoding)

@@ -179,7 +179,7 @@ def _local(data: Data | None) -> list[Path]:
 
 def _is_same(first: Data, second: Data) -> bool:
     if isinstance(first, str) and isinstance(second, str):
-        with contextlib.suppress(OSError):  # reading it says what is wrong
+        with contextlib.suppress(OSError):  # reading the file reports this error later
             return Path(first).expanduser().samefile(Path(second).expanduser())
     return first == second
 

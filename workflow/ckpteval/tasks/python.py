@@ -82,7 +82,7 @@ class PythonTask(CodeTask):
 
     def call(self, example: Example, checkpoint: CheckpointReader) -> Scores:
         checkpoint.seed(with_torch=example["_uses_torch"])
-        # The working directory is put back afterwards, in case the function changes it.
+        # chdir(".") restores the working directory afterwards, in case the function changes it.
         with contextlib.chdir("."), UserFunction.find(self.function).load() as function:
             # Seed again, since the import may draw numbers, and only the first checkpoint imports.
             checkpoint.seed(with_torch=False)

@@ -11,7 +11,7 @@ Turn = dict[str, Any]
 
 
 def text_of(turn: Turn) -> str:
-    """The content may be a text, a list of text parts, or a tool's result as data."""
+    """Return a turn's content as text. It may be a text, a list of parts, or a tool's data."""
     content = turn.get("content")
     if content is None or isinstance(content, str):
         return content or ""
@@ -152,13 +152,13 @@ class Encoding(Protocol):
 
 
 class Classifier(Encoding, Protocol):
-    """Its vectors are logits."""
+    """A model that gives the logits of its classes for each input."""
 
     def classes(self) -> list[str]: ...
 
 
 class Embedder(Encoding, Protocol):
-    """Its vectors are embeddings, not normalised."""
+    """A model that gives an embedding for each input. The embeddings are not normalised."""
 
     def scale(self) -> float:
-        """What a cosine is multiplied by to give a logit."""
+        """Return the factor that turns a cosine similarity into a logit."""

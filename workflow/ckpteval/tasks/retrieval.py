@@ -20,7 +20,7 @@ _QUERIES_AT_ONCE = 512
 
 
 class Retrieval(ImageTask, WholeTask):
-    """Among all the rows. An image may have several captions, and a caption several images."""
+    """Searches all the rows. An image may have several captions, and a caption several images."""
 
     NOT_IN_KEY: ClassVar = ImageTask.NOT_IN_KEY | {"caption"}
     METRICS = (*(f"{way}_recall_at_{cut}" for way in _WAYS for cut in _CUTS), "loss")

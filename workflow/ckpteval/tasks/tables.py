@@ -138,7 +138,7 @@ def read_workbook(path: Path, expected: Expected) -> Iterator[Row]:
 
 def _sheet_lines(path: Path, sheet: Any) -> Iterator[Line]:
     """Yield the lines that are not blank, each with its place."""
-    sheet.reset_dimensions()  # some writers state them wrongly
+    sheet.reset_dimensions()  # some writers state a sheet's size wrongly
     for number, row in enumerate(sheet.values, 1):
         if number > MOST_ROWS:
             raise UserError(f"{path} holds more than the limit of {MOST_ROWS:,} rows")

@@ -17,7 +17,7 @@ from ckpteval.tasks.requests import Embed
 
 
 class ZeroShot(ImageTask):
-    """A class's vector is the mean of its templates' embeddings."""
+    """Picks the class nearest to an image. A class is the mean of its templates' embeddings."""
 
     NOT_IN_KEY: ClassVar = ImageTask.NOT_IN_KEY | {"label", "label_format", "classes", "templates"}
     METRICS = ("acc", "top5_acc")

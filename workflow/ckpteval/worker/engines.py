@@ -30,7 +30,7 @@ def language(loader: Loader, loaded: Any, progress: Progress) -> Backend:
         raise Unsuited("a language model that writes text", type(model).__name__)
     wrapped, tokenizer = LanguageModel(model), loader.tokenizer()
     kind = MistralEncoder if isinstance(tokenizer, MistralTokenizer) else Encoder
-    # Trust is in particular encoded inputs, so it lasts just as long as their encoder.
+    # A self-check's verdict is about inputs that this encoder caches, so the two are kept together.
     encoder, trusts = loader.runtime.keep(
         "encoder",
         tokenizer,
