@@ -320,3 +320,12 @@ def test_two_seeds_in_one_folder_form_no_single_curve(project, ending):
     evaluate()
     assert ["seed1" in path for path in project.states("t", "checkpoint").values()] == [True] * 2
     assert all("seed2" in reason for reason in project.states("t", "reason").values())
+
+
+def test_a_weight_file_in_a_folder_of_shards_is_no_checkpoint_of_its_own(project):
+    configure(project)
+    savers.SAVERS["trainer"](project.root / "runs/a")
+    (inner := project.root / "runs/a/step_7/model").mkdir(parents=True)
+    (inner / ".metadata").touch()  # its shards have been deleted
+    torch.save(tiny_model().state_dict(), inner / "ema.pt")
+    assert whole_steps() == [1, 2]

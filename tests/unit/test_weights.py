@@ -16,9 +16,11 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
 from ckpteval.checkpoints.parts import arguments_of
+from ckpteval.core.digest import digest_files
 from ckpteval.core.errors import UserError
 from ckpteval.core.files import stamp
 from ckpteval.core.settings import ModelSettings
+from ckpteval.core.stamp_cache import cached_by_stamp
 from ckpteval.layouts import LAYOUTS
 from ckpteval.layouts.base import Candidate, Incomplete, NotACheckpoint
 from ckpteval.worker.weights.hashing import digest_weights
@@ -248,3 +250,21 @@ def test_damaged_files_give_clear_errors(tmp_path, kind, monkeypatch):
             assert 10 < len(str(error)) < 600
             endings[type(error).__name__] += 1
     assert len(endings) > 1, endings
+
+
+def test_a_pickled_adapter_beside_safetensors_is_hashed_as_whole_files(tmp_path):
+    paths = [str(tmp_path / "adapter_model.bin"), str(tmp_path / "model.safetensors")]
+    torch.save({"a": torch.ones(2)}, paths[0])
+    save_file({"w": torch.ones(2)}, paths[1])
+    assert digest_weights(paths) == digest_files(paths)
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_a_file_is_read_again_only_once_it_has_changed(tmp_path, is_listed):
+    file, reads = tmp_path / "f", []
+    read = cached_by_stamp(4)(lambda _: reads.append(file.read_text()))
+    for text in ("one", "three"):
+        file.write_text(text)
+        for _ in range(2):
+            read({str(file): stamp(file)} if is_listed else str(file))
+    assert reads == ["one", "three"]

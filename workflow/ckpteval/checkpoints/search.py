@@ -146,7 +146,7 @@ class Search:
             path = os.path.normpath(os.path.join(folder, name))
             if is_excluded(self._source, path):
                 self._left_out += 1
-            elif (layout := layout_of_file(name)) is None:
+            elif (layout := layout_of_file(name)) is None or "/" in name:  # or among the shards
                 if _is_of_another_format(name):
                     self.missed[path] = _UNKNOWN
                 elif say_why or name.endswith(WEIGHT_SUFFIXES):

@@ -6,7 +6,7 @@ import os
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import IO, Any, NamedTuple
@@ -79,7 +79,7 @@ class Joined:
 
     shape: tuple[int, ...]
     dtype: str
-    pieces: list[tuple[tuple[int, ...], StoredTensor]]
+    pieces: Sequence[tuple[tuple[int, ...], StoredTensor]]
     """Each piece, after the index in the whole tensor at which it starts."""
     is_flat: bool = False
     """Whether the pieces are vectors, which index the flattened tensor."""
