@@ -77,6 +77,7 @@ class MetricTable:
     def __init__(self, config: Config, statuses: list[CheckpointStatus]) -> None:
         self.config, self.statuses = config, statuses
         self._rows: dict[tuple[str, int], list[MetricRow]] = {}
+        self._values: dict[tuple[str, int], dict[str, float]] = {}
 
     @cached_property
     def trained(self) -> list[CheckpointStatus]:
@@ -97,7 +98,9 @@ class MetricTable:
 
     def values(self, status: CheckpointStatus) -> dict[str, float]:
         """The checkpoint's current values, by task/metric."""
-        return {row.name: row.value for row in self.rows(status)}
+        if status.key not in self._values:
+            self._values[status.key] = {row.name: row.metric.value for row in self.rows(status)}
+        return self._values[status.key]
 
     @cached_property
     def arguments(self) -> Arguments:
