@@ -10,6 +10,7 @@ import openpyxl
 import pytest
 
 from ckpteval.config.project import Project
+from ckpteval.core import bounded
 from ckpteval.core.errors import UserError
 from ckpteval.tasks import TASK_TYPES
 from support.inprocess import CONFIG
@@ -126,7 +127,8 @@ def test_what_is_ambiguous_or_too_large_is_named(project, name, content, cause):
     "prompt",
     ["{{ A.__class__.__mro__ }}", "{{ A * 10**9 }}", "{{ 9**(99**9) }}", "{{ row.clear() }}"],
 )
-def test_templates_are_sandboxed(project, prompt):
+def test_templates_are_sandboxed(project, monkeypatch, prompt):
+    monkeypatch.setattr(bounded, "SECONDS", 0.2)
     with pytest.raises(UserError, match="prompt cannot be rendered"):
         prepared(project, "a.csv", CSV, prompt=prompt)
 
