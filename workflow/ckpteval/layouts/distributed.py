@@ -23,6 +23,7 @@ class Distributed(Layout):
     hidden_files = (METADATA,)
     shard_folders = (r"(pytorch_)?model(_fsdp_0|_and_optim)?",)
     shard_files = (r".*\.distcp", re.escape(METADATA))
+    resume_files = (r".*\.distcp",)
 
     def recognise_folder(self, name: str, file_names: Collection[str]) -> bool:
         return any(each.endswith(".distcp") for each in file_names)
