@@ -12,7 +12,8 @@ import ckpteval.worker
 from ckpteval.config.file import ConfigSource
 from ckpteval.config.project import Project
 from ckpteval.control.session import Session
-from ckpteval.planning.machine import Machine, visible_gpus
+from ckpteval.core.gpus import visible_gpus
+from ckpteval.planning.machine import Machine
 
 
 def main(config):

@@ -25,6 +25,13 @@ def evaluate(ctx):
 """
 
 
+# With this in the config, `save(project, 0, "base")` makes a reference model.
+WITH_REFERENCE = {
+    "checkpoints": [{"path": "runs", "exclude": "base"}],
+    "references": {"base": "runs/base/checkpoint-0"},
+}
+
+
 def configure(project, task=None, **config):
     project.write("scores.py", _CODE)
     project.configure(**{"checkpoints": ["runs"], "tasks": {"t": TASK | (task or {})}} | config)

@@ -29,7 +29,7 @@ def best(project):
 
 def summary(capsys):
     with republished() as session:
-        print_summary(session.scan, session.table, session.hold)
+        print_summary(session.snapshot, session.hold)
     return capsys.readouterr().err
 
 
@@ -166,7 +166,7 @@ def test_a_result_with_subtasks_is_shown_as_those_tasks(project, monkeypatch):
         for status in session.statuses:
             status.results()["t"].higher_is_better["arc/brier"] = False
         (project.output / "best.csv").unlink()
-    assert list(session.table.values(status)) == ["t.arc/acc", "t.arc/brier", "t.wiki/a/b"]
+    assert list(session.snapshot.table.values(status)) == ["t.arc/acc", "t.arc/brier", "t.wiki/a/b"]
     assert project.values("t.arc", "acc") == {1: 0.4, 2: 0.8}
     assert project.table("summary")[0]["t.wiki/a/b"] == "1.0"
     assert best(project) == {"acc": ("2", "2"), "brier": ("1", "")}

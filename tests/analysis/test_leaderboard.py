@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scored_runs import configure, hits, republished, save
+from scored_runs import WITH_REFERENCE, configure, hits, republished, save
 
 from ckpteval.control.terminal.summary import print_summary
 from ckpteval.formats.arguments import flattened, read_run_args
@@ -92,19 +92,20 @@ def test_a_misspelt_group_by_warns(project, capsys):
     save(project, 1, arguments={"dropout": 0.1}, acc=1)
     configure(project, group_by=["dropuot"])
     with republished() as session:
-        print_summary(session.scan, session.table, session.hold)
+        print_summary(session.snapshot, session.hold)
     assert 'no run has the argument "dropuot"; did you mean "dropout"?' in capsys.readouterr().err
 
 
 def test_a_reference_has_a_table_of_its_own(project, capsys):
     save(project, 1, acc=hits(50))
     save(project, 0, "base", acc=hits(90))
-    configure(project, primary="t/acc")
+    configure(project, primary="t/acc", checkpoints=["runs/a"])
     evaluate()
     assert not (project.output / "references.csv").exists()
+    configure(project, primary="t/acc", **WITH_REFERENCE)
+    evaluate()
     with republished() as session:
-        session.scan.runs["base"].history.is_reference = True
-        print_summary(session.scan, session.table, session.hold)
+        print_summary(session.snapshot, session.hold)
     assert [(row["run"], row["value"]) for row in project.table("references")] == [("base", "0.9")]
     for name in ("metrics", "summary", "best", "runs", "leaderboard"):
         assert [row["run"] for row in project.table(name)] == ["a"]

@@ -11,10 +11,18 @@ import pytest
 import sacrebleu
 import scipy.stats
 from PIL import Image
-from scored_runs import TASK, command, configure, generation_task, hits, republished, save
+from scored_runs import (
+    TASK,
+    WITH_REFERENCE,
+    command,
+    configure,
+    generation_task,
+    hits,
+    republished,
+    save,
+)
 
 import ckpteval
-from ckpteval.checkpoints.runs import Run
 from ckpteval.control.terminal.summary import print_summary
 from ckpteval.core.console import console
 from ckpteval.core.errors import UserError
@@ -220,10 +228,8 @@ def test_plot(project, monkeypatch):
         for step in (0, 10, 100):
             save(project, step, run, {"seed": seed, "lr": 1}, acc=hits(step // 2 + seed))
     save(project, 0, "base", acc=hits(30))
-    configure(project, primary="t/acc", group_by="lr")
+    configure(project, primary="t/acc", group_by="lr", **WITH_REFERENCE)
     evaluate()
-    marked = property(lambda run: run.name == "base")
-    monkeypatch.setattr(Run, "is_reference", marked)
 
     def texts(*options):
         command("plot", "o.svg", *options)
@@ -279,5 +285,5 @@ def test_a_task_with_no_match_shows_an_example(project, monkeypatch, capsys):
     evaluate()
     console.cache_clear()
     with republished() as session:
-        print_summary(session.scan, session.table, session.hold)
+        print_summary(session.snapshot, session.hold)
     assert r"a@1, which wrote 'Paris\nSpain?' for 'Paris'" in capsys.readouterr().err

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 from scipy.stats import binomtest
-from scored_runs import TASK, configure, generation_task, hits, republished, save
+from scored_runs import TASK, WITH_REFERENCE, configure, generation_task, hits, republished, save
 
 from browser import open_report
 from ckpteval.results.report import content
@@ -55,10 +55,8 @@ def test_the_answer_and_the_controls(project, show):
     save(project, 2000, "b", acc=IMAGE)
     save(project, 0, "base", acc=hits(40))
     doomed = save(project, 3000, "c", acc=hits(1))
-    configure(project, primary="t/acc", hold={"mode": "none"})
+    configure(project, primary="t/acc", hold={"mode": "none"}, **WITH_REFERENCE)
     evaluate(before_jobs=lambda: shutil.rmtree(doomed))
-    with republished() as session:
-        session.scan.runs["base"].history.is_reference = True
     page = show()
 
     expect(page.locator(".lead")).to_contain_text(f"{SCRIPT}@100 has the best t/acc: 0.9000")

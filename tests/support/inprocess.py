@@ -16,17 +16,27 @@ def open_session(machine=None, *, read_only=False):
     return Session(Project.load(CONFIG), machine or Machine(cores=1), read_only=read_only)
 
 
-def run_jobs(session, packs):
-    for pack in packs:
-        JobRunner(pack, session.store, Cursor(), set()).run()
+def present(run):
+    """The steps of a catalog's run that are whole on disk."""
+    return [step for step, each in run.checkpoints.items() if each.is_present]
+
+
+def incomplete(run):
+    """Why each of its other steps on disk is not."""
+    return {step: each.incomplete for step, each in run.checkpoints.items() if each.incomplete}
+
+
+def run_jobs(session, jobs):
+    for job in jobs:
+        JobRunner(job, session.store, Cursor(), set()).run()
 
 
 def evaluate(before_jobs=lambda: None):
-    """Do what a run of the workflow does, and return its packs."""
+    """Do what a run of the workflow does, and return its jobs."""
     with contextlib.closing(open_session()) as session:
-        packs = session.plan(session.statuses)
+        jobs = session.plan(session.statuses)
         before_jobs()
-        run_jobs(session, packs)
+        run_jobs(session, jobs)
         session.look()
         session.publish()
-    return packs
+    return jobs

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -105,9 +106,9 @@ def test_only_current_results_of_training_runs_are_sent(project, shelf, arrive, 
     assert shelf.news() == [(1, {"probe/value": 1})]
 
     session = open_session(read_only=True)
-    assert backlogs(session.project, session.table)["notebook"].runs
-    session.scan.runs["a"].history.is_reference = True
-    table = MetricTable(session.project.config, session.statuses)
+    assert backlogs(session.project, session.snapshot.table)["notebook"].runs
+    references = [replace(s, run=replace(s.run, is_reference=True)) for s in session.statuses]
+    table = MetricTable(session.project.config, references)
     assert not backlogs(session.project, table)["notebook"].runs
 
 
@@ -188,11 +189,13 @@ def test_two_publishers_at_once_send_nothing_twice(project, shelf, arrive):
     hang = project.write("hang", "")
     session, publishers = open_session(read_only=True), [Publisher(), Publisher()]
     for publisher in publishers:
-        publisher.advance(session.project, session.table)  # returns while the tracker hangs
+        publisher.advance(
+            session.project, session.snapshot.table
+        )  # returns while the tracker hangs
     wait_until(shelf.openings)
     hang.unlink()
     for publisher in publishers:
-        publisher.finish(session.project, session.table)
+        publisher.finish(session.project, session.snapshot.table)
     assert shelf.news("step") == [(1,), (2,)]
     assert shelf.openings() == 1
 
@@ -206,8 +209,10 @@ def test_an_outage_is_one_warning_however_many_tries(project, shelf, arrive, cap
         Publisher(),
         threading.active_count(),
     )
-    wait_until(lambda: publisher.advance(session.project, session.table) or shelf.openings() > 2)
-    publisher.finish(session.project, session.table)
+    wait_until(
+        lambda: publisher.advance(session.project, session.snapshot.table) or shelf.openings() > 2
+    )
+    publisher.finish(session.project, session.snapshot.table)
     assert capsys.readouterr().err.count("warning:") == 1
     assert threading.active_count() <= threads
 

@@ -13,12 +13,11 @@ import pytest
 import torch
 import yaml
 
-from ckpteval.checkpoints.hold import Hold
-from ckpteval.checkpoints.scan import scan
 from ckpteval.config.project import Project
+from ckpteval.control.look import look
 from ckpteval.training import Checkpointer, CheckpointError, Console
 from ckpteval.training.randomness import random_state, set_random_state
-from support.inprocess import CONFIG, evaluate
+from support.inprocess import CONFIG, evaluate, incomplete, present
 from support.loop import Loop
 from support.models import reference_loss, save_model, text_task, tiny_model, tiny_tokenizer
 
@@ -163,8 +162,8 @@ def test_a_kill_at_any_point_of_a_save_leaves_only_whole_checkpoints(project):
         steps = saved()
         seen.add(tuple(steps))
         loaded = Project.load(CONFIG)
-        (run,) = scan(loaded, Hold(loaded.store)).runs.values()
-        assert (sorted(run.present), run.unfinished) == (steps, {})
+        (run,) = look(loaded).catalog.runs.values()
+        assert (present(run), incomplete(run)) == (steps, {})
         assert Loop(resume=True).values() == expected[steps[-1]]
         assert not list(Path("runs/a").glob(".*"))
         os.rename("runs/a", f"killed-{point}")

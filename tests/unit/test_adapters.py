@@ -274,7 +274,7 @@ def test_a_model_beside_an_adapter_may_be_merged_and_that_is_said(project):
     tiny_tokenizer().save_pretrained(folder)
     for kind, is_said in ((None, True), ("peft", False), ("hf", False)):
         assert (run(project, type=kind) == {1: expected}) == (kind == "hf")
-        assert ("already merged" in str(open_session(read_only=True).scan.warnings)) == is_said
+        assert ("already merged" in str(open_session(read_only=True).snapshot.warnings)) == is_said
 
 
 def test_trained_weights_that_peft_does_not_read_are_named(project):
@@ -282,5 +282,5 @@ def test_trained_weights_that_peft_does_not_read_are_named(project):
     expected = save_adapter(1)
     torch.save({"model.norm.weight": torch.ones(32)}, "runs/a/checkpoint-1/non_lora_trainables.bin")
     assert run(project) == {1: expected}
-    (warning,) = open_session(read_only=True).scan.warnings
+    (warning,) = open_session(read_only=True).snapshot.warnings
     assert "non_lora_trainables.bin: the weights in this file are not applied" in warning

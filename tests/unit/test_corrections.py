@@ -107,7 +107,7 @@ def test_only_the_results_that_were_wrong_are_outdated(project, capsys):
         run_jobs(session, session.plan(session.statuses))
         session.look()
         session.publish()
-        said = "\n".join(notices(session.scan, session.statuses))
+        said = "\n".join(notices(session.snapshot))
     assert re.search("text: .* of dated@2, tools@2 was computed again.*two start tokens", said)
     after, now = values(project), states(project)
     for run, faults in FAULTS.items():

@@ -44,7 +44,7 @@ def run(capfd):
         run_jobs(session, session.plan(session.statuses))
         session.look()
         session.publish()
-        return "\n".join([*session.scan.warnings, capfd.readouterr().err])
+        return "\n".join([*session.snapshot.warnings, capfd.readouterr().err])
 
 
 def tables():

@@ -6,23 +6,23 @@ import time
 import pytest
 import torch
 
-from ckpteval.checkpoints.hold import Hold
-from ckpteval.checkpoints.scan import scan
 from ckpteval.config.project import Project
+from ckpteval.control.look import Observer
 from ckpteval.core.errors import UserError
 from ckpteval.core.names import run_folder
-from support.inprocess import CONFIG
+from ckpteval.planning.selection import select
+from support.inprocess import CONFIG, incomplete, present
 from support.models import save_model
 
 
 def look(project, *sources, **config):
     project.configure(checkpoints=list(sources or ["runs"]), **config)
     loaded = Project.load(CONFIG)
-    return scan(loaded, Hold(loaded.store))
+    return Observer(loaded).look(loaded).catalog
 
 
 def found(project, *sources):
-    return {name: sorted(run.present) for name, run in look(project, *sources).runs.items()}
+    return {name: present(run) for name, run in look(project, *sources).runs.items()}
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,8 @@ def test_two_sources_can_give_one_run_different_tasks(project):
         {"path": "runs", "tasks": "x"},
         {"path": "runs/a", "tasks": "y", "select": {"latest": 1}},
     )
-    assert look(project, *sources, tasks={"x": task, "y": task}).runs["a"].wanted == {
+    run = look(project, *sources, tasks={"x": task, "y": task}).runs["a"]
+    assert select(run, Project.load(CONFIG).config, (), {}).tasks == {
         1: {"x"},
         2: {"x", "y"},
     }
@@ -90,7 +91,7 @@ def test_of_two_checkpoints_at_one_step_the_later_is_used(project):
     older = project.save(1)
     os.utime(shutil.copytree(older, f"{older}-v") + "/config.json", (time.time() + 5,) * 2)
     run = look(project).runs["a"]
-    assert (run.history.steps[1].path, run.twins) == (
+    assert (run.checkpoints[1].record.path, {1: list(run.checkpoints[1].duplicates)}) == (
         "runs/a/checkpoint-1-v",
         {1: ["runs/a/checkpoint-1"]},
     )
@@ -108,10 +109,10 @@ def test_a_trainer_save_cut_off_anywhere_is_incomplete(project, trained):
     for path, content in contents.items():
         for length in (0, len(content) // 2):
             path.write_bytes(content[:length])
-            assert list(look(project).runs["a"].unfinished) == [6], path
+            assert list(incomplete(look(project).runs["a"])) == [6], path
         path.write_bytes(content)
     run = look(project).runs["a"]
-    assert (sorted(run.present), run.history.steps[6].epoch) == ([2, 4, 6], 3.0)
+    assert (present(run), run.checkpoints[6].record.epoch) == ([2, 4, 6], 3.0)
 
 
 def test_a_missing_shard_or_index_is_incomplete(project):
@@ -120,9 +121,9 @@ def test_a_missing_shard_or_index_is_incomplete(project):
     assert found(project) == {"a": [1]}
     shard = sorted(folder.glob("model-*"))[1]
     shard.unlink()
-    assert shard.name in look(project).runs["a"].unfinished[1].reason
+    assert shard.name in incomplete(look(project).runs["a"])[1]
     (folder / "model.safetensors.index.json").unlink()
-    assert "index" in look(project).runs["a"].unfinished[1].reason
+    assert "index" in incomplete(look(project).runs["a"])[1]
 
 
 @pytest.mark.parametrize("as_zip", [True, False])
@@ -139,7 +140,7 @@ def test_a_cut_off_torch_file_is_incomplete(project, as_zip):
     assert found(project) == {"a": [1]}
     for length in (0, 3, 20, len(whole) // 2, len(whole) - 1):
         path.write_bytes(whole[:length])
-        assert "cut off" in look(project).runs["a"].unfinished[1].reason
+        assert "cut off" in incomplete(look(project).runs["a"])[1]
 
 
 def test_folder_names_are_readable_and_unique():

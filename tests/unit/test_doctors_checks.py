@@ -9,7 +9,7 @@ import time
 import pytest
 
 from ckpteval.config.project import Project
-from ckpteval.control.doctor.plan import make_pack
+from ckpteval.control.doctor.plan import make_job
 from ckpteval.control.slurm import remedy_for
 from ckpteval.core.diagnosis import LOGIN_NODE
 from ckpteval.core.store import Store
@@ -63,7 +63,7 @@ def test_what_the_node_must_see(project, monkeypatch):
     project.write("hold/kept", "")
     project.save(1)
     project.configure(hold={"dir": "hold"})
-    pack = make_pack(Project.load(CONFIG), Machine(1), Store("scratch"))
+    pack = make_job(Project.load(CONFIG), Machine(1), Store("scratch"))
 
     def failing():
         return [each.check for each in map(check_shared, pack.shared) if not each.ok]

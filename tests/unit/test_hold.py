@@ -297,4 +297,4 @@ def test_a_hold_inside_a_searched_folder_is_not_taken_for_runs(project):
     project.configure(checkpoints=["runs"], hold={"dir": "runs/held"})
     with contextlib.closing(open_session()) as session:
         session.look()
-        assert list(session.scan.runs) == ["a"]
+        assert list(session.snapshot.catalog.runs) == ["a"]

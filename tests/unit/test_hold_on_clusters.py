@@ -13,7 +13,7 @@ import pytest
 
 from ckpteval.checkpoints import hold, hub
 from ckpteval.core.errors import UserError
-from support.inprocess import evaluate, open_session, run_jobs
+from support.inprocess import evaluate, incomplete, open_session, present, run_jobs
 from support.models import reference_loss, save_model, text_task, tiny_tokenizer
 
 
@@ -104,7 +104,7 @@ def test_a_stale_handle_hides_no_checkpoint(project, monkeypatch, function, endi
     project.save(1)
     project.configure(checkpoints=["runs"])
     failing(monkeypatch, function, ending, errno.ESTALE, 1)
-    assert list(open_session(read_only=True).scan.runs["a"].present) == [1]
+    assert present(open_session(read_only=True).snapshot.catalog.runs["a"]) == [1]
 
 
 def test_a_hold_that_cannot_be_read_is_not_cleared(project, monkeypatch):
@@ -128,11 +128,11 @@ def test_a_file_servers_wrong_clock_does_not_cut_settling_short(project, monkeyp
         for file in project.save(2).iterdir():
             os.utime(file, (time.time() + skew,) * 2)
         session.look()
-        assert list(session.scan.runs["a"].unfinished) == [2]
+        assert list(incomplete(session.snapshot.catalog.runs["a"])) == [2]
         later = time.monotonic() + 101
         monkeypatch.setattr(time, "monotonic", lambda: later)
         session.look()
-        assert list(session.scan.runs["a"].present) == [1, 2]
+        assert present(session.snapshot.catalog.runs["a"]) == [1, 2]
 
 
 def test_an_unreachable_hub_is_asked_ever_more_rarely(project, monkeypatch):

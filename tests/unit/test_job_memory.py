@@ -79,7 +79,8 @@ def test_checkpoints_that_the_trainer_has_deleted(project):
         open_session().close()
         shutil.rmtree(project.root / f"{run}/checkpoint-1")
         session = open_session(read_only=True)
-        values = memory.weights_of(session.hold, session.scan.runs[run], 1).values
+        (status,) = session.statuses
+        values = memory.weights_of(status.run, status.checkpoint).values
         exact = tiny_model().num_parameters()
         assert values == exact if run == "held" else values >= exact
 
@@ -119,7 +120,8 @@ def test_the_optimizers_state_is_not_counted(project, layout):
         torch.save(saved, folder / "bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt")
     project.configure(checkpoints=[{"path": "runs", "settle": 0}])
     session = open_session(read_only=True)
-    weights = memory.weights_of(session.hold, session.scan.runs["a"], 1)
+    (status,) = session.statuses
+    weights = memory.weights_of(status.run, status.checkpoint)
     assert weights.loaded(on_gpu=False) == 4 * model.num_parameters()
     assert (
         weights.loaded(on_gpu=True)

@@ -6,13 +6,12 @@ import shutil
 import pytest
 import torch
 
-from ckpteval.checkpoints.hold import Hold
-from ckpteval.checkpoints.scan import scan
 from ckpteval.config.project import Project
+from ckpteval.control.look import Observer
 from ckpteval.formats.arguments import cleaned
 from ckpteval.layouts.steps import last_number, numbers_in
 from support import savers
-from support.inprocess import CONFIG, evaluate
+from support.inprocess import CONFIG, evaluate, present
 from support.models import reference_loss, text_task, tiny_model, tiny_tokenizer
 from support.project import one_number
 
@@ -30,11 +29,11 @@ def configure(project, tasks=None, **source):
 
 def look():
     loaded = Project.load(CONFIG)
-    return scan(loaded, Hold(loaded.store))
+    return Observer(loaded).look(loaded).catalog
 
 
 def whole_steps():
-    return sorted(step for run in look().runs.values() for step in run.present)
+    return sorted(step for run in look().runs.values() for step in present(run))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -149,9 +148,9 @@ def test_steps_and_epochs(project, files, steps, epochs):
         torch.save({"model": {"w": torch.ones(1)}} | fields, project.write(f"runs/a/{name}", ""))
     configure(project)
     (run,) = look().runs.values()
-    assert sorted(run.present) == steps
-    assert [run.history.steps[step].epoch for step in steps] == epochs
-    assert "ema" not in run.history.steps[steps[0]].path
+    assert present(run) == steps
+    assert [run.checkpoints[step].record.epoch for step in steps] == epochs
+    assert "ema" not in run.checkpoints[steps[0]].record.path
 
 
 def test_a_curve_keeps_to_one_series_of_files(project):

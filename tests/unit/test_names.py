@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from ckpteval.core.errors import UserError
 from ckpteval.layouts.steps import parse_names
-from support.inprocess import evaluate, open_session
+from support.inprocess import evaluate, open_session, present
 from support.project import one_number
 
 READ = "def f(ctx):\n    return {'w': ctx.state_dict['w'].item()}"
@@ -36,9 +36,11 @@ def configure(project, **source):
 def look(project, **source):
     """The name that each step has, and the warnings."""
     configure(project, **source)
-    found = open_session(read_only=True).scan
-    run = found.runs["a"]
-    names = {step: os.path.relpath(run.history.steps[step].path, "runs/a") for step in run.present}
+    found = open_session(read_only=True).snapshot
+    run = found.catalog.runs["a"]
+    names = {
+        step: os.path.relpath(run.checkpoints[step].record.path, "runs/a") for step in present(run)
+    }
     return names, "\n".join(found.warnings)
 
 

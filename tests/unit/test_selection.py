@@ -3,11 +3,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ckpteval.core.settings import Select
-from ckpteval.planning.selection import select
+from ckpteval.planning.selection import steps_matching
 
 
 def chosen(steps, /, **rule):
-    return sorted(select(Select(**rule), {step: step / 100 - 1e-9 for step in steps}, steps))
+    return sorted(
+        steps_matching(Select(**rule), {step: step / 100 - 1e-9 for step in steps}, steps)
+    )
 
 
 @pytest.mark.parametrize(
@@ -46,4 +48,4 @@ def test_a_growing_run_keeps_its_earlier_choices(steps, now, rule):
 
 
 def test_a_checkpoint_with_no_epoch_is_passed_over():
-    assert select(Select(by="epoch", every=1), {1: None, 2: 1.0}, {1, 2}) == {2}
+    assert steps_matching(Select(by="epoch", every=1), {1: None, 2: 1.0}, {1, 2}) == {2}

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from support.inprocess import open_session
+from support.inprocess import open_session, present
 
 PATTERNS = ["runs", "runs/*", "runs/*/*", "runs/*/checkpoint-*", "runs/**/model.safetensors"]
 
@@ -33,8 +33,8 @@ def look(project, pattern):
     project.configure(checkpoints=[pattern])
     open_session(read_only=True)  # imports what the other user may not be able to read
     with without_root(project):
-        scan = open_session(read_only=True).scan
-    return {name: sorted(run.present) for name, run in scan.runs.items()}, "\n".join(scan.warnings)
+        scan = open_session(read_only=True).snapshot.catalog
+    return {name: present(run) for name, run in scan.runs.items()}, "\n".join(scan.warnings)
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)

@@ -1,4 +1,4 @@
-from ckpteval.jobs import connect
+from ckpteval.control.connect import connect
 
 pipeline = connect(workflow, config)
 store = pipeline.store
@@ -13,7 +13,7 @@ wildcard_constraints:
 
 
 rule evaluate:
-    """Evaluate a pack of checkpoints in one warm process.
+    """Evaluate a job's checkpoints in one warm process.
 
     The results are not declared, so that Snakemake cannot delete them when a job fails.
     """

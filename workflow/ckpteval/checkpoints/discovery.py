@@ -2,11 +2,15 @@
 
 import glob
 import os
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 from ckpteval.checkpoints.hub import local_folder
 from ckpteval.checkpoints.search import Search, is_excluded, paths_matching
+from ckpteval.config.project import Project
 from ckpteval.config.sources import Reference, Source
 from ckpteval.core.errors import UserError, some_of
 from ckpteval.core.files import names_in
@@ -17,51 +21,80 @@ from ckpteval.layouts.steps import ParsedName, parse_name
 
 @dataclass(frozen=True, slots=True)
 class Found:
+    """A path that looks like a checkpoint, before its files are opened."""
+
     candidate: Candidate
     run: str
     run_dir: str
     reading: ParsedName
+    sources: tuple[Source, ...]
 
 
 @dataclass
 class Discovery:
-    found: list[Found] = field(default_factory=list)
+    runs: dict[str, list[Found]] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
     """Paths that the pattern names but that cannot be evaluated, each with the reason."""
     missed: dict[str, str] = field(default_factory=dict)
-    """Those of them that look like checkpoints."""
+    """The skipped paths that look like checkpoints, and so deserve a warning."""
 
 
-def discover(source: Source) -> Discovery:
-    if isinstance(source, Reference):
-        return _reference(source)
-    discovery = Discovery()
-    base, pattern = _split(source.path)
-    runs: dict[str, tuple[str, str]] = {}
-    search = Search(source, discovery.skipped)
-    for candidate in search.candidates(base, pattern):
-        parent = os.path.dirname(candidate.named_by)
-        if parent not in runs:
-            runs[parent] = _run_of(Path(parent), base)
-        run, run_dir = runs[parent]
-        if not is_excluded(source, run):
-            name = f"{source.name}/{run}" if source.name else run
-            reading = parse_name(candidate.named_by, source.step)
-            discovery.found.append(Found(candidate, name, run_dir, reading))
-    discovery.missed = search.missed
-    discovery.skipped |= search.missed
+def discover_all(project: Project) -> Discovery:
+    """A checkpoint that several sources name is found once, with all of them."""
+    discovery, runs = Discovery(), defaultdict[str, dict[str, Found]](dict)
+    folders, real = dict[str, str](), cache(os.path.realpath)
+    resolved = project.store.output.resolve()
+    output = {str(path) for path in (resolved, *resolved.parents)}
+    for place, source in project.config.placed_sources():
+        try:
+            found = list(_discover(source, discovery))
+        except UserError as error:
+            raise UserError(f"{project.source.locate(place)}: {error}") from None
+        for item in found:
+            folder = real(item.run_dir)
+            if folders.setdefault(item.run, folder) != folder:
+                raise UserError(
+                    f'two folders give the run name "{item.run}": {folders[item.run]} and {folder}',
+                    "give one of their sources a `name`",
+                )
+            parent, name = os.path.split(item.candidate.path)
+            if (path := f"{real(parent)}/{name}") in output:
+                raise UserError(
+                    f"output: {project.store.output} lies in the checkpoint {item.candidate.path}",
+                    "the trainer may delete it, or be confused by it; choose a folder elsewhere",
+                )
+            if (first := runs[item.run].setdefault(path, item)) is not item:
+                runs[item.run][path] = replace(first, sources=(*first.sources, source))
+    discovery.runs = {name: list(each.values()) for name, each in runs.items()}
     return discovery
 
 
-def _reference(source: Reference) -> Discovery:
-    """A run of its own, with only the step 0."""
+def _discover(source: Source, discovery: Discovery) -> Iterator[Found]:
+    if isinstance(source, Reference):
+        yield _reference(source)
+        return
+    base, pattern = _split(source.path)
+    run_of = cache(lambda parent: _run_of(Path(parent), base))
+    search = Search(source, discovery.skipped)
+    for candidate in search.candidates(base, pattern):
+        run, run_dir = run_of(os.path.dirname(candidate.named_by))
+        if not is_excluded(source, run):
+            name = f"{source.name}/{run}" if source.name else run
+            reading = parse_name(candidate.named_by, source.step)
+            yield Found(candidate, name, run_dir, reading, (source,))
+    discovery.missed |= search.missed
+    discovery.skipped |= search.missed
+
+
+def _reference(source: Reference) -> Found:
+    """A reference model is a run of its own, with only the step 0."""
     path, search = os.path.expanduser(source.path), Search(source, {})
     if not os.path.isfile(path):
         path = local_folder(path, "the model", weights=True)
     found = next(search.itself(os.path.normpath(path)), None)
     if found is None or source.name is None:
         raise UserError(f"{source.path} is not a model of a known layout", what_is_near(Path(path)))
-    return Discovery([Found(found, source.name, found.folder, ParsedName(step=0))])
+    return Found(found, source.name, found.folder, ParsedName(step=0), (source,))
 
 
 def why_nothing(source: Source) -> str:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from pydantic import Field
 
 from ckpteval.core.files import Stamp, read_if_present, write_if_changed
+from ckpteval.core.record_files import read_record
 from ckpteval.core.records import Record
-from ckpteval.core.store import read_record
 from ckpteval.layouts.naming import WEIGHT_SUFFIXES
 
 MARKER = ".held.json"
@@ -16,7 +16,7 @@ _LINKS = ".links"
 
 
 class Entry(Record):
-    """Lies in the held folder, so that the two appear in one rename."""
+    """Describes a held checkpoint. It lies in its folder, so that both appear in one rename."""
 
     run: str
     step: int
@@ -39,16 +39,16 @@ class Entry(Record):
         return {f"{folder}/{name}": each for name, each in (self.files | self.copies).items()}
 
 
-class Survey(NamedTuple):
+class HoldListing(NamedTuple):
     entries: dict[Path, Entry]
     leftovers: list[Path]
-    """Of copies and removals that were interrupted."""
+    """The folders of copies and removals that were interrupted."""
     strays: set[Path]
     """Folders with weights whose entry is damaged or missing."""
 
 
-def survey(root: Path) -> Survey:
-    found = Survey({}, [], set())
+def list_hold(root: Path) -> HoldListing:
+    found = HoldListing({}, [], set())
     for folder, subfolders, names in os.walk(root, onerror=_raise_unless_gone):
         found.leftovers.extend(Path(folder, n) for n in subfolders if n.startswith(".partial-"))
         subfolders[:] = [] if MARKER in names else [n for n in subfolders if n[0] != "."]

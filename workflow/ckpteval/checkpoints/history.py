@@ -1,4 +1,4 @@
-"""All that was ever seen of a run's checkpoints: it outlives them, and shows a fresh start."""
+"""A run's history.json, which describes every checkpoint that was ever whole, deleted or not."""
 
 import contextlib
 import math
@@ -6,9 +6,9 @@ import os
 import time
 from collections.abc import Collection
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, PrivateAttr
+from pydantic import BaseModel, ConfigDict, PrivateAttr
 
 from ckpteval.checkpoints.other_files import digest_of_other_files, training_state
 from ckpteval.checkpoints.parts import PART_FILES, Parts, RunArgs, parts_among
@@ -27,7 +27,10 @@ from ckpteval.layouts.weight_sets import files_within, inner_folder
 class Version(BaseModel):
     """One set of weights that a step has had. Touching or copying the files makes no new one."""
 
+    model_config = ConfigDict(frozen=True)
+
     sketch: str
+    """A digest of samples of the files, which the controller can afford to compute."""
     digest: str | None = None
     saved_at: int
     """The files' time when first seen, by the file system's clock."""
@@ -37,13 +40,15 @@ class Version(BaseModel):
     """Where the run was at that time."""
 
     def follows(self, other: "Version") -> bool:
-        """Whether this came about later. Times say nothing of two different folders."""
+        """Whether these weights are the newer. Times in two folders cannot be compared."""
         later = self.saved_at > other.saved_at or self.run_dir != other.run_dir
         return later and self.seen_in > other.seen_in > 0
 
 
-class Sighting(BaseModel):
-    """A step, as it was when last seen whole."""
+class CheckpointRecord(BaseModel):
+    """A checkpoint's files and digests, as they were when it was last whole."""
+
+    model_config = ConfigDict(frozen=True)
 
     path: str
     run_dir: str
@@ -56,13 +61,13 @@ class Sighting(BaseModel):
     contents: Contents
     own: Parts
     inner: Parts | None = None
-    """Those of the subfolder that has the weights, if they lie in one. They come first."""
+    """The parts in the subfolder that has the weights, if any. They are preferred to `own`."""
     inputs: dict[str, str] = {}
-    """The digests of the parts that it was last given, its own or not."""
+    """The digests of its model's parts, whether they lie in its own folder or elsewhere."""
     other_files: str = ABSENT
-    """Stands in results for the files that only users' code would read."""
+    """The digest by which results name the files that only users' code would read."""
     others_digest: str | None = None
-    """Their digest. `other_files` differs where it is kept from a history that hashed fewer."""
+    """Those files' digest today. `other_files` may be from a release that hashed fewer."""
     embedded_args: str | None = None
     """The digest of the arguments in its weights' file."""
     base_weights: str | None = None
@@ -93,7 +98,7 @@ class Sighting(BaseModel):
 
     @property
     def needed_files(self) -> dict[str, Stamp]:
-        """What evaluation may read. Files of arguments with secrets are never taken elsewhere."""
+        """The files that evaluation may read. Those with secrets must not be copied."""
         files = self.files | self.nested
         left_out = filter(is_for_resuming, files) if self.left_out is None else self.left_out
         unneeded = {*left_out, *self.own.private_files}
@@ -107,11 +112,26 @@ class Sighting(BaseModel):
         is_same = seen == (candidate.path, candidate.files, candidate.nested)
         return is_same and self.left_out is not None
 
-    def take(self, contents: Contents) -> None:
-        """For one that is gone from its run, whose files now make another model."""
-        if contents.weights != self.contents.weights:
-            self.contents, self.hashed, self.inputs = contents, False, {}
-            self.make_current(self.version.model_copy(update={"digest": None, "sketch": ""}))
+    def updated(self, **changes: Any) -> Self:
+        is_same = all(getattr(self, name) == value for name, value in changes.items())
+        return self if is_same else self.model_copy(update=changes)
+
+    def weights_stamp(self, run: str, step: int) -> str:
+        return digest([run, step, self.weights])
+
+    def current_inputs(self, dtype: str | None, *, is_readable: bool) -> dict[str, str]:
+        """Files that changed are trusted again once hashed. For deleted ones, samples must do."""
+        is_trusted = self.versions and (self.hashed or not is_readable)
+        weights = self.version.digest if is_trusted else None
+        more = {"weights": weights, "base_weights": self.base_weights, "dtype": dtype}
+        return self.inputs | {name: value for name, value in more.items() if value}
+
+    def read_as(self, contents: Contents) -> Self:
+        """The record of a deleted checkpoint, after the config has chosen other weight files."""
+        if contents.weights == self.contents.weights:
+            return self
+        unknown = self.version.model_copy(update={"digest": None, "sketch": ""})
+        return self.with_version(unknown).updated(contents=contents, hashed=False, inputs={})
 
     def _other_files(self) -> dict[str, Stamp]:
         skipped = {*PART_FILES, *self.contents.weights, MANIFEST}
@@ -119,8 +139,10 @@ class Sighting(BaseModel):
 
     def seems_copied_to(self, folder: str) -> bool:
         """Whether the files there have its content. Of the weights, only samples are read."""
-        weights = (f"{folder}/{name}" for name in self.contents.weights)
-        if sample_digest(weights) != self.version.sketch:
+        if (
+            sample_digest(f"{folder}/{name}" for name in self.contents.weights)
+            != self.version.sketch
+        ):
             return False
         others = digest_of_other_files(folder, self._other_files(), self.contents.rest)
         parts = parts_among(folder, self.needed_files).digests
@@ -128,29 +150,35 @@ class Sighting(BaseModel):
             parts.get(name) == each for name, each in self.own.digests.items() if name != "run_args"
         )
 
-    def hash_other_files(self, before: "Sighting | None") -> None:
+    def with_other_files_hashed(self, before: "CheckpointRecord | None") -> Self:
         others = self._other_files()
-        found = digest_of_other_files(self.folder, others, self.contents.rest)
-        self.other_files = self.others_digest = found
+        found = named = digest_of_other_files(self.folder, others, self.contents.rest)
         if before and (
             before.others_digest == found
-            or (before.others_digest is None and _still_stands(before, self, others))
+            or (before.others_digest is None and _old_digest_holds(before, self, others))
         ):
-            self.other_files = before.other_files
+            named = before.other_files
+        return self.updated(others_digest=found, other_files=named)
+
+    @classmethod
+    def empty(cls, path: str, epoch: float | None) -> Self:
+        return cls(
+            path=path,
+            run_dir="",
+            layout="",
+            epoch=epoch,
+            files={},
+            contents=Contents(model_type="", weights=[]),
+            own=Parts(folder=path, files={}, digests={}),
+            versions=[],
+        )
 
     @classmethod
     def from_results(cls, results: list[Result]) -> Self:
         """What results tell of their checkpoint, for when the history file is missing."""
         result = results[-1]
         inputs = {name: value for each in results for name, value in each.inputs.items()}
-        return cls(
-            path=result.checkpoint,
-            run_dir="",
-            layout="",
-            epoch=result.epoch,
-            files={},
-            contents=Contents(model_type="", weights=[]),
-            own=Parts(folder=result.checkpoint, files={}, digests={}),
+        return cls.empty(result.checkpoint, result.epoch).updated(
             inputs={
                 k: v for k, v in inputs.items() if k not in ("weights", "base_weights", "dtype")
             },
@@ -159,16 +187,16 @@ class Sighting(BaseModel):
             versions=[Version(sketch="", digest=result.inputs["weights"], saved_at=0, seen_in=0)],
         )
 
-    def learn_digest(self, weights_digest: str) -> None:
-        same = next((v for v in self.versions if v.digest == weights_digest), None)
-        if self.version.digest is None:
-            guess = self.versions.pop()
-            if same is not None:
-                same.sketch = guess.sketch
-            self.make_current(same or guess.model_copy(update={"digest": weights_digest}))
+    def with_digest(self, found: str) -> Self:
+        """The record once a job has hashed its weights, which may prove to be an older version."""
+        same, current = next((v for v in self.versions if v.digest == found), None), self.version
+        if current.digest is None:
+            version = (same or current).model_copy(
+                update={"digest": found, "sketch": current.sketch}
+            )
         else:
-            self.make_current(same or self.new_version(self.version.sketch, weights_digest))
-        self.hashed = True
+            version = same or self.new_version(current.sketch, found)
+        return self.with_version(version).updated(hashed=True)
 
     def new_version(self, sampled: str, weights_digest: str | None = None) -> Version:
         saved_at = max(modified for _, modified in self.weights.values())
@@ -180,12 +208,14 @@ class Sighting(BaseModel):
             run_dir=self.run_dir,
         )
 
-    def make_current(self, version: Version) -> None:
-        kept = (v for v in self.versions if v is not version and v.digest is not None)
-        self.versions = [*kept, version]
+    def with_version(self, current: Version) -> Self:
+        older = (each for each in self.versions if each.digest not in (None, current.digest))
+        return self.model_copy(update={"versions": [*older, current]})
 
 
 class History(BaseModel):
+    """Only the scanner changes a history, and it does so by replacing whole records."""
+
     format: int = FORMAT
     run: str
     run_dir: str = ""
@@ -200,18 +230,21 @@ class History(BaseModel):
     """What its steps are. A run that knows only epochs goes by those, and keeps to them."""
     passed_over: list[str] = []
     """The series of files that have lost a step to another."""
-    steps: dict[int, Sighting] = {}
+    steps: dict[int, CheckpointRecord] = {}
     arguments: dict[str, RunArgs] = {}
-    """The trainer's, without secrets, by their digests."""
+    """The trainer's arguments, without secrets, by their digests."""
     bases: dict[str, str] = {}
     """The digests of base models' weights, by their files' stamp and by their sketch."""
     _changes: dict[str, tuple[dict[str, Stamp], float]] = PrivateAttr(default_factory=dict)
 
-    def unchanged_for(self, candidate: Candidate, *, following: bool) -> float:
+    def update(self, step: int, **changes: Any) -> None:
+        self.steps[step] = self.steps[step].updated(**changes)
+
+    def unchanged_for(self, candidate: Candidate, *, is_rescan: bool) -> float:
         """Seconds since this process saw it change. The file server's clock may be off."""
         files, since = self._changes.get(candidate.path, (None, 0))
         if files != candidate.files:
-            since = time.monotonic() if following else -math.inf
+            since = time.monotonic() if is_rescan else -math.inf
             self._changes[candidate.path] = candidate.files, since
         return time.monotonic() - since
 
@@ -224,7 +257,12 @@ class History(BaseModel):
         names = set(files)
         # What was left out stays so while the trainer deletes the files one by one.
         left_out = training_state(names) | (names & set(before.left_out or () if before else ()))
-        sighting = Sighting(
+        own, inner = parts_among(candidate.folder, files), None
+        if name := inner_folder(candidate.path, candidate.folder, candidate.files):
+            inner = parts_among(candidate.path, files_within(name, files))
+        if "run_args" in own.digests:
+            self.arguments[own.digests["run_args"]] = own.run_args
+        record = CheckpointRecord(
             path=candidate.path,
             run_dir=os.path.abspath(self.run_dir),
             layout=candidate.layout,
@@ -232,45 +270,40 @@ class History(BaseModel):
             files=candidate.files,
             nested=candidate.nested,
             left_out=sorted(left_out),
-            contents=contents,
-            own=parts_among(candidate.folder, files),
+            contents=contents.model_copy(update={"run_args": {}}),
+            own=own.model_copy(update={"run_args": {}}),
+            inner=inner,
+            embedded_args=self._add_arguments(contents.run_args),
             versions=before.versions if before else [],
-        )
-        if inner := inner_folder(candidate.path, candidate.folder, candidate.files):
-            sighting.inner = parts_among(candidate.path, files_within(inner, files))
-        sighting.hash_other_files(before)
-        if "run_args" in sighting.own.digests:
-            self.arguments[sighting.own.digests["run_args"]] = sighting.own.run_args
-        if contents.run_args:
-            sighting.embedded_args = digest(contents.run_args)
-            self.arguments[sighting.embedded_args] = contents.run_args
-        sighting.own = sighting.own.model_copy(update={"run_args": {}})
-        sighting.contents = contents.model_copy(update={"run_args": {}})
-        if before and before.weights == sighting.weights:
-            sighting.inputs, sighting.base_weights = before.inputs, before.base_weights
-            sighting.hashed, sighting.changed_in = before.hashed, before.changed_in
-        else:
-            sampled = sample_digest(f"{candidate.folder}/{name}" for name in contents.weights)
-            self.scans = sighting.changed_in = scan
-            same = (version for version in reversed(sighting.versions) if version.sketch == sampled)
-            sighting.make_current(next(same, None) or sighting.new_version(sampled))
-            if before and bool(before.contents.full_weights) != bool(contents.full_weights):
-                # The folder is read in another way, which is no sign of a new training.
-                sighting.version.saved_at = before.version.saved_at
-                sighting.version.seen_in = before.version.seen_in
-        self.steps[step] = sighting
+            changed_in=scan,
+        ).with_other_files_hashed(before)
+        if before and before.weights == record.weights:
+            kept = ("inputs", "base_weights", "hashed", "changed_in")
+            self.steps[step] = record.updated(**{name: getattr(before, name) for name in kept})
+            return
+        sampled = sample_digest(f"{candidate.folder}/{name}" for name in contents.weights)
+        same = (version for version in reversed(record.versions) if version.sketch == sampled)
+        version = next(same, None) or record.new_version(sampled)
+        if before and bool(before.contents.full_weights) != bool(contents.full_weights):
+            # The folder is read in another way, which is no sign of a new training.
+            times = before.version.model_dump(include={"saved_at", "seen_in"})
+            version = version.model_copy(update=times)
+        self.steps[step], self.scans = record.with_version(version), scan
+
+    def _add_arguments(self, arguments: dict[str, Any]) -> str | None:
+        """Keep one copy for all steps, and return its digest."""
+        if not arguments:
+            return None
+        self.arguments[key := digest(arguments)] = arguments
+        return key
 
     def read_meta(self, step: int, held_in: Path) -> None:
         """For a checkpoint that was held before Lightning's meta.pt was read, and is now gone."""
-        sighting = self.steps[step]
-        if META in sighting.files and sighting.embedded_args is None:
+        record = self.steps[step]
+        if META in record.files and record.embedded_args is None:
             with contextlib.suppress(OSError, Damaged, Incomplete):
-                if found := describe(read_saved(f"{held_in}/{META}")[0], [META]).run_args:
-                    sighting.embedded_args = digest(found)
-                    self.arguments[sighting.embedded_args] = found
-
-    def weights_stamp(self, step: int) -> str:
-        return digest([self.run, step, self.steps[step].weights])
+                found = describe(read_saved(f"{held_in}/{META}")[0], [META]).run_args
+                self.update(step, embedded_args=self._add_arguments(found))
 
     def superseded(self, present: Collection[int], misread: Collection[int] = ()) -> dict[int, int]:
         """The steps of an earlier training, each with the step at which the run started over.
@@ -294,7 +327,9 @@ class History(BaseModel):
         return {step: at for step, at in older.items() if first is not None and at >= first}
 
 
-def _still_stands(before: Sighting, now: Sighting, others: Collection[str]) -> bool:
+def _old_digest_holds(
+    before: CheckpointRecord, now: CheckpointRecord, others: Collection[str]
+) -> bool:
     """Whether results that name the other files' digest of an older history are still right.
 
     That digest covered no subfolder, and no file with a name like an optimizer's. Jobs got the

@@ -1,4 +1,7 @@
-"""Keeping what evaluation needs of a checkpoint, so that the trainer is free to delete it."""
+"""The hold: links to checkpoints, or copies, that last until they have been evaluated.
+
+The trainer is thus free to delete its own files at any time.
+"""
 
 import contextlib
 import fcntl
@@ -14,9 +17,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from ckpteval.checkpoints.held_folders import MARKER, Entry, list_link, survey
-from ckpteval.checkpoints.history import History, Sighting
-from ckpteval.checkpoints.mirror import mirror, mirrored_stamps, run_files, set_time
+from ckpteval.checkpoints.catalog import Checkpoint, Key
+from ckpteval.checkpoints.held_folders import MARKER, Entry, list_hold, list_link
+from ckpteval.checkpoints.history import CheckpointRecord, History
+from ckpteval.checkpoints.mirror import mirrored_stamps, run_files, set_time
 from ckpteval.checkpoints.model_files import TEMPLATES_FOLDER
 from ckpteval.core.errors import UserError
 from ckpteval.core.files import Stamp, changed_files, partial_path, stamp, write_atomically
@@ -27,8 +31,15 @@ from ckpteval.layouts.naming import is_step_folder
 _FICLONE = 0x40049409
 _COPY_AGAIN_AFTER = 1800.0
 
-Key = tuple[str, int]
-"""A run's name and a step."""
+
+@dataclass(frozen=True)
+class HeldCopy:
+    """Where a job finds a held checkpoint."""
+
+    folder: str
+    run_dir: str
+    stamps: dict[tuple[str, Stamp], Stamp]
+    """The stamp of each copied file, by its absolute path and the stamp of its original."""
 
 
 @dataclass(frozen=True)
@@ -45,23 +56,23 @@ class _Held:
 
 
 class Hold:
-    """Mirrors `<run>/<checkpoint>/`. Which checkpoints to keep is decided in `retention`."""
+    """Has a folder `<run>/<checkpoint>/` for each. control/retention.py decides which to keep."""
 
     def __init__(self, store: Store) -> None:
         self.root = store.hold_dir()
         self._held: dict[Key, _Held] = {}
-        # Apart, so that a checkpoint that has just been saved never waits behind a backlog.
+        # Two pools, so that a checkpoint that has just been saved never waits behind a backlog.
         self._copiers = {"backlog": ThreadPoolExecutor(1), "new": ThreadPoolExecutor(4)}
         self._failed: dict[Key, tuple[float, dict[str, Stamp]]] = {}
         self._elsewhere: str | None = None
         self._revised: set[Key] = set()
-        """Those whose entries `prepare` has yet to write."""
+        """The checkpoints whose entries `save` has yet to write."""
         if self.root.is_symlink() and not self.root.resolve().parent.exists():
             raise UserError(
                 f"the hold, {os.readlink(self.root)}, cannot be found",
                 f"mount its disk; or delete the link {self.root} to go on without what it holds",
             )
-        entries, self._leftovers, self.strays = survey(self.root)
+        entries, self._leftovers, self.strays = list_hold(self.root)
         for folder, entry in entries.items():
             if (entry.run, entry.step) in self._held:
                 self.strays.add(folder)
@@ -84,20 +95,17 @@ class Hold:
     def size(self, key: Key) -> int:
         return self._held[key].entry.size
 
-    def has(self, history: History, step: int) -> bool:
-        """Whether the step is held as it was last seen, or is being copied."""
-        held = self._held.get((history.run, step))
-        if held is None:
-            return False
-        needed = history.steps[step].needed_files
-        return bool(needed) and all(held.entry.files.get(name) == needed[name] for name in needed)
+    def has(self, key: Key, record: CheckpointRecord) -> bool:
+        """Whether these very files are held, or are being copied."""
+        needed = record.needed_files if key in self._held else {}
+        return bool(needed) and needed.items() <= self._held[key].entry.files.items()
 
     def is_copying(self, key: Key) -> bool:
         copying = self._held[key].copying if key in self._held else None
         return copying is not None and not copying.done()
 
     def copies(self) -> int:
-        """How many are under way or waiting."""
+        """How many copies are under way or waiting."""
         return sum(map(self.is_copying, self._held))
 
     def changed_files(self, key: Key) -> list[str]:
@@ -106,12 +114,12 @@ class Hold:
         stamps = {} if self.is_copying(key) else held.actual.stamps_in(held.folder)
         return list(changed_files(stamps))
 
-    def accept_new_times(self, key: Key, sighting: Sighting) -> bool:
+    def accept_new_times(self, key: Key, record: CheckpointRecord) -> bool:
         """Whether the held files seem to have the same content, as after `cp -r` of the output."""
         folder, entry = self.folder(key), self.entry(key)
         now = {name: stamp(folder / name) for name in entry.files}
         copies = {n: each for n, each in now.items() if each and each[0] == entry.files[n][0]}
-        if len(copies) < len(now) or not sighting.seems_copied_to(str(folder)):
+        if len(copies) < len(now) or not record.seems_copied_to(str(folder)):
             return False
         self._revise(key, copies=copies)
         return True
@@ -126,20 +134,23 @@ class Hold:
 
     def reclaim(self, history: History) -> None:
         """Give entries to the run's folders that have lost theirs. Their files are checked next."""
-        for step, sighting in history.steps.items() if self.strays else ():
-            key, folder = (history.run, step), self._folder_for(history, step)
+        for step, record in history.steps.items() if self.strays else ():
+            key = history.run, step
+            folder = self._folder_for(key, record, history.run_dir)
             within = {each for each in self.strays if each.is_relative_to(folder)}
-            if within and sighting.layout and key not in self._held:
+            if within and record.layout and key not in self._held:
                 self.strays -= within
-                self._held[key], self._owners[folder] = _Held(_entry(history, step), folder), key
+                self._held[key], self._owners[folder] = (
+                    _Held(_entry(key, record, history.run_dir), folder),
+                    key,
+                )
                 self._revise(key, was_best=None)
 
-    def as_held(self, key: Key, stamps: dict[str, Stamp]) -> dict[str, Stamp]:
-        """The stamps that a job will find, given absolute paths and their originals' stamps."""
-        held, known = self._held[key], mirrored_stamps(self.run_dir(key[0]))
+    def copy_of(self, key: Key) -> HeldCopy:
+        held, stamps = self._held[key], mirrored_stamps(self.run_dir(key[0]))
         for name, copy in held.actual.copies.items():
-            known[os.path.abspath(held.folder / name), held.entry.files[name]] = copy
-        return {path: known.get((path, each), each) for path, each in stamps.items()}
+            stamps[os.path.abspath(held.folder / name), held.entry.files[name]] = copy
+        return HeldCopy(str(held.folder), str(self.run_dir(key[0])), stamps)
 
     def renumber(self, run: str, moves: dict[int, int]) -> None:
         """Give held checkpoints their new steps. `prepare` writes that down."""
@@ -179,26 +190,26 @@ class Hold:
         self._revised.clear()
         list_link(self.root, is_in_use=bool(self._held or self.strays))
 
-    def link(self, history: History, step: int, tasks: list[str]) -> None:
-        """Raises OSError where links are not to be had, as between file systems."""
-        entry, source, folder = self._describe(history, step, tasks)
+    def link(self, checkpoint: Checkpoint, run_dir: str, tasks: list[str]) -> None:
+        """Hard-link its files. Raises OSError where that is impossible, as between disks."""
+        entry, source, folder = self._describe(checkpoint, run_dir, tasks)
         with _building(folder, entry) as draft:
             for name in entry.files:
                 os.link(os.path.realpath(f"{source}/{name}"), _made_for(draft / name))
             _require_unchanged(changed_files(entry.stamps_in(draft)))
             (draft / MARKER).write_bytes(entry.to_json())
-        self._held[history.run, step] = _Held(entry, folder)
+        self._held[checkpoint.key] = _Held(entry, folder)
 
-    def copy(self, history: History, step: int, tasks: list[str], *, is_new: bool) -> None:
-        """In the background. `failed_copies` reports the outcome."""
-        entry, source, folder = self._describe(history, step, tasks)
+    def copy(self, checkpoint: Checkpoint, run_dir: str, tasks: list[str], *, is_new: bool) -> None:
+        """Copy its files in the background. `failed_copies` reports the outcome."""
+        entry, source, folder = self._describe(checkpoint, run_dir, tasks)
         copying = self._copiers["new" if is_new else "backlog"].submit(
             _copy_checkpoint, source, folder, entry
         )
         tick = self._tick
         foreseen = {name: (size, at - at % tick) for name, (size, at) in entry.files.items()}
         entry = entry.model_copy(update={"copies": foreseen})
-        self._held[history.run, step] = _Held(entry, folder, copying)
+        self._held[checkpoint.key] = _Held(entry, folder, copying)
 
     @cached_property
     def _tick(self) -> int:
@@ -216,7 +227,7 @@ class Hold:
         wait([held.copying for held in self._held.values() if held.copying], patience)
 
     def failed_copies(self) -> dict[Key, str]:
-        """Forgets them, and says why each failed."""
+        """Release the copies that have failed, and return the reason for each."""
         done = {key: h.copying for key, h in self._held.items() if h.copying and h.copying.done()}
         failed = {
             key: str(copying.exception()) for key, copying in done.items() if copying.exception()
@@ -226,15 +237,11 @@ class Hold:
             self.release(key)
         return failed
 
-    def copy_has_just_failed(self, history: History, step: int) -> bool:
-        """If so, these very files are evaluated where they are, and the disk is left in peace."""
-        when, files = self._failed.get((history.run, step), (-math.inf, {}))
+    def copy_has_just_failed(self, checkpoint: Checkpoint) -> bool:
+        """If so, the files are evaluated where they are, and copying is not tried for a while."""
+        when, files = self._failed.get(checkpoint.key, (-math.inf, {}))
         is_recent = time.monotonic() - when < _COPY_AGAIN_AFTER
-        return is_recent and files == history.steps[step].needed_files
-
-    def mirror_run_files(self, history: History) -> None:
-        """The run's tokenizer, arguments and other small files, for code that looks beside it."""
-        mirror(history.run_dir, self.run_dir(history.run))
+        return is_recent and files == checkpoint.record.needed_files
 
     def release(self, key: Key) -> None:
         held = self._held[key]
@@ -267,7 +274,9 @@ class Hold:
         owner = self._owners.get(folder, key)
         return owner != key and owner in self._held and self._held[owner].folder == folder
 
-    def _describe(self, history: History, step: int, tasks: list[str]) -> tuple[Entry, str, Path]:
+    def _describe(
+        self, checkpoint: Checkpoint, run_dir: str, tasks: list[str]
+    ) -> tuple[Entry, str, Path]:
         if self._elsewhere is not None and not self.root.exists():
             # A folder of its own, since outputs may share one; hidden, so that no search finds it.
             target = (
@@ -275,36 +284,30 @@ class Hold:
             )
             target.mkdir(parents=True)
             _made_for(self.root).symlink_to(target)
-        folder = self._folder_for(history, step)
-        self._owners[folder] = history.run, step
-        entry = _entry(history, step).model_copy(update={"tasks": tasks, "was_best": False})
-        return entry, history.steps[step].folder, folder
+        key, record = checkpoint.key, checkpoint.record
+        folder = self._folder_for(key, record, run_dir)
+        self._owners[folder] = key
+        entry = _entry(key, record, run_dir).model_copy(update={"tasks": tasks, "was_best": False})
+        return entry, record.folder, folder
 
-    def _folder_for(self, history: History, step: int) -> Path:
-        sighting = history.steps[step]
-        in_step_folder = os.path.abspath(sighting.folder) != os.path.abspath(history.run_dir) and (
-            is_step_folder(os.path.basename(sighting.folder))
+    def _folder_for(self, key: Key, record: CheckpointRecord, run_dir: str) -> Path:
+        run, step = key
+        in_step_folder = os.path.abspath(record.folder) != os.path.abspath(run_dir) and (
+            is_step_folder(os.path.basename(record.folder))
         )
-        place = Path(
-            os.path.relpath(sighting.folder if in_step_folder else sighting.path, history.run_dir)
-        )
+        place = Path(os.path.relpath(record.folder if in_step_folder else record.path, run_dir))
         # A path that is written again and again needs a name for each step.
         has_step = step in map(int, re.findall(r"\d+", str(place)))
         name = place.name if has_step else f"{place.stem}-{step}"
-        parent = self.run_dir(history.run) / place.parent
-        while self._is_anothers(folder := parent / safe_name(name), (history.run, step)):
+        parent = self.run_dir(run) / place.parent
+        while self._is_anothers(folder := parent / safe_name(name), key):
             name = f"{name}-{step}"
         return folder
 
 
-def _entry(history: History, step: int) -> Entry:
-    sighting = history.steps[step]
-    beside = list(run_files(history.run_dir)) if sighting.folder == history.run_dir else []
-    return Entry(run=history.run, step=step, files=sighting.needed_files, beside=beside)
-
-
-def size_to_hold(history: History, step: int) -> int:
-    return sum(size for size, _ in history.steps[step].needed_files.values())
+def _entry(key: Key, record: CheckpointRecord, run_dir: str) -> Entry:
+    beside = list(run_files(run_dir)) if record.folder == run_dir else []
+    return Entry(run=key[0], step=key[1], files=record.needed_files, beside=beside)
 
 
 def _require_unchanged(changed: Collection[str]) -> None:
@@ -352,7 +355,7 @@ def _copy_checkpoint(source: str, folder: Path, entry: Entry) -> Entry:
 
 
 def _remove(folder: Path) -> None:
-    """Renamed first, so that a job never finds half of it."""
+    """The folder is renamed first, so that a job never finds half of it."""
     with contextlib.suppress(FileNotFoundError):
         shutil.rmtree(folder.rename(partial_path(folder)), ignore_errors=True)
 

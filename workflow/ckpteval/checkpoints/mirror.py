@@ -12,8 +12,8 @@ from ckpteval.checkpoints.listing import list_folder
 from ckpteval.checkpoints.model_files import MODEL_FILES
 from ckpteval.checkpoints.parts import PART_FILES, arguments_of, named_templates
 from ckpteval.core.files import Stamp, partial_path, stamp, write_atomically
+from ckpteval.core.record_files import read_record
 from ckpteval.core.records import Record
-from ckpteval.core.store import read_record
 from ckpteval.formats.arguments import TEXT_SUFFIXES
 from ckpteval.layouts.naming import WEIGHT_SUFFIXES
 

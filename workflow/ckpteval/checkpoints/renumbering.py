@@ -5,16 +5,18 @@ histories of releases that read names less well.
 """
 
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ckpteval.checkpoints.discovery import Found
-from ckpteval.checkpoints.history import History, Sighting
+from ckpteval.checkpoints.history import CheckpointRecord, History
+from ckpteval.checkpoints.hold import Hold
 from ckpteval.config.sources import Reference, Source
+from ckpteval.core.store import Store
 from ckpteval.layouts.base import Contents
+from ckpteval.layouts.naming import is_step_folder
 from ckpteval.layouts.steps import ParsedName, parse_name, parse_names
-
-Entries = list[tuple[Found, list[Source]]]
 
 
 class Misread(NamedTuple):
@@ -43,9 +45,9 @@ def step_of(reading: ParsedName, contents: Contents, counts: str | None = "step"
 
 
 def reread(
-    history: History, found: Entries, sources: list[Source]
-) -> tuple[Entries, dict[int, Misread]]:
-    """What was found, with its readings made together; and the history's steps that are wrong.
+    history: History, found: list[Found], sources: Sequence[Source]
+) -> tuple[list[Found], dict[int, Misread]]:
+    """Read the run's names together. Returns what was found, and the history's wrong steps.
 
     The names of deleted checkpoints count too, so that a deletion changes no reading.
     """
@@ -53,49 +55,85 @@ def reread(
         return found, {}
     names = {step: _named_by(each, history.run_dir) for step, each in history.steps.items()}
     known = {step: name for step, name in names.items() if name is not None}
-    times = {item.candidate.named_by: item.candidate.last_change for item, _ in found}
+    times = {item.candidate.named_by: item.candidate.last_change for item in found}
     times |= {name: history.steps[step].version.saved_at for step, name in known.items()}
     patterns = {source.step for source in sources}
     readings = parse_names(times)
     if patterns != {None}:
         # Of a checkpoint that is gone, it is not known which source named it.
         readings = {n: parse_name(n, *patterns) for n in times} if len(patterns) == 1 else {}
-        readings |= {item.candidate.named_by: item.reading for item, _ in found}
+        readings |= {item.candidate.named_by: item.reading for item in found}
     found = [
-        (Found(i.candidate, i.run, i.run_dir, readings[i.candidate.named_by]), each)
-        for i, each in found
+        Found(i.candidate, i.run, i.run_dir, readings[i.candidate.named_by], i.sources)
+        for i in found
     ]
     return found, _misread(history, {s: readings[n] for s, n in known.items() if n in readings})
 
 
+def renumber(
+    history: History, found: list[Found], misread: dict[int, Misread], store: Store, hold: Hold
+) -> dict[int, Misread]:
+    """Give each misread checkpoint the step that it has now. Returns the steps that stay wrong.
+
+    Its results stay at the old step, as stale ones, since a task may have read the step.
+    """
+    before, on_disk = dict(history.steps), {item.candidate.path for item in found}
+    hold.reclaim(history)
+    moves: dict[int, int] = {}
+    for old, (_, new) in misread.items():
+        is_free = new not in moves.values() and (new not in before or new in misread)
+        has_weights = before[old].path in on_disk or hold.has((history.run, old), before[old])
+        if new is not None and is_free and (has_weights or not store.readings(history.run, old)):
+            moves[old], history.steps[new] = new, before[old]
+    hold.renumber(history.run, moves)
+    return {step: misread[step] for step in misread.keys() - moves.values()}
+
+
+def moved_to_other_runs(
+    history: History, sources: Sequence[Source], runs: Mapping[str, list[Found]]
+) -> dict[int, Misread]:
+    """The steps whose checkpoints the same sources now find in another run."""
+    if not is_step_folder(os.path.basename(history.run_dir)):
+        return {}  # only such a folder can have been taken for a run
+    ours, steps = set(map(id, sources)), {each.path: s for s, each in history.steps.items()}
+    for item in runs.get(history.run, ()):
+        steps.pop(item.candidate.path, None)
+    elsewhere = (item for name in sorted(runs, reverse=True) if steps for item in runs[name])
+    return {
+        steps[path]: Misread(f"{path} now belongs to the run {item.run}")
+        for item in elsewhere
+        if (path := item.candidate.path) in steps and not ours.isdisjoint(map(id, item.sources))
+    }
+
+
 def _misread(history: History, readings: dict[int, ParsedName]) -> dict[int, Misread]:
-    sightings = history.steps
+    records = history.steps
     if readings and history.counts == "epoch":
         if all(reading.step is not None for reading in readings.values()):
             history.counts = "step"
     elif any(reading.epoch is not None for reading in readings.values()) and all(
-        sightings[step].layout and step_of(reading, sightings[step].contents) is None
+        records[step].layout and step_of(reading, records[step].contents) is None
         for step, reading in readings.items()
     ):
         history.counts = "epoch"
     misread = {}
     for step, reading in readings.items():
-        sighting = sightings[step]
-        now = step_of(reading, sighting.contents, history.counts)
+        record = records[step]
+        now = step_of(reading, record.contents, history.counts)
         # Where only results tell of a checkpoint, its file may have had a step of its own.
-        is_sure = sighting.layout or (reading.step is not None and not reading.may_be_size)
+        is_sure = record.layout or (reading.step is not None and not reading.may_be_size)
         if now != step and is_sure:
             gives = "no step" if now is None else f"step {now}"
-            misread[step] = Misread(f"the name of {sighting.path} now gives {gives}", now)
+            misread[step] = Misread(f"the name of {record.path} now gives {gives}", now)
     return misread
 
 
-def _named_by(sighting: Sighting, run_dir: str) -> str | None:
+def _named_by(record: CheckpointRecord, run_dir: str) -> str | None:
     """The part of its path that lies directly in the run. None if the run has moved since."""
     run = os.path.normpath(run_dir)
-    if os.path.dirname(sighting.path) == run != ".":  # most are, and making Paths is slow
-        return sighting.path
-    path = Path(sighting.path)
+    if os.path.dirname(record.path) == run != ".":  # most are, and making Paths is slow
+        return record.path
+    path = Path(record.path)
     for each in (path, *path.parents):
         if str(each.parent) in (run, os.path.normpath(f"{run}/checkpoints")):
             return str(each)

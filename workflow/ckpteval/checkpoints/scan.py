@@ -1,200 +1,141 @@
-"""Looking at the file system: every run that the config names or that has results."""
+"""Scanning the file system for every run that the config names or that has results."""
 
-import contextlib
-import json
-import os
 from collections import defaultdict
-from dataclasses import dataclass, field
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
-from ckpteval.checkpoints.discovery import Found, discover, why_nothing
-from ckpteval.checkpoints.history import History, Sighting
+from ckpteval.checkpoints.catalog import Catalog, Checkpoint, Key, Run
+from ckpteval.checkpoints.discovery import Found, discover_all, why_nothing
+from ckpteval.checkpoints.history import CheckpointRecord, History
 from ckpteval.checkpoints.hold import Hold
-from ckpteval.checkpoints.renumbering import Misread
-from ckpteval.checkpoints.runs import Run
+from ckpteval.checkpoints.inspection import Inspection
+from ckpteval.checkpoints.renumbering import moved_to_other_runs, renumber, reread
+from ckpteval.checkpoints.run_scan import RunScan
 from ckpteval.config.project import Project
 from ckpteval.config.sources import Reference, Source
 from ckpteval.config.task_names import TaskNames
-from ckpteval.control.requests import standing_requests
 from ckpteval.core.errors import UserError, some_of
-from ckpteval.core.files import read_if_present, write_if_changed
-from ckpteval.core.store import Store, read_record
-from ckpteval.layouts.naming import is_step_folder
+from ckpteval.core.files import write_if_changed
+from ckpteval.core.record_files import read_record
+from ckpteval.core.result_reader import Reading
+from ckpteval.core.store import Store
 
 _MOST_NAMED = 8
 
-
-@dataclass
-class Scan:
-    project: Project
-    task_names: TaskNames
-    requests: set[tuple[str, int]]
-    runs: dict[str, Run] = field(default_factory=dict)
-    skipped: dict[str, str] = field(default_factory=dict)
-    missed: dict[str, str] = field(default_factory=dict)
-    """Those skipped that look like checkpoints. The warnings name them."""
-    warnings: list[str] = field(default_factory=list)
-    events: list[str] = field(default_factory=list)
-    """The warnings that only one look can find. Later scans of the same command repeat them."""
-
-    def require_checkpoints(self) -> None:
-        if not any(run.steps() for run in self.runs.values()):
-            raise UserError("\n".join(self.warnings))
-
-    def save(self) -> None:
-        """Only the holder of the controller's lock may call this."""
-        store = self.project.store
-        write_if_changed(store.task_names_file(), self.task_names.model_dump_json().encode())
-        store.reader.save()
-        for run in self.runs.values():
-            if run.dtype_was_lost and run.dtype:
-                store.fix_dtype(run.name, run.dtype)
-            if run.history.steps:
-                content = run.history.model_dump_json().encode()
-                write_if_changed(store.history_file(run.name), content, durable=True)
-                write_if_changed(store.spare_history_file(run.name), content)
-            for step in run.newly_hashed:
-                store.forget_hash(run.history.weights_stamp(step))
-            run.newly_hashed.clear()
+Readings = Callable[[str, int], list[Reading]]
+"""`Store.readings`, or a cache of it."""
 
 
-def scan(project: Project, hold: Hold, previous: Scan | None = None) -> Scan:
-    """Writes nothing. The histories of a `previous` scan are taken over in place of the files'."""
-    store = project.store
-    warnings, unusable = list[str](), list[str]()
-    events = list(previous.events) if previous else _lost_corrections(store)
-    names, requests = TaskNames.of(project), standing_requests(store, warnings)
-    result = Scan(project, names, requests, warnings=warnings, events=events)
-    found = _discover_all(project, result)
-    stored, runs_of = store.stored_runs(unusable), defaultdict[tuple[int, str], set[str]](set)
-    warnings += [f"{path} cannot be read, so a run may be missing" for path in unusable]
-    if left := names.take_up(project, stored):
-        events.append(
-            f"the config no longer has {some_of(left, 50)}, which left the tables; the results "
-            f"are kept under {store.output}, and come back with the task"
+class Scanner:
+    """Makes catalogs. It keeps the runs' histories between scans, and writes only in `save`."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self.hold = store, Hold(store)
+        self._histories: dict[str, History] | None = None
+        self._lasting_warnings: list[str] = []
+        """Warnings that only one scan can find, and that the later ones repeat."""
+        self._hashed: set[str] = set()
+        self._recovered_dtypes: dict[str, str] = {}
+
+    def scan(self, project: Project, readings: Readings | None = None) -> Catalog:
+        store, earlier, lasting = self._store, self._histories or {}, list(self._lasting_warnings)
+        discovery, task_names, unreadable = (
+            discover_all(project),
+            TaskNames.of(project),
+            list[str](),
         )
-    for name, each in found.items():
-        for item, sources in each.values():
-            for source in sources:
-                runs_of[id(source), item.candidate.path].add(name)
-    for name in sorted(
-        found.keys() | stored.keys() | (previous.runs.keys() if previous else set())
-    ):
-        earlier = previous.runs.get(name) if previous else None
-        history = earlier.history if earlier else _history(store, name, stored.get(name), events)
-        entries = list(found.get(name, {}).values())
-        if entries:
-            history.run_dir = entries[0][0].run_dir
-            paths = sorted({source.path for _, each in entries for source in each})
-            if paths != history.sources:
-                history.sources, history.passed_over = paths, []
-        sources = [s for s in project.config.sources() if _names_run(s, history, entries)]
-        if any(source.model != sources[0].model for source in sources):
-            raise UserError(
-                f"run {name} is named by two sources with different `model` settings",
-                "make them equal, or give one source a `name` so that the runs are kept apart",
+        stored = store.stored_runs(unreadable)
+        warnings = [f"{path} cannot be read, so a run may be missing" for path in unreadable]
+        if removed := task_names.note_config(project, stored):
+            lasting.append(
+                f"the config no longer has {some_of(removed, 50)}, which left the tables; the "
+                f"results are kept under {store.output}, and come back with the task"
             )
-        if sources:
-            history.is_reference = isinstance(sources[0], Reference)
-        run = result.runs[name] = Run(history=history, sources=sources)
-        run.requested = {step for each, step in result.requests if each == name}
-        entries = run.renumber(entries, store, hold)
-        _note_moved(run, runs_of)
-        run.take_in(history, entries, following=previous is not None)
-        run.settle_accounts(project.config, store, hold)
-        result.skipped |= run.skipped | run.missed
-        result.missed |= run.missed
-        result.warnings += run.warnings
-        _check_results_in_run(run)
-        if run.without_epoch:
-            steps = some_of(sorted(run.without_epoch))
-            result.warnings.append(f"`select` goes by epoch, and {name} has none at step {steps}")
-    _describe_empty_sources(result)
-    _name_the_missed(result)
-    result.warnings += events
-    return result
+        histories, runs, skipped, missed = {}, {}, discovery.skipped, discovery.missed
+        for name in sorted({*discovery.runs, *stored, *earlier}):
+            history = earlier.get(name) or _load_history(store, name, stored.get(name), lasting)
+            found = discovery.runs.get(name, [])
+            sources = _update_sources(history, found, project.config.sources())
+            on_disk = self._inspect(history, found, sources, discovery.runs)
+            dtype = self._dtype_of(history, readings or store.readings)
+            histories[name] = history
+            runs[name] = self._run_scan(history, sources).run(on_disk, dtype)
+            _check_results_in_run(runs[name])
+            skipped |= on_disk.skipped | on_disk.missed
+            missed |= on_disk.missed
+            warnings += on_disk.warnings
+        catalog = Catalog(runs, task_names, skipped, ())
+        warnings += (*_empty_sources(project, catalog), *_missed_paths(missed, catalog), *lasting)
+        self._histories, self._lasting_warnings = histories, lasting
+        return replace(catalog, warnings=tuple(warnings))
+
+    def after_job(self, run: Run, step: int) -> Checkpoint:
+        """One checkpoint, with the digests and the dtype that a job has found since the scan."""
+        checkpoint, history = run.checkpoints[step], (self._histories or {})[run.name]
+        if step not in history.steps:
+            return checkpoint
+        scan, is_readable = self._run_scan(history, run.sources), checkpoint.is_readable
+        scan.learn_digest(step)
+        scan.learn_base_digest(step, checkpoint.base, is_readable=is_readable)
+        record, dtype = history.steps[step], run.dtype or self._store.fixed_dtype(run.name)
+        inputs = record.current_inputs(dtype, is_readable=is_readable)
+        return replace(checkpoint, record=record, inputs=inputs)
+
+    def note_not_held(self, reasons: Mapping[Key, str | None]) -> None:
+        """Remember why the hold lacks these checkpoints, to tell the user if they are lost."""
+        for (run, step), reason in reasons.items():
+            (self._histories or {})[run].update(step, not_held=reason)
+
+    def save(self, catalog: Catalog) -> None:
+        """Only the holder of the controller's lock may call this."""
+        store = self._store
+        write_if_changed(store.task_names_file(), catalog.task_names.model_dump_json().encode())
+        store.reader.save()
+        while self._recovered_dtypes:
+            store.fix_dtype(*self._recovered_dtypes.popitem())
+        for name, history in (self._histories or {}).items():
+            if history.steps:
+                content = history.model_dump_json().encode()
+                write_if_changed(store.history_file(name), content, durable=True)
+                write_if_changed(store.spare_history_file(name), content)
+        while self._hashed:
+            store.forget_hash(self._hashed.pop())
+
+    def _run_scan(self, history: History, sources: tuple[Source, ...]) -> RunScan:
+        return RunScan(history, sources, self._store, self.hold, self._hashed.add)
+
+    def _inspect(
+        self,
+        history: History,
+        found: list[Found],
+        sources: tuple[Source, ...],
+        all_runs: Mapping[str, list[Found]],
+    ) -> Inspection:
+        """Give each checkpoint on disk its step, and add the whole ones to the history."""
+        found, misread = reread(history, found, sources)
+        misread = renumber(history, found, misread, self._store, self.hold)
+        misread |= moved_to_other_runs(history, sources, all_runs)
+        on_disk = Inspection(history, found, misread, is_rescan=self._histories is not None)
+        for step in [s for s in on_disk.misread if not self._store.readings(history.run, s)]:
+            del history.steps[step], on_disk.misread[step]
+        return on_disk
+
+    def _dtype_of(self, history: History, readings: Readings) -> str | None:
+        """The run's first result fixed its dtype, so that result can replace a lost file."""
+        if dtype := history.dtype or self._store.fixed_dtype(history.run):
+            return dtype
+        results = (each.result for step in history.steps for each in readings(history.run, step))
+        with_dtype = (result for result in results if result and "dtype" in result.inputs)
+        if first := min(with_dtype, key=lambda result: result.provenance.finished, default=None):
+            self._recovered_dtypes[history.run] = dtype = first.inputs["dtype"]
+        return dtype
 
 
-def _note_moved(run: Run, runs_of: dict[tuple[int, str], set[str]]) -> None:
-    """`runs_of` has the runs in which each source, by its id, has found each checkpoint."""
-    if not is_step_folder(os.path.basename(run.history.run_dir)):
-        return  # only such a folder can have been taken for a run
-    for step, sighting in run.history.steps.items():
-        now = {n for source in run.sources for n in runs_of.get((id(source), sighting.path), ())}
-        if now and run.name not in now:
-            run.misread[step] = Misread(f"{sighting.path} now belongs to the run {min(now)}")
-
-
-def _name_the_missed(result: Scan) -> None:
-    """One line for each reason. What another source has taken has its row."""
-    used = {run.history.steps[step].path for run in result.runs.values() for step in run.present}
-    by_reason = defaultdict(list)
-    for path, reason in result.missed.items():
-        if path not in used:
-            by_reason[reason].append(path)
-    for reason, paths in by_reason.items():
-        result.warnings.append(f"skipped {some_of(paths, _MOST_NAMED)}: {reason}")
-
-
-Entries = dict[str, tuple[Found, list[Source]]]
-
-
-def _discover_all(project: Project, result: Scan) -> dict[str, Entries]:
-    runs: dict[str, Entries] = defaultdict(dict)
-    folders: dict[str, str] = {}
-    real = cache(os.path.realpath)
-    resolved = project.store.output.resolve()
-    output = {str(path) for path in (resolved, *resolved.parents)}
-    for place, source in project.config.placed_sources():
-        try:
-            discovery = discover(source)
-        except UserError as error:
-            raise UserError(f"{project.source.locate(place)}: {error}") from None
-        result.skipped |= discovery.skipped
-        result.missed |= discovery.missed
-        for item in discovery.found:
-            folder = real(item.run_dir)
-            if folders.setdefault(item.run, folder) != folder:
-                raise UserError(
-                    f'two folders give the run name "{item.run}": {folders[item.run]} and {folder}',
-                    "give one of their sources a `name`",
-                )
-            parent, name = os.path.split(item.candidate.path)
-            path = f"{real(parent)}/{name}"
-            if path in output:
-                raise UserError(
-                    f"output: {project.store.output} lies in the checkpoint {item.candidate.path}",
-                    "the trainer may delete it, or be confused by it; choose a folder elsewhere",
-                )
-            runs[item.run].setdefault(path, (item, []))[1].append(source)
-    return runs
-
-
-def _check_results_in_run(run: Run) -> None:
-    for step, sources in run.present.items():
-        sighting = run.history.steps[step]
-        if sighting.contents.owns_run_folder and any(s.results_in_run for s in sources):
-            raise UserError(
-                f"results_in_run: the trainer of {run.name} would take a folder in "
-                f"{run.history.run_dir} for a checkpoint, and delete it or resume from it",
-                "leave it out: the same files are under `output`",
-            )
-
-
-def _names_run(source: Source, history: History, entries: list[tuple[Found, list[Source]]]) -> bool:
-    if entries:
-        return any(source is other for _, sources in entries for other in sources)
-    if isinstance(source, Reference):
-        return False
-    prefixed = source.name is None or history.run.startswith(f"{source.name}/")
-    return source.path in history.sources and prefixed
-
-
-def _history(store: Store, run: str, stored_steps: list[int] | None, events: list[str]) -> History:
-    """`stored_steps` is None for a run that is new, or whose folder was deleted to drop it."""
+def _load_history(store: Store, run: str, steps: list[int] | None, warnings: list[str]) -> History:
+    """`steps` have results. It is None for a run that is new, or whose results were deleted."""
     history = read_record(store.history_file(run), History)
-    if history is None and stored_steps is not None:
+    if history is None and steps is not None:
         history = read_record(store.spare_history_file(run), History)
         outcome = (
             "its second copy is used"
@@ -202,30 +143,69 @@ def _history(store: Store, run: str, stored_steps: list[int] | None, events: lis
             else "it is rebuilt from the results, which tell neither the arguments of deleted "
             "checkpoints nor whether the run started over"
         )
-        events.append(f"{store.history_file(run)} was damaged or missing, so {outcome}")
+        warnings.append(f"{store.history_file(run)} was damaged or missing, so {outcome}")
     history = history or History(run=run)
-    for step in stored_steps or ():
+    for step in steps or ():
         if step not in history.steps and (results := store.results(run, step, damaged_too=True)):
-            sighting = history.steps[step] = Sighting.from_results(results)
-            history.run_dir = history.run_dir or str(Path(sighting.path).parent)
+            history.steps[step] = CheckpointRecord.from_results(results)
+            history.run_dir = history.run_dir or str(Path(results[-1].checkpoint).parent)
     return history
 
 
-def _lost_corrections(store: Store) -> list[str]:
-    content = read_if_present(store.corrections_file())
-    with contextlib.suppress(ValueError):
-        json.loads(b"{}" if content is None else content)
-        return []
-    return [f"{store.corrections_file()} was damaged, so earlier results are checked again"]
+def _update_sources(
+    history: History, found: list[Found], configured: Iterable[Source]
+) -> tuple[Source, ...]:
+    """The sources that name this run. The history notes them, for when its folder is gone."""
+    if found:
+        finders = {id(source) for item in found for source in item.sources}
+        sources = tuple(source for source in configured if id(source) in finders)
+        history.run_dir = found[0].run_dir
+        if (paths := sorted({source.path for source in sources})) != history.sources:
+            history.sources, history.passed_over = paths, []
+    else:
+        sources = tuple(
+            source
+            for source in configured
+            if source.path in history.sources and not isinstance(source, Reference)
+            if source.name is None or history.run.startswith(f"{source.name}/")
+        )
+    if any(source.model != sources[0].model for source in sources):
+        raise UserError(
+            f"run {history.run} is named by two sources with different `model` settings",
+            "make them equal, or give one source a `name` so that the runs are kept apart",
+        )
+    if sources:
+        history.is_reference = isinstance(sources[0], Reference)
+        history.dtype = sources[0].model.dtype
+    return sources
 
 
-def _describe_empty_sources(result: Scan) -> None:
-    active = [run for run in result.runs.values() if run.present or run.unfinished]
-    for index, source in enumerate(result.project.config.checkpoints):
-        if not any(source is other for run in active for other in run.sources):
-            place = result.project.source.locate(("checkpoints", index))
-            skipped = [f"skipped {path}: {why}" for path, why in list(result.skipped.items())[:3]]
-            problem = UserError(
-                f'{place}: no checkpoint matches "{source.path}"', why_nothing(source), *skipped
+def _check_results_in_run(run: Run) -> None:
+    for each in run.checkpoints.values():
+        if each.record.contents.owns_run_folder and any(s.results_in_run for s in each.sources):
+            raise UserError(
+                f"results_in_run: the trainer of {run.name} would take a folder in "
+                f"{run.folder} for a checkpoint, and delete it or resume from it",
+                "leave it out: the same files are under `output`",
             )
-            result.warnings.append(str(problem))
+
+
+def _missed_paths(missed: Mapping[str, str], catalog: Catalog) -> Iterator[str]:
+    """One warning for each reason. A path that another source could use is not named."""
+    used = {each.record.path for each in catalog.checkpoints() if each.is_present}
+    by_reason = defaultdict(list)
+    for path, reason in missed.items():
+        if path not in used:
+            by_reason[reason].append(path)
+    return (f"skipped {some_of(paths, _MOST_NAMED)}: {why}" for why, paths in by_reason.items())
+
+
+def _empty_sources(project: Project, catalog: Catalog) -> Iterator[str]:
+    on_disk = {each.run for each in catalog.checkpoints() if each.is_present or each.incomplete}
+    in_use = {id(source) for name in on_disk for source in catalog.runs[name].sources}
+    skipped = [f"skipped {path}: {why}" for path, why in list(catalog.skipped.items())[:3]]
+    for index, source in enumerate(project.config.checkpoints):
+        if id(source) not in in_use:
+            place = project.source.locate(("checkpoints", index))
+            problem = f'{place}: no checkpoint matches "{source.path}"'
+            yield str(UserError(problem, why_nothing(source), *skipped))

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 
 from ckpteval.config.file import ConfigSource
@@ -13,7 +12,6 @@ from ckpteval.core.limits import text_of_one_task
 from ckpteval.core.notes import Notes, collected
 from ckpteval.core.records import PlannedTask
 from ckpteval.core.store import Store
-from ckpteval.corrections.log import CorrectionLog
 from ckpteval.tasks.base import Example
 
 
@@ -30,10 +28,6 @@ class Project:
     """What came up in reading each task's data."""
     _frozen: dict[Path, Stamp | None] = field(default_factory=dict, init=False)
     """The files of examples, as `freeze_examples` left them."""
-
-    @cached_property
-    def correction_log(self) -> CorrectionLog:
-        return CorrectionLog(self.store)
 
     @classmethod
     def load(cls, source: ConfigSource, in_use: Store | None = None) -> "Project":
@@ -65,7 +59,7 @@ class Project:
         return cls(source, config, store, tasks, examples, stamps, notes)
 
     def changed_files(self) -> list[str]:
-        """Those that have been edited, deleted or added since this was loaded."""
+        """The files that have been edited, deleted or added since this was loaded."""
         changed = list(changed_files(self.stamps))
         try:
             named = (str(file) for task in self.config.tasks.values() for file in task.files())

@@ -6,7 +6,7 @@ from typing import Self
 from pydantic import BaseModel
 
 from ckpteval.config.project import Project
-from ckpteval.core.store import read_record
+from ckpteval.core.record_files import read_record
 
 
 class TaskNames(BaseModel):
@@ -23,15 +23,15 @@ class TaskNames(BaseModel):
                 names.keys[name].append(task.key)
         return names
 
-    def has_left(self, project: Project, name: str) -> bool:
+    def was_removed(self, project: Project, name: str) -> bool:
         """Whether the config lacks this task, under its own name and under any other."""
         keys = self.keys.get(name, ())
         return name not in project.config.tasks and not any(
             task.key in keys for task in project.tasks.values()
         )
 
-    def take_up(self, project: Project, stored: Mapping[str, list[int]]) -> list[str]:
-        """Note the config's tasks. Returns those with results that it drops from the tables."""
+    def note_config(self, project: Project, stored: Mapping[str, list[int]]) -> list[str]:
+        """Note the config's tasks. Returns the removed tasks that the tables had results for."""
         before, self.in_tables = self.in_tables, list(project.config.tasks)
         if before is not None and set(before) <= set(self.in_tables):
             return []
@@ -42,4 +42,4 @@ class TaskNames(BaseModel):
                     later = (name for name, keys in self.keys.items() if result.task_key in keys)
                     found |= {result.task, *later}
         shown = found if before is None else found & set(before)
-        return sorted(name for name in shown if self.has_left(project, name))
+        return sorted(name for name in shown if self.was_removed(project, name))

@@ -113,7 +113,7 @@ def _task_for(project: Project, question: Question) -> str:
 
 
 def _candidates(project: Project, question: Question, task: str) -> list[CheckpointStatus]:
-    """Those that have the result or can get it, whatever the selection."""
+    """The checkpoints that have the result or can get it, whatever the selection."""
     lookup = Lookup(project, statuses_of(project))
     run = lookup.statuses(question.run)[0].run
     last = math.inf if question.last is None else question.last
@@ -122,8 +122,8 @@ def _candidates(project: Project, question: Question, task: str) -> list[Checkpo
     statuses = [
         status
         for status in lookup.statuses(run.name)
-        if question.first <= status.step <= last and status.step not in run.superseded
-        if task in status.results() or (run.sources and run.is_readable(status.step))
+        if question.first <= status.step <= last and not status.checkpoint.superseded
+        if task in status.results() or (run.sources and status.checkpoint.is_readable)
     ]
     if len(statuses) < 2:
         raise UserError(

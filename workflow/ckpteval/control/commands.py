@@ -8,21 +8,20 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from ckpteval.checkpoints.hold import Hold
-from ckpteval.checkpoints.scan import Scan, scan
 from ckpteval.config.project import Project
+from ckpteval.control.look import Snapshot, look
 from ckpteval.control.requests import Holder, Request
 from ckpteval.control.terminal.states import print_grouped, print_problems, runs_table, totals
 from ckpteval.core.console import console
 from ckpteval.core.errors import UserError, abridged, count, did_you_mean, some_of
-from ckpteval.planning.machine import Machine, visible_gpus
+from ckpteval.core.gpus import visible_gpus
+from ckpteval.planning.machine import Machine
 from ckpteval.planning.memory import weights_of, why_it_cannot_fit
 from ckpteval.planning.packing import Timings, source_of
-from ckpteval.planning.status import CheckpointStatus, State, assess_all, outcomes_in, tally
+from ckpteval.planning.status import CheckpointStatus, State, outcomes_in, tally
 from ckpteval.results.output import STATUS_COLUMNS, status_rows
 from ckpteval.results.publishing.backlog import backlogs
 from ckpteval.results.publishing.publisher import Publisher
-from ckpteval.results.table import MetricTable
 
 _LONGEST_PREVIEW = 1500
 _MOST_SKIPPED = 10
@@ -30,8 +29,7 @@ _START_UP = 20  # seconds of a job, which no result counts
 
 
 def check(project: Project) -> None:
-    hold = Hold(project.store)
-    out, found = console(), scan(project, hold)
+    out, found = console(), look(project)
     for name, task in project.config.tasks.items():
         examples = project.examples[name]
         size = "" if task.RUNS_USER_CODE else f", {count(len(examples), 'example')}"
@@ -39,29 +37,29 @@ def check(project: Project) -> None:
         for label, text in task.preview(examples).items():
             _print_field(out, label, text)
         out.print()
-    found.require_checkpoints()
-    statuses = assess_all(found)
+    found.catalog.require_checkpoints()
+    statuses = found.statuses
     out.print(runs_table(statuses))
     out.print()
     _print_skipped(out, found)
-    if unknown := [name for name, run in found.runs.items() if not run.has_known_model]:
+    if unknown := [name for name, run in found.catalog.runs.items() if not run.has_known_model]:
         out.print(
             f"note: the model of {some_of(unknown)} is unknown, so a task that runs it will fail; "
             "set model.base or model.factory",
             style="yellow",
         )
     print_grouped(out, statuses, State.PENDING)
-    print_problems(out, found, statuses)
-    _print_misfits(out, project, hold, statuses)
-    _print_owed(out, project, statuses)
+    print_problems(out, found)
+    _print_misfits(out, project, statuses)
+    _print_unpublished(out, found)
     pending = sum(bool(status.tasks_in(State.PENDING)) for status in statuses)
     work = f"{count(tally(statuses)[State.PENDING], 'result')} for {count(pending, 'checkpoint')}"
     out.print(f"The config is valid. A run would compute {work}.", style="green")
 
 
 def status(project: Project, *, as_json: bool) -> None:
-    found = scan(project, Hold(project.store))
-    statuses = assess_all(found)
+    found = look(project)
+    statuses = found.statuses
     if as_json:
         rows: list[dict[str, Any]] = [
             dict(zip(STATUS_COLUMNS, r, strict=True)) for r in status_rows(statuses)
@@ -72,15 +70,15 @@ def status(project: Project, *, as_json: bool) -> None:
         out.print(runs_table(statuses))
         out.print()
         print_grouped(out, statuses, State.RUNNING)
-        print_problems(out, found, statuses)
+        print_problems(out, found)
         _print_outlook(out, found, statuses)
-        _print_owed(out, project, statuses)
+        _print_unpublished(out, found)
         out.print(f"Results: {totals(statuses)}.")
 
 
 def forget_failures(project: Project) -> int:
     """Make the failed results pending again, and return how many there were."""
-    failed = list(outcomes_in(assess_all(scan(project, Hold(project.store))), State.FAILED))
+    failed = list(outcomes_in(look(project).statuses, State.FAILED))
     for each, task, _ in failed:
         project.store.set_failure(each.run.name, each.step, project.tasks[task].key, None)
     return len(failed)
@@ -91,43 +89,43 @@ def request(project: Project, checkpoint: str) -> Path | None:
     name, _, step = checkpoint.rpartition("@")
     if not name or not step.isdecimal():
         raise UserError(f'"{checkpoint}" must look like RUN@STEP, such as lr-high@300')
-    runs = {n: run for n, run in scan(project, Hold(project.store)).runs.items() if run.sources}
+    runs = {n: run for n, run in look(project).catalog.runs.items() if run.sources}
     if name not in runs:
         raise UserError(f'there is no run "{name}"', did_you_mean(name, runs))
     Request(run=name, step=int(step)).leave(project.store)
-    return project.store.metrics_file(name, int(step)) if int(step) in runs[name].steps() else None
+    return (
+        project.store.metrics_file(name, int(step)) if int(step) in runs[name].checkpoints else None
+    )
 
 
 def publish(project: Project, *, again: bool) -> bool:
-    """Needs no turn at the output, so it works beside a watcher. Returns whether all was sent."""
+    """It needs no lock, so it works beside a watcher. Returns whether all was sent."""
     if not project.config.trackers():
         raise UserError(
             f"{project.source.locate(())} names no tracker",
             "add `wandb: {project: NAME}`, or `mlflow: {tracking_uri: URI, experiment_name: NAME}`",
         )
-    table = MetricTable(project.config, assess_all(scan(project, Hold(project.store))))
+    table = look(project).table
     return Publisher().publish(project, table, again=again)
 
 
-def _print_misfits(
-    out: Console, project: Project, hold: Hold, statuses: list[CheckpointStatus]
-) -> None:
+def _print_misfits(out: Console, project: Project, statuses: list[CheckpointStatus]) -> None:
     """Warn of the checkpoints that are still to be evaluated, and are too large for their jobs."""
     config, machine = project.config, Machine(1, gpus=visible_gpus())
     labels = defaultdict(list)
     for status in statuses:
-        owed = (name for name, each in status.outcomes.items() if each.work == "evaluate")
-        if any(config.tasks[name].type != "logged" for name in owed):
+        pending = (name for name, each in status.outcomes.items() if each.work == "evaluate")
+        if any(config.tasks[name].type != "logged" for name in pending):
             resources = config.resources_for(source_of(config, status))
-            weights = weights_of(hold, status.run, status.step)
+            weights = weights_of(status.run, status.checkpoint)
             for reason in why_it_cannot_fit(weights, resources, machine.gpus, machine.memory):
                 labels[reason].append(status.label)
     for reason, each in labels.items():
         out.print(f"warning: {some_of(each, 3)}: {reason}", style="yellow")
 
 
-def _print_owed(out: Console, project: Project, statuses: list[CheckpointStatus]) -> None:
-    for backlog in backlogs(project, MetricTable(project.config, statuses)).values():
+def _print_unpublished(out: Console, found: Snapshot) -> None:
+    for backlog in backlogs(found.project, found.table).values():
         reason = backlog.tracker.switched_off()
         out.print(f"{backlog}; {reason}." if reason else f"{backlog}.")
         for advice in backlog.advice():
@@ -136,7 +134,7 @@ def _print_owed(out: Console, project: Project, statuses: list[CheckpointStatus]
             out.print(f"warning: {backlog.problem}", style="yellow")
 
 
-def _print_outlook(out: Console, found: Scan, statuses: list[CheckpointStatus]) -> None:
+def _print_outlook(out: Console, found: Snapshot, statuses: list[CheckpointStatus]) -> None:
     holder = Holder.of(found.project.store)
     out.print(f"In use by {holder}." if holder else "No watcher or run is active.")
     known = {status.key for status in statuses}
@@ -171,8 +169,8 @@ def _print_field(out: Console, label: str, text: str) -> None:
         out.print(Text.assemble((f"  {label}: ", "dim"), text))
 
 
-def _print_skipped(out: Console, found: Scan) -> None:
-    for path, reason in list(found.skipped.items())[:_MOST_SKIPPED]:
+def _print_skipped(out: Console, found: Snapshot) -> None:
+    for path, reason in list(found.catalog.skipped.items())[:_MOST_SKIPPED]:
         out.print(f"skipped {path}: {reason}")
-    if len(found.skipped) > _MOST_SKIPPED:
-        out.print(f"skipped {len(found.skipped) - _MOST_SKIPPED:,} more")
+    if len(found.catalog.skipped) > _MOST_SKIPPED:
+        out.print(f"skipped {len(found.catalog.skipped) - _MOST_SKIPPED:,} more")

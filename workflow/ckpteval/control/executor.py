@@ -1,7 +1,4 @@
-"""Snakemake's Slurm executor, changed where it fails at real sites and has no setting for that.
-
-Everything that depends on the plugin's internals is in this file.
-"""
+"""Snakemake's Slurm executor, changed where it fails at real sites and has no setting for that."""
 
 import asyncio
 import contextlib
@@ -15,7 +12,7 @@ from typing import Any
 
 import snakemake_executor_plugin_slurm as plugin
 
-from ckpteval.control import slurm
+from ckpteval.control import slurm, snakemake_api
 from ckpteval.core.console import errors_in
 from ckpteval.core.files import read_if_present, refresh
 from ckpteval.core.store import is_receipt
@@ -43,10 +40,7 @@ def install(workflow: Any) -> None:
     settings.jobname_prefix = settings.jobname_prefix or "ckpteval"
     # It would delete the empty log folders of other Snakemakes' queued jobs, which then fail.
     settings.delete_logfiles_older_than = 0
-    plugin.set_gres_string = _gpu_options
-    # Naming the default partition would override SBATCH_PARTITION and the site's own routing.
-    plugin.get_default_partition = lambda job, logger: ""
-    workflow.executor_plugin.executor = Executor
+    snakemake_api.replace_slurm_executor(workflow, Executor, _gpu_options)
 
 
 def _gpu_options(job: Any) -> str:
@@ -91,8 +85,8 @@ class Executor(plugin.Executor):  # type: ignore[misc]
             await asyncio.sleep(0.1)
 
     def cancel_jobs(self, active_jobs: list[Any]) -> None:
-        """By name, since the list lacks the jobs that are being submitted or asked about."""
-        self._job_submission_executor.shutdown(cancel_futures=True)
+        """Cancel by name, since the list lacks the jobs that are being submitted or asked about."""
+        snakemake_api.stop_submitting(self)
         slurm.cancel("--me", f"--name={self.run_uuid}", *self._clusters())
 
     def report_job_submission(self, job_info: Any, register_job: bool = True) -> None:
@@ -100,7 +94,7 @@ class Executor(plugin.Executor):  # type: ignore[misc]
         super().report_job_submission(job_info, register_job and not _receipt_of(job_info.job))
 
     def report_job_error(self, job_info: Any, msg: str | None = None, **options: Any) -> None:
-        """Also write the cause to the pack's log, from which the user is told."""
+        """Also write the cause to the job's log, from which the user is told."""
         if _receipt_of(job_info.job) and msg:
             if job_info.external_jobid is None:
                 said = re.search(r"(?s)The error message was '(.*)'\.\n +sbatch call", msg)
@@ -110,8 +104,8 @@ class Executor(plugin.Executor):  # type: ignore[misc]
         super().report_job_error(job_info, msg and f"{msg}\n", **options)
 
     def _clusters(self) -> list[str]:
-        names = self._submitted_job_clusters
-        return [f"--clusters={','.join(sorted(names))}"] if names else []
+        names = snakemake_api.clusters_in_use(self)
+        return [f"--clusters={','.join(names)}"] if names else []
 
     def _report_if_ended(self, job_info: Any, listed: slurm.QueuedJob | None) -> bool:
         job, log = job_info.external_jobid, job_info.aux["slurm_logfile"]

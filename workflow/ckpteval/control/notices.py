@@ -4,28 +4,27 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ckpteval.checkpoints.scan import Scan
+from ckpteval.checkpoints.catalog import Catalog
 from ckpteval.config.project import Project
+from ckpteval.control.look import Snapshot
 from ckpteval.core.errors import some_of
 from ckpteval.planning.status import CheckpointStatus
 from ckpteval.tasks.generation import Generation
 
 
-def notices(scan: Scan, statuses: list[CheckpointStatus]) -> list[str]:
-    project = scan.project
+def notices(snapshot: Snapshot) -> list[str]:
+    project, statuses = snapshot.project, snapshot.statuses
     of_data = dict.fromkeys(text for notes in project.notes.values() for text in notes.warnings)
-    of_results = (*_blank_lines(project, statuses), *_replaced(project, statuses))
-    return [*of_data, *_unread_arguments(scan), *of_results]
+    of_results = (*_blank_lines(project, statuses), *_replaced(snapshot))
+    return [*of_data, *_unread_arguments(snapshot.catalog), *of_results]
 
 
-def _unread_arguments(scan: Scan) -> Iterator[str]:
+def _unread_arguments(catalog: Catalog) -> Iterator[str]:
     reasons: dict[str, None] = {}
-    for run in scan.runs.values():
-        history = run.history
-        if any(isinstance(each, str) for each in history.arguments.values()):
-            used = (each.inputs.get("run_args", "") for each in history.steps.values())
-            found = (history.arguments.get(key) for key in used)
-            reasons |= dict.fromkeys(each for each in found if isinstance(each, str))
+    for run in catalog.runs.values():
+        if unread := {k: v for k, v in run.arguments_by_digest.items() if isinstance(v, str)}:
+            used = (each.inputs.get("run_args") for each in run.checkpoints.values())
+            reasons |= dict.fromkeys(unread[key] for key in used if key in unread)
     if reasons:
         yield f"{some_of(reasons, 3)}; runs.csv and `ctx.run_args` lack those arguments"
 
@@ -48,12 +47,11 @@ def _blank_lines(project: Project, statuses: list[CheckpointStatus]) -> Iterator
         )
 
 
-def _replaced(project: Project, statuses: list[CheckpointStatus]) -> Iterator[str]:
+def _replaced(snapshot: Snapshot) -> Iterator[str]:
     """Until a result is replaced, its own state gives the reason."""
     labels = defaultdict(list)
-    for status in statuses:
-        for task, reason in project.correction_log.to_replace.get(status.key, {}).items():
-            if task in status.results():
-                labels[task, reason].append(status.label)
+    for (key, task), reason in snapshot.corrections.items():
+        if (status := snapshot.by_key.get(key)) and task in status.results():
+            labels[task, reason].append(status.label)
     for (task, reason), each in labels.items():
         yield f"{task}: the earlier result of {some_of(each)} was computed again, as {reason}"

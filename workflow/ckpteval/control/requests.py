@@ -1,18 +1,22 @@
 """What other commands leave for the controller that has the lock, and what they know of it."""
 
-from typing import TYPE_CHECKING, Self
+import os
+import socket
+import time
+from typing import Self
 
 from pydantic import ValidationError
 
 from ckpteval.core.files import write_atomically
+from ckpteval.core.record_files import read_record
 from ckpteval.core.records import Record
-from ckpteval.core.store import Store, read_record
-
-if TYPE_CHECKING:
-    from ckpteval.planning.status import CheckpointStatus
+from ckpteval.core.store import Store
+from ckpteval.planning.status import CheckpointStatus
 
 
 class Holder(Record):
+    """The command that holds an output's lock."""
+
     watching: bool = False
     pid: int = 0
     host: str = "an unknown host"
@@ -26,6 +30,11 @@ class Holder(Record):
             return None if announced is None else cls.model_validate_json(announced)
         except ValidationError:  # it has not said who it is yet
             return cls()
+
+    @classmethod
+    def this_process(cls, watching: bool, slots: int) -> Self:
+        host, now = socket.gethostname(), time.strftime("%Y-%m-%d %H:%M:%S")
+        return cls(watching=watching, pid=os.getpid(), host=host, since=now, slots=slots)
 
     def __str__(self) -> str:
         role = "a watcher" if self.watching else "a run"
@@ -52,7 +61,7 @@ def standing_requests(store: Store, warnings: list[str]) -> set[tuple[str, int]]
     return standing
 
 
-def forget_served(store: Store, statuses: "list[CheckpointStatus]") -> None:
+def forget_served(store: Store, statuses: list[CheckpointStatus]) -> None:
     for status in statuses:
-        if status.step in status.run.requested and len(status.results()) == len(status.outcomes):
+        if status.is_requested and len(status.results()) == len(status.outcomes):
             store.request_file(status.run.name, status.step).unlink(missing_ok=True)

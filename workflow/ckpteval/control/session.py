@@ -1,25 +1,23 @@
-"""One controller's turn at an output folder: it holds the lock, plans jobs and keeps the tables."""
+"""A command's exclusive use of an output folder, and each thing that the loop does with it."""
 
-import os
-import socket
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Iterable
 
-from ckpteval.checkpoints.hold import Hold
-from ckpteval.checkpoints.scan import Scan, scan
+from ckpteval.checkpoints.catalog import Key
 from ckpteval.config.project import Project
-from ckpteval.control.inflight import InFlight
+from ckpteval.control.active_jobs import ActiveJobs, new_job_id
+from ckpteval.control.look import Observer
 from ckpteval.control.requests import Holder, forget_served
+from ckpteval.control.retention import HoldUpdate, update_hold
 from ckpteval.core.console import warn
 from ckpteval.core.errors import UserError, some_of
 from ckpteval.core.files import write_atomically
 from ckpteval.core.records import Job
 from ckpteval.planning.machine import Machine
-from ckpteval.planning.packing import Timings, make_packs
-from ckpteval.planning.retention import update_hold
-from ckpteval.planning.status import CheckpointStatus, State, assess, assess_all
+from ckpteval.planning.memory import weights_of
+from ckpteval.planning.packing import Pending, Timings, pack
+from ckpteval.planning.status import CheckpointStatus, State
 from ckpteval.results.output import write_tables
 from ckpteval.results.table import MetricTable
 from ckpteval.results.views import update_view
@@ -35,31 +33,40 @@ class OutputGone(UserError):
 class Session:
     """With `read_only`, as in a dry run, it takes no lock and writes nothing."""
 
-    scan: Scan
-    statuses: list[CheckpointStatus]
-
     def __init__(self, project: Project, machine: Machine, *, read_only: bool) -> None:
-        self.project, self.machine, self.read_only = project, machine, read_only
-        self.store = project.store
+        self.machine, self.read_only, self.store = machine, read_only, project.store
+        self.extra_tasks: dict[Key, set[str]] = {}
+        """Tasks that this command wants for some checkpoints, whatever the selection."""
         self._lock = self.store.controller_lock()
+        self._holder = Holder.this_process(
+            machine.open_ended, machine.slots(project.config.resources)
+        )
         self._mutex = threading.RLock()  # Snakemake runs local rules in threads
-        self._pack_of: dict[tuple[str, int], Job] = {}
-        self._asked: dict[tuple[str, int], set[str]] = {}
-        self._warnings: set[str] = set()
+        self._job_of: dict[Key, Job] = {}
         self._gpu_jobs: set[str] = set()
         # A new output folder is not made until a scan has shown that it lies in no checkpoint.
         used_before = self.store.work.exists()
         if used_before and not read_only:
             self._take_lock()
-        self.hold, self.jobs = Hold(self.store), InFlight(self.store)
-        self._assess(scan(project, self.hold))
+        self._observer, self.jobs = Observer(project), ActiveJobs(self.store)
+        self.hold, self.snapshot = self._observer.scanner.hold, self._observer.look(project)
+        checkpoints = self.snapshot.catalog.checkpoints()
+        self._hold_update = HoldUpdate(held={each.key for each in checkpoints if each.is_held})
         if not machine.open_ended:
-            self.scan.require_checkpoints()
+            self.snapshot.catalog.require_checkpoints()
         if not read_only:
             if not used_before:
                 self._take_lock()
             project.freeze_examples()
-            self._secure()
+            self._update_hold()
+
+    @property
+    def project(self) -> Project:
+        return self.snapshot.project
+
+    @property
+    def statuses(self) -> list[CheckpointStatus]:
+        return self.snapshot.statuses
 
     def _take_lock(self) -> None:
         try:
@@ -71,14 +78,7 @@ class Session:
                 f"{self.store.output} is in use by {Holder.of(self.store) or 'another command'}",
                 "`ckpteval status` shows how far it is",
             )
-        holder = Holder(
-            watching=self.machine.open_ended,
-            pid=os.getpid(),
-            host=socket.gethostname(),
-            since=time.strftime("%Y-%m-%d %H:%M:%S"),
-            slots=self.machine.slots(self.project.config.resources),
-        )
-        self._lock.announce(holder.model_dump_json())
+        self._lock.announce(self._holder.model_dump_json())
 
     def require_output(self) -> None:
         if not (self.read_only or self._lock.is_held()):
@@ -89,66 +89,95 @@ class Session:
             )
 
     def look(self, project: Project | None = None) -> None:
-        """Scan the disk again, under a new config if one is given and proves usable."""
+        """Scan again and update the hold, under a new config if one is given and proves usable."""
         with self._mutex:
             self.require_output()
-            for (name, step), reason in self.hold.failed_copies().items():
-                self.scan.runs[name].history.steps[step].not_held = f"its copy failed: {reason}"
-                warn(f"{name}@{step} could not be copied to the hold: {reason}")
-            self._assess(scan(project or self.project, self.hold, self.scan))
+            for (run, step), reason in self.hold.failed_copies().items():
+                self._observer.scanner.note_not_held({(run, step): f"its copy failed: {reason}"})
+                warn(f"{run}@{step} could not be copied to the hold: {reason}")
+            if project is not None:
+                self._observer.log.forget_guesses()
+            snapshot = self._observer.look(project or self.project, self.extra_tasks)
             if project is not None:
                 project.freeze_examples()
-                self.project = project
-            self._secure()
+            self.snapshot = snapshot
+            self._update_hold()
 
-    def _assess(self, found: Scan) -> None:
-        for (run, step), tasks in self._asked.items():
-            found.runs[run].wanted[step] = tasks
-        self.scan, self.statuses = found, assess_all(found)
-        self.table = MetricTable(found.project.config, self.statuses)
-
-    def _secure(self) -> None:
-        """Hold what is owed. What was seen is saved first: a held checkpoint is known by that."""
+    def _update_hold(self) -> None:
+        """The histories are saved first, since a held checkpoint is useless without one."""
         self.require_output()
-        self.scan.save()
-        warnings = update_hold(self.hold, self.scan, self.statuses)
-        for text in warnings - self._warnings:
+        self._observer.save(self.snapshot)
+        before, self._hold_update = self._hold_update, update_hold(self.hold, self.snapshot)
+        self._observer.scanner.note_not_held(self._hold_update.not_held)
+        for text in self._hold_update.warnings - before.warnings:
             warn(text)
-        self._warnings = warnings
         self.hold.await_copies(_QUICK_COPY)
 
-    def publish(self, *, views: bool = True) -> None:
-        """Bring the tables, and the eval-results directories, up to date with the last look."""
-        with self._mutex:
-            self.require_output()
-            for status in self.statuses if views else ():
-                update_view(self.store, self.table, status)
-            self.scan.project.correction_log.save()
-            write_tables(self.scan.project, self.table)
-            forget_served(self.store, self.statuses)
-
     def plan(self, statuses: Iterable[CheckpointStatus], most: int | None = None) -> list[Job]:
-        """New packs for those of these checkpoints that have pending results and no pack."""
-        pending = [s for s in statuses if s.tasks_in(State.PENDING) and not self.pack_of(s)]
-        if not pending:
+        """New jobs for those of these checkpoints that have pending results and no job yet."""
+        todo = [s for s in statuses if s.tasks_in(State.PENDING) and not self.job_of(s)]
+        if not todo:
             return []
         if not self.read_only:
             self.project.freeze_examples()  # again, should they have been damaged under a watcher
-        packs = make_packs(
-            self.scan, self.hold, self.machine, pending, Timings(self.statuses), most
-        )
-        for pack in packs:
+        weights = {s.key: weights_of(s.run, s.checkpoint) for s in todo}
+        held = {key: self.hold.copy_of(key) for key in weights.keys() & self._hold_update.held}
+        pending = Pending(todo, weights, held, Timings(self.statuses))
+        jobs = pack(self.project, self.machine, pending, new_job_id, most)
+        for job in jobs:
             if not self.read_only:
-                write_atomically(self.store.plan_file(pack.id), pack.to_json())
-            self.jobs.packs[pack.id] = pack
-            expects_gpu = pack.resources.names_gpu or self.machine.gives_gpu(pack.resources)
-            if expects_gpu and pack.needs_weights:
-                self._gpu_jobs.add(pack.id)
-            self._pack_of |= {(member.run, member.step): pack for member in pack.checkpoints}
-        return packs
+                write_atomically(self.store.plan_file(job.id), job.to_json())
+            self.jobs.by_id[job.id] = job
+            expects_gpu = job.resources.names_gpu or self.machine.gives_gpu(job.resources)
+            if expects_gpu and job.needs_weights:
+                self._gpu_jobs.add(job.id)
+            self._job_of |= {(each.run, each.step): job for each in job.checkpoints}
+        return jobs
+
+    def job_of(self, status: CheckpointStatus) -> Job | None:
+        return self._job_of.get(status.key)
+
+    def reap(self) -> list[Job]:
+        """Forget the jobs that have ended, and return the others. Look again before planning."""
+        with self._mutex:
+            self.require_output()
+            active = self.jobs.active()
+            self._job_of = {(c.run, c.step): job for job in active for c in job.checkpoints}
+            if not self.read_only:
+                self.jobs.clear_all_but(active)
+            return active
+
+    def publish(self) -> None:
+        """Bring the tables and the eval-results directories up to date with the last look."""
+        with self._mutex:
+            self.require_output()
+            # While the user's own Snakemake runs jobs, the directories are its declared outputs.
+            for status in () if self.jobs.hosted else self.statuses:
+                update_view(self.store, self.snapshot.table, status)
+            write_tables(self.project, self.snapshot.table)
+            forget_served(self.store, self.statuses)
+
+    def ask_for(self, status: CheckpointStatus) -> CheckpointStatus:
+        """Select a checkpoint, with all its run's tasks, if the selection leaves it out."""
+        if status.selected:
+            return status
+        self.extra_tasks[status.key] = tasks = status.run.tasks(self.project.config)
+        return self._observer.look_at(self.snapshot, status.run, status.step, tasks)
+
+    def complete(self, key: Key) -> None:
+        """Bring one eval-results directory up to date, once its job has ended."""
+        if job := self._job_of.get(key):
+            self.jobs.await_results(job)
+        with self._mutex:
+            self.require_output()
+            if before := self.snapshot.by_key.get(key):
+                tasks = {*before.selected, *self.extra_tasks.get(key, ())}
+                status = self._observer.look_at(self.snapshot, before.run, before.step, tasks)
+                table = MetricTable(self.project.config, [status])
+                update_view(self.store, table, status, even_if_empty=True)
 
     def cpu_warnings(self) -> list[str]:
-        """About the models that this session's jobs ran on a CPU although they asked for a GPU."""
+        """Name the runs whose jobs asked for a GPU in this command, and ran on a CPU."""
         runs: dict[str, dict[str, None]] = defaultdict(dict)
         for status in self.statuses if self._gpu_jobs else ():
             for result in status.results().values():
@@ -162,42 +191,8 @@ class Session:
             for version, names in runs.items()
         ]
 
-    def pack_of(self, status: CheckpointStatus) -> Job | None:
-        return self._pack_of.get(status.key)
-
-    def reap(self) -> list[Job]:
-        """Forget the jobs that have ended, and return the others. Look again before planning."""
-        self.require_output()
-        active = self.jobs.active()
-        ids = {pack.id for pack in active}
-        self._pack_of = {(m.run, m.step): pack for pack in active for m in pack.checkpoints}
-        if not self.read_only:
-            self.jobs.clear([pack for pack in self.jobs.packs.values() if pack.id not in ids])
-        return active
-
-    def ask_for(self, status: CheckpointStatus) -> CheckpointStatus:
-        """Select a checkpoint that the selection leaves out."""
-        run, step = self.scan.runs[status.run.name], status.step
-        if not run.wanted.get(step):
-            self._asked[run.name, step] = run.wanted[step] = run.tasks(self.project.config)
-        return assess(self.scan, run, step)
-
-    def complete(self, run_name: str, step: int) -> None:
-        """Bring one eval-results directory up to date, once its job has ended."""
-        if pack := self._pack_of.get((run_name, step)):
-            self.jobs.await_landing(pack)
-        with self._mutex:
-            self.require_output()
-            run = self.scan.runs[run_name]
-            if step in run.history.steps:
-                run.learn_digest(step, self.store)
-            run.read_dtype(self.store)
-            status = assess(self.scan, run, step)
-            table = MetricTable(self.project.config, [status])
-            update_view(self.store, table, status, even_if_empty=True)
-
     def tidy(self) -> None:
-        plans = [self.project.tasks, *(pack.tasks for pack in self.jobs.packs.values())]
+        plans = [self.project.tasks, *(job.tasks for job in self.jobs.by_id.values())]
         self.store.tidy({task.key for plan in plans for task in plan.values()}, _KEPT_LOGS)
 
     def close(self) -> None:
@@ -205,6 +200,6 @@ class Session:
             self.hold.await_copies(None)
             if self._lock.is_held():
                 self.reap()
-                self.scan.save()
+                self._observer.save(self.snapshot)
                 self.tidy()
             self._lock.release()

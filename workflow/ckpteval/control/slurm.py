@@ -50,7 +50,7 @@ class QueuedJob(NamedTuple):
     reason: str
     partitions: str
     comment: str
-    """Snakemake puts the pack's id in it."""
+    """Snakemake puts our job's id in it."""
 
     @property
     def can_never_start(self) -> bool:

@@ -6,16 +6,15 @@ from collections import Counter
 from pathlib import Path
 from string import Template
 
-from ckpteval.checkpoints.hold import Hold
-from ckpteval.checkpoints.runs import Run
-from ckpteval.checkpoints.scan import Scan, scan
+from ckpteval.checkpoints.catalog import Catalog, Run
+from ckpteval.checkpoints.scan import Scanner
 from ckpteval.config.file import DEFAULT_CONFIG, ConfigSource
 from ckpteval.config.project import Project
+from ckpteval.control.launch import WORKFLOW_ROOT
 from ckpteval.core.console import console, new_table
 from ckpteval.core.errors import UserError, count
 from ckpteval.core.files import read_if_present
 from ckpteval.core.text import what_is_near
-from ckpteval.jobs import workflow_root
 
 _TEMPLATES = Path(__file__).with_name("starter_files")
 _MOST_RUNS = 20
@@ -28,7 +27,7 @@ def init(runs_dir: Path | None) -> None:
         raise UserError(f"{runs_dir} does not exist", what_is_near(runs_dir), remedy)
     path = str(runs_dir or ("runs" if os.path.isdir("runs") else "."))
     found = _look(path)
-    runs = [run for run in found.runs.values() if run.sources and run.steps()]
+    runs = [run for run in found.runs.values() if run.sources and run.checkpoints]
     if runs:
         _describe(runs, found)
     else:
@@ -41,7 +40,7 @@ def init(runs_dir: Path | None) -> None:
         "Snakefile": (_TEMPLATES / "Snakefile").read_text(),
         **({"data/sample.txt": (_TEMPLATES / "sample.txt").read_text()} if "text" in suits else {}),
     }
-    for profile in sorted((workflow_root() / "profiles").glob("*/config.yaml")):
+    for profile in sorted((WORKFLOW_ROOT / "profiles").glob("*/config.yaml")):
         files[f"profiles/{profile.parent.name}/config.yaml"] = profile.read_text()
     for name, text in files.items():
         out.print(f"{'Wrote' if _write_new(Path(name), text) else 'Kept your own'} {name}")
@@ -53,26 +52,26 @@ def init(runs_dir: Path | None) -> None:
     out.print(f"  snakemake --cores 2\n  snakemake --profile {profile_name}")
 
 
-def _look(path: str) -> Scan:
+def _look(path: str) -> Catalog:
     settings = {"checkpoints": path, "tasks": {"trainer": {"type": "logged"}}}
     project = Project.load(ConfigSource([], settings))
-    return scan(project, Hold(project.store))
+    return Scanner(project.store).scan(project)
 
 
-def _describe(runs: list[Run], found: Scan) -> None:
+def _describe(runs: list[Run], found: Catalog) -> None:
     out, table = console(), new_table("run", "checkpoints", "steps", "layout", "model")
     for run in runs[:_MOST_RUNS]:
-        steps = run.steps()
-        layouts = Counter(sighting.layout for sighting in run.history.steps.values())
+        steps, whole = list(run.checkpoints), [c for c in run.checkpoints.values() if c.model]
+        layouts = Counter(each.record.layout for each in whole)
         kinds = sorted(
-            {recipe.model_type for recipe in run.recipes.values() if run.has_known_model}
+            {each.model.type for each in whole if each.model} if run.has_known_model else ()
         )
         span = f"{steps[0]} to {steps[-1]}" if len(steps) > 1 else str(steps[0])
         table.add_row(
             run.name, str(len(steps)), span, ", ".join(layouts), ", ".join(kinds) or "unknown"
         )
     out.print(table)
-    total = count(sum(len(run.steps()) for run in runs), "checkpoint")
+    total = count(sum(len(run.checkpoints) for run in runs), "checkpoint")
     skipped = f", and skipped {count(len(found.skipped), 'other path')}" if found.skipped else ""
     out.print(f"\nFound {total} in {count(len(runs), 'run')}{skipped}.")
     if not all(run.has_known_model for run in runs):
@@ -82,16 +81,16 @@ def _describe(runs: list[Run], found: Scan) -> None:
 
 def _tasks_for(runs: list[Run]) -> set[str]:
     """The starting tasks that suit every checkpoint."""
-    recipes = [recipe for run in runs for recipe in run.recipes.values()]
-    if recipes and all(recipe.model_type == "grok" for recipe in recipes):
+    models = [each.model for run in runs for each in run.checkpoints.values() if each.model]
+    if models and all(model.type == "grok" for model in models):
         return {"arithmetic"}
-    for recipe in recipes:
-        config = recipe.suppliers.get("config")
-        if config is None or "tokenizer" not in recipe.suppliers or isinstance(recipe.base, str):
+    for model in models:
+        config = model.parts.get("config")
+        if config is None or "tokenizer" not in model.parts or isinstance(model.base, str):
             return set()
-        if recipe.model_type != "mistral" and not _is_causal(f"{config.folder}/config.json"):
+        if model.type != "mistral" and not _is_causal(f"{config.folder}/config.json"):
             return set()
-    return {"text"} if recipes else set()
+    return {"text"} if models else set()
 
 
 def _is_causal(config: str) -> bool:
@@ -104,11 +103,11 @@ def _is_causal(config: str) -> bool:
 
 
 def _config(path: str, suits: set[str]) -> str:
-    """A line that starts with a task's mark is a comment unless that task suits the runs."""
-    marks = {name: "" if name in suits else "# " for name in ("text", "arithmetic")}
+    """A line that starts with a task's placeholder is a comment unless that task suits the runs."""
+    prefixes = {name: "" if name in suits else "# " for name in ("text", "arithmetic")}
     primary = {"text": "primary: text/loss", "arithmetic": "primary: arithmetic/acc"}
     return Template((_TEMPLATES / "config.yaml").read_text()).substitute(
-        marks,
+        prefixes,
         path=json.dumps(path, ensure_ascii=False),
         primary=primary.get(min(suits, default=""), "# primary: quiz/acc"),
     )

@@ -14,8 +14,7 @@ from ckpteval.core import files
 from ckpteval.core.digest import digest
 from ckpteval.core.locks import Lock
 from ckpteval.core.names import RESULTS_PREFIX, run_folder
-from ckpteval.core.record_files import Versioned
-from ckpteval.core.record_files import read_record as read_record
+from ckpteval.core.record_files import Versioned, read_record
 from ckpteval.core.records import Failure, Failures, Job, Receipt, Result
 from ckpteval.core.result_files import (
     RESULT,
@@ -230,6 +229,12 @@ class Store:
 
     def failures(self, run: str, step: int) -> dict[str, Failure]:
         return (read_record(self.failures_file(run, step), Failures) or Failures()).by_task_key
+
+    def failed_or_locked_checkpoints(self) -> set[str]:
+        """The `checkpoint_id` of each that has failures or a lock file, from two listings."""
+        failed = (name.removesuffix(".json") for name in files.names_in(self.work / "failures"))
+        locks = (name.partition("checkpoint-")[2] for name in files.names_in(self.work / "locks"))
+        return {*failed, *filter(None, locks)}
 
     def set_failure(self, run: str, step: int, task_key: str, failure: Failure | None) -> None:
         others = {key: old for key, old in self.failures(run, step).items() if key != task_key}

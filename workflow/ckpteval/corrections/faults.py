@@ -5,16 +5,17 @@ To add a correction, raise `REVISION` unless this release has, and add an entry 
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ckpteval.checkpoints.runs import Run
-from ckpteval.checkpoints.scan import Scan
+from ckpteval.checkpoints.catalog import Catalog, Checkpoint
+from ckpteval.config.project import Project
 from ckpteval.core.digest import digest
 from ckpteval.core.records import REVISION, PlannedTask, Result, TokenFindings
 from ckpteval.corrections import wrong_models
+from ckpteval.corrections.log import CorrectionLog
 from ckpteval.corrections.token_check import TOKENISING_TASKS, token_findings
 from ckpteval.tasks.base import Example, Task
 from ckpteval.tasks.prompted import DataTask
@@ -30,8 +31,10 @@ _UNCONFIRMED = (
 class Case:
     """A stored result of an earlier revision, with the task that it belongs to."""
 
-    scan: Scan
-    run: Run
+    project: Project
+    catalog: Catalog
+    log: CorrectionLog
+    checkpoint: Checkpoint
     result: Result
     planned: PlannedTask
     is_guess: bool = False
@@ -39,22 +42,22 @@ class Case:
 
     @property
     def task(self) -> Task:
-        return self.scan.project.config.tasks[self.planned.name]
+        return self.project.config.tasks[self.planned.name]
 
     @property
     def examples(self) -> list[Example]:
-        return self.scan.project.examples[self.planned.name]
+        return self.project.examples[self.planned.name]
 
     @cached_property
     def samples(self) -> list[dict[str, Any]]:
         with contextlib.suppress(OSError, ValueError):
-            return self.scan.project.store.samples(self.result)
+            return self.project.store.samples(self.result)
         return []
 
     @property
     def tokens(self) -> TokenFindings | None:
         """None where the tokenizer is gone."""
-        findings = token_findings(self.scan, self.result)
+        findings = token_findings(self.project, self.catalog, self.log, self.result)
         self.is_guess |= findings is None
         return findings
 
@@ -65,7 +68,7 @@ class Correction:
     """What was wrong, for the user."""
     changes: Callable[[Case], bool]
     revision: int = 1
-    """The first that has it right."""
+    """The first revision without the fault."""
 
 
 def _of_tokens(
@@ -77,19 +80,19 @@ def _of_tokens(
         if not isinstance(case.task, TOKENISING_TASKS):
             return False
         if case.tokens is None:
-            doubts, key = case.scan.project.correction_log.doubts, (cause, case.planned.key)
-            if key not in doubts:
-                doubts[key] = guess(case)
-            return doubts[key]
+            suspects, key = case.log.suspect_tasks, (cause, case.planned.key)
+            if key not in suspects:
+                suspects[key] = guess(case)
+            return suspects[key]
         return case.tokens.causes.get(case.planned.name) == cause
 
     return changes
 
 
 def _had_two_start_tokens(case: Case) -> bool:
-    sighting = case.run.history.steps[case.result.step]
-    is_mistrals = sighting.contents.model_type == "mistral" and any(
-        name.endswith(("tekken.json", ".model.v2", ".model.v3")) for name in sighting.files
+    record = case.checkpoint.record
+    is_mistrals = record.contents.model_type == "mistral" and any(
+        name.endswith(("tekken.json", ".model.v2", ".model.v3")) for name in record.files
     )
     # mistral-finetune's own tokenizer never had the fault.
     if case.task.type != "perplexity" or (is_mistrals and case.tokens is None):
@@ -125,14 +128,14 @@ def _kept_an_end_token(case: Case) -> bool:
 
 
 def _ignored_ends(case: Case) -> bool:
-    if "end_tokens" not in case.run.inputs(case.result.step):
+    if "end_tokens" not in case.checkpoint.inputs:
         return False
     used_the_model = case.task.type == "python" and "dtype" in case.result.inputs
     return used_the_model or any("output" in sample for sample in case.samples)
 
 
-def _of_model(is_wrong: Callable[[Run, Result], bool]) -> Callable[[Case], bool]:
-    return lambda case: is_wrong(case.run, case.result)
+def _of_model(is_wrong: Callable[[Checkpoint, Result], bool]) -> Callable[[Case], bool]:
+    return lambda case: is_wrong(case.checkpoint, case.result)
 
 
 CORRECTIONS = (
@@ -153,10 +156,11 @@ CORRECTIONS = (
     ),
     Correction(
         "an OLoRA adapter before it had changed the base model",
-        lambda case: wrong_models.followed_olora(case.scan, case.run, case.result),
+        lambda case: wrong_models.followed_olora(case.catalog, case.project.store, case.result),
     ),
     Correction(
-        "a Lily adapter mixed the rows of a batch", _of_model(wrong_models.was_batched_lily)
+        "a Lily adapter mixed the rows of a batch",
+        lambda case: wrong_models.was_batched_lily(case.catalog, case.result),
     ),
     Correction(
         "each document was scored after two start tokens (BOS)",
@@ -177,19 +181,27 @@ CORRECTIONS = (
 )
 
 
-def outdated_among(scan: Scan, run: Run, results: list[Result]) -> dict[str, str]:
-    """Why each of a step's results that a correction changes is outdated, by its key."""
+def outdated_among(
+    project: Project,
+    catalog: Catalog,
+    checkpoint: Checkpoint,
+    results: Sequence[Result],
+    log: CorrectionLog,
+) -> dict[str, str]:
+    """The keys of a checkpoint's results that a correction outdates, each with the reason."""
     found = {}
     for result in (each for each in results if each.revision < REVISION):
-        for planned in _tasks_of(scan, result):
-            if reason := _verdict(scan, run, result, planned):
+        for task in project.tasks.values():
+            shares_outputs = task.outputs_key and task.outputs_key == result.outputs_key
+            case = Case(project, catalog, log, checkpoint, result, task)
+            if (task.has_key_of(result) or shares_outputs) and (reason := _why_outdated(case)):
                 found[result.key] = reason
     return found
 
 
-def corrected_reading(scan: Scan, task: PlannedTask, old: Result) -> str | None:
+def corrected_reading(project: Project, task: PlannedTask, old: Result) -> str | None:
     """Why a task has other examples than it had, although its settings are the same."""
-    faults = scan.project.notes[task.name].corrections
+    faults = project.notes[task.name].corrections
     is_explained = faults and old.revision == 0 and old.provenance.definition == task.settings
     return _reason(" and ".join(faults)) if is_explained and not task.has_key_of(old) else None
 
@@ -198,19 +210,13 @@ def _reason(fault: str) -> str:
     return f"a correction in this release outdates it: {fault}"
 
 
-def _tasks_of(scan: Scan, result: Result) -> Iterator[PlannedTask]:
-    for task in scan.project.tasks.values():
-        if task.has_key_of(result) or (task.outputs_key and task.outputs_key == result.outputs_key):
-            yield task
-
-
-def _verdict(scan: Scan, run: Run, result: Result, planned: PlannedTask) -> str:
-    """The reason, or nothing if the result stands."""
-    log = scan.project.correction_log
-    key = digest([REVISION, run.name, result.step, result.key, planned.outputs_key or planned.key])
+def _why_outdated(case: Case) -> str:
+    """Empty if the result stands."""
+    log, result, task = case.log, case.result, case.planned
+    key = digest([REVISION, result.run, result.step, result.key, task.outputs_key or task.key])
     if (known := log.reason(key)) is not None:
         return known
-    case, reason, is_guess = Case(scan, run, result, planned), "", False
+    reason, is_guess = "", False
     for correction in (each for each in CORRECTIONS if each.revision > result.revision):
         case.is_guess = False
         if correction.changes(case):

@@ -1,13 +1,11 @@
 """What has been found out about the results of earlier releases."""
 
-from collections import defaultdict
-from functools import cached_property
-
 from pydantic import BaseModel
 
 from ckpteval.core.files import write_if_changed
+from ckpteval.core.record_files import read_record
 from ckpteval.core.records import TokenFindings
-from ckpteval.core.store import Store, read_record
+from ckpteval.core.store import Store
 
 
 class _Stored(BaseModel):
@@ -16,20 +14,19 @@ class _Stored(BaseModel):
 
 
 class CorrectionLog:
-    """What is certain is stored, since the tokenizer that showed it may be deleted later."""
+    """Certain answers are stored, since the tokenizer that gave them may be deleted later."""
 
     def __init__(self, store: Store) -> None:
-        self._store = store
-        self._guesses: dict[str, str] = {}
+        self._file = store.corrections_file()
+        stored = read_record(self._file, _Stored)
+        self._certain, self._guesses = stored or _Stored(), dict[str, str]()
+        is_damaged = stored is None and self._file.exists()
+        self.warnings = [
+            f"{self._file} was damaged, so earlier results are checked again"
+        ] * is_damaged
         self.token_findings: dict[tuple[str | None, ...], TokenFindings | None] = {}
-        self.doubts: dict[tuple[str, str], bool] = {}
-        """By cause and task key: whether its examples suggest that fault."""
-        self.to_replace: dict[tuple[str, int], dict[str, str]] = defaultdict(dict)
-        """By run and step, the tasks that this command has found outdated, with the reasons."""
-
-    @cached_property
-    def _certain(self) -> _Stored:
-        return read_record(self._store.corrections_file(), _Stored) or _Stored()
+        self.suspect_tasks: dict[tuple[str, str], bool] = {}
+        """Whether a task's examples suggest a fault, by its cause and the task's key."""
 
     def reason(self, key: str) -> str | None:
         return self._certain.reasons.get(key, self._guesses.get(key))
@@ -37,7 +34,11 @@ class CorrectionLog:
     def add(self, key: str, reason: str, *, is_guess: bool) -> None:
         (self._guesses if is_guess else self._certain.reasons)[key] = reason
 
+    def forget_guesses(self) -> None:
+        """A new config may have other tasks, or name the tokenizer that was missing."""
+        self._guesses.clear()
+        self.token_findings.clear()
+
     def save(self) -> None:
         if self._certain.reasons:
-            content = self._certain.model_dump_json().encode()
-            write_if_changed(self._store.corrections_file(), content, durable=True)
+            write_if_changed(self._file, self._certain.model_dump_json().encode(), durable=True)

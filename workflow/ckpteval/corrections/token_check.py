@@ -7,15 +7,15 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ckpteval.checkpoints.hold import Hold
+from ckpteval.checkpoints.catalog import Catalog, Run
 from ckpteval.checkpoints.model_files import FILES_OF
 from ckpteval.checkpoints.parts import Parts, parts_in
-from ckpteval.checkpoints.runs import Run
-from ckpteval.checkpoints.scan import Scan
+from ckpteval.config.project import Project
 from ckpteval.core.console import warn
 from ckpteval.core.files import changed_files
 from ckpteval.core.records import ABSENT, Result, TokenFindings, TokenQuestion
 from ckpteval.core.settings import ModelSettings
+from ckpteval.corrections.log import CorrectionLog
 from ckpteval.tasks.perplexity import Perplexity
 from ckpteval.tasks.prompted import PromptedTask
 
@@ -32,24 +32,25 @@ class _Copy(NamedTuple):
     model: ModelSettings
 
 
-def token_findings(scan: Scan, result: Result) -> TokenFindings | None:
+def token_findings(
+    project: Project, catalog: Catalog, log: CorrectionLog, result: Result
+) -> TokenFindings | None:
     """None if no tokenizer like the result's is left, or it cannot be loaded."""
-    known = scan.project.correction_log.token_findings
+    known = log.token_findings
     tokenizer, template, config = map(result.inputs.get, ("tokenizer", "chat_template", "config"))
     if (key := (tokenizer, template, config)) not in known:
-        hold, known[key] = Hold(scan.project.store), None
-        if copy := next(_copies(scan, hold, result, "tokenizer"), None):
-            of_config = next(_copies(scan, hold, result, "config"), None)
-            known[key] = _ask(_question(scan, copy, of_config))
+        known[key] = None
+        if copy := next(_copies(catalog, result, "tokenizer"), None):
+            of_config = next(_copies(catalog, result, "config"), None)
+            known[key] = _ask(_question(project, copy, of_config))
             # The answer serves the tasks that use this copy's template, and those that use none.
             for other in (None, copy.parts.digests.get("chat_template")):
                 known[tokenizer, other, config] = known[key]
     return known[key]
 
 
-def _question(scan: Scan, tokenizer: _Copy, config: _Copy | None) -> TokenQuestion:
-    """For all the tasks at once, since the answer takes some seconds to start."""
-    project = scan.project
+def _question(project: Project, tokenizer: _Copy, config: _Copy | None) -> TokenQuestion:
+    """Ask about all the tasks at once, since the answer takes some seconds to start."""
     return TokenQuestion(
         model_type=tokenizer.model_type,
         model=tokenizer.model,
@@ -63,11 +64,11 @@ def _question(scan: Scan, tokenizer: _Copy, config: _Copy | None) -> TokenQuesti
     )
 
 
-def _copies(scan: Scan, hold: Hold, result: Result, part: str) -> Iterator[_Copy]:
+def _copies(catalog: Catalog, result: Result, part: str) -> Iterator[_Copy]:
     """Any folder with the same files can speak for a checkpoint that is gone."""
     wanted = {name: result.inputs[name] for name in _DIGESTS_OF[part] if name in result.inputs}
-    for run in scan.runs.values():
-        for parts, model_type in _folders(run, hold):
+    for run in catalog.runs.values():
+        for parts, model_type in _folders(run):
             is_same = all(parts.digests.get(name, ABSENT) == each for name, each in wanted.items())
             if part in parts.digests and is_same:
                 there = parts.at(os.path.abspath(parts.folder))
@@ -75,16 +76,15 @@ def _copies(scan: Scan, hold: Hold, result: Result, part: str) -> Iterator[_Copy
                     yield _Copy(there, model_type, run.model)
 
 
-def _folders(run: Run, hold: Hold) -> Iterator[tuple[Parts, str]]:
-    """Those that have parts of the run's models, each with the type of model."""
-    of_run = list(filter(None, map(parts_in, (run.history.run_dir, str(hold.run_dir(run.name))))))
-    for step, sighting in reversed(run.history.steps.items()):
-        recipe = run.recipes.get(step)  # a run that the config no longer names has none
-        folders = [sighting.own, *(recipe.suppliers.values() if recipe else ()), *of_run]
-        if step in run.held:
-            folders.append(sighting.own.at(str(hold.folder((run.name, step)))))
-        model_type = recipe.model_type if recipe else sighting.contents.model_type
-        yield from ((each, model_type or "hf") for each in folders)
+def _folders(run: Run) -> Iterator[tuple[Parts, str]]:
+    """The folders that have parts of the run's models, each with the type of model."""
+    of_run = list(filter(None, map(parts_in, (run.folder, run.held_in))))
+    for checkpoint in reversed(list(run.checkpoints.values())):
+        record, model = checkpoint.record, checkpoint.model
+        folders = [record.own, *(model.parts.values() if model else ()), *of_run]
+        folders += [record.own.at(checkpoint.held_in)] if checkpoint.held_in else []
+        model_type = model.type if model else record.contents.model_type
+        yield from ((each, model_type or "hf") for each in folders if record.versions)
 
 
 def _ask(question: TokenQuestion) -> TokenFindings | None:

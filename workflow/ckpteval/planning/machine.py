@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass, field
 
-from ckpteval.core.gpus import visible_gpus as visible_gpus
 from ckpteval.core.settings import Resources
 
 _USABLE_SHARE = 0.75  # of the memory: activations and other programs need room too

@@ -7,12 +7,10 @@ import shutil
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ckpteval.checkpoints.hold import Hold
-from ckpteval.checkpoints.runs import Run
+from ckpteval.checkpoints.catalog import Checkpoint, Run
 from ckpteval.core.gpus import identify
 from ckpteval.core.settings import Resources
 from ckpteval.layouts.sizes import bytes_of, count_values
-from ckpteval.planning.status import CheckpointStatus
 
 _WHILE_LOADING = 1.3  # times the loaded weights
 _LIBRARIES = 2 << 30
@@ -24,9 +22,9 @@ class Weights(NamedTuple):
 
     values: int
     dtype: str | None
-    """The one that is stated or fixed for the run."""
+    """The dtype that is stated or fixed for the run."""
     saved_bytes: int
-    """Of most values, in the files."""
+    """The size that most values have in the files."""
     built_on_host: bool
     """Whether a user's factory first makes the whole model, in float32."""
 
@@ -40,11 +38,11 @@ class Weights(NamedTuple):
         return int(_WHILE_LOADING * self.loaded(on_gpu=on_gpu)) + built + _LIBRARIES
 
 
-def weights_of(hold: Hold, run: Run, step: int) -> Weights:
-    sighting, base = run.history.steps[step], run.base(step)
-    only_held = step in run.held and step not in run.present
-    folder = str(hold.folder((run.name, step))) if only_held else sighting.folder
-    own = {os.path.join(folder, name): stamp for name, stamp in sighting.weights.items()}
+def weights_of(run: Run, checkpoint: Checkpoint) -> Weights:
+    """This reads the files' headers, so its answers are an input of `pack`."""
+    record, base = checkpoint.record, checkpoint.base
+    folder = record.folder if checkpoint.is_present else checkpoint.held_in or record.folder
+    own = {os.path.join(folder, name): stamp for name, stamp in record.weights.items()}
     by_width = count_values(run.name, own, run.model.weights_key)
     if base:
         by_width = by_width + count_values(base.stamp, base.weights, None)
@@ -53,9 +51,8 @@ def weights_of(hold: Hold, run: Run, step: int) -> Weights:
     return Weights(by_width.total(), run.dtype, width, run.model.factory is not None)
 
 
-def most_needed(hold: Hold, statuses: Iterable[CheckpointStatus], *, on_gpu: bool) -> int:
+def most_needed(weights: Iterable[Weights], *, on_gpu: bool) -> int:
     """The host memory for the largest of these checkpoints."""
-    weights = (weights_of(hold, status.run, status.step) for status in statuses)
     return max((each.host_memory(on_gpu=on_gpu) for each in weights), default=0)
 
 

@@ -1,29 +1,27 @@
 """Dividing the pending checkpoints among jobs."""
 
 import math
-import time
-import uuid
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from statistics import fmean
 
-from ckpteval.checkpoints.hold import Hold
-from ckpteval.checkpoints.parts import RunArgs
-from ckpteval.checkpoints.scan import Scan
+from ckpteval.checkpoints.catalog import Key
+from ckpteval.checkpoints.hold import HeldCopy
+from ckpteval.config.project import Project
 from ckpteval.config.schema import Config
 from ckpteval.config.sources import Source
 from ckpteval.core.records import Job
 from ckpteval.core.settings import Resources
+from ckpteval.planning.job_files import planned_checkpoint
 from ckpteval.planning.machine import Machine
-from ckpteval.planning.members import member_for
-from ckpteval.planning.memory import mem_mb_for, most_needed
+from ckpteval.planning.memory import Weights, mem_mb_for, most_needed
 from ckpteval.planning.status import CheckpointStatus
 
 _USABLE_SHARE = 0.7  # of the time limit: the rest is for start-up and for slower checkpoints
 _UNMEASURED_SECONDS = 300.0  # for a checkpoint, until one like it has been timed
 _LOCAL_TURN = 600.0  # seconds; a watcher's backlog must not keep new checkpoints waiting
-_MOST_MEMBERS = 1000
+_MOST_CHECKPOINTS = 1000
 
 
 class Timings:
@@ -40,64 +38,70 @@ class Timings:
             self._slowest[task] = max(mean, self._slowest.get(task, 0))
 
     def seconds(self, status: CheckpointStatus) -> float | None:
-        owed = [task for task, outcome in status.outcomes.items() if outcome.work == "evaluate"]
-        if not all(task in self._slowest for task in owed):
+        tasks = [task for task, outcome in status.outcomes.items() if outcome.work == "evaluate"]
+        if not all(task in self._slowest for task in tasks):
             return None
-        return sum(self._by_run.get((status.run.name, t), self._slowest[t]) for t in owed)
+        return sum(self._by_run.get((status.run.name, t), self._slowest[t]) for t in tasks)
 
 
-def make_packs(
-    scan: Scan,
-    hold: Hold,
+@dataclass(frozen=True)
+class Pending:
+    """The checkpoints that need a job, with what was measured of them beforehand."""
+
+    statuses: list[CheckpointStatus]
+    weights: Mapping[Key, Weights]
+    held: Mapping[Key, HeldCopy]
+    timings: Timings
+
+
+def pack(
+    project: Project,
     machine: Machine,
-    pending: list[CheckpointStatus],
-    timings: Timings,
-    most: int | None,
+    pending: Pending,
+    new_id: Callable[[], str],
+    most: int | None = None,
 ) -> list[Job]:
-    """At most that many packs, the most urgent first."""
-    project, packs = scan.project, list[Job]()
-    for resources, needs_weights, statuses in _alike(project.config, newest_first(pending)):
-        needed = partial(most_needed, hold, on_gpu=machine.gives_gpu(resources))
-        slots = machine.slots(resources, needed(statuses)) if needs_weights else 1
+    """Divide the checkpoints among jobs, the most urgent first, and return at most `most`."""
+    jobs: list[Job] = []
+    for resources, needs_weights, statuses in _alike(
+        project.config, newest_first(pending.statuses)
+    ):
+        on_gpu = machine.gives_gpu(resources)
+        largest = most_needed((pending.weights[s.key] for s in statuses), on_gpu=on_gpu)
+        slots = machine.slots(resources, largest) if needs_weights else 1
         free = slots if most is None else min(slots, most)
         if resources.checkpoints_per_job == "auto":
-            size = _most_per_job(statuses, resources, machine, timings)
-            jobs = min(len(statuses), free * math.ceil(len(statuses) / free / size))
+            size = _most_per_job(statuses, resources, machine, pending.timings)
+            number = min(len(statuses), free * math.ceil(len(statuses) / free / size))
         else:
-            jobs = math.ceil(len(statuses) / resources.checkpoints_per_job)
-        threads = machine.threads(resources, slots, jobs)
-        for share in _deal(statuses, jobs, free)[: most and most - len(packs)]:
-            mem_mb = mem_mb_for(resources, needed(share) if needs_weights else 0)
-            pack = Job(
-                id=new_job_id(),
+            number = math.ceil(len(statuses) / resources.checkpoints_per_job)
+        threads = machine.threads(resources, slots, number)
+        for share in _deal(statuses, number, free)[: most and most - len(jobs)]:
+            weights = (pending.weights[s.key] for s in share if needs_weights)
+            mem_mb = mem_mb_for(resources, most_needed(weights, on_gpu=on_gpu))
+            digests = ((s.run, s.checkpoint.inputs.get("run_args")) for s in share)
+            job = Job(
+                id=new_id(),
                 output=str(project.store.output.absolute()),
-                rank=len(packs),
+                rank=len(jobs),
                 resources=resources.model_copy(update={"threads": threads, "mem_mb": mem_mb}),
                 needs_weights=needs_weights,
                 on_cluster=needs_weights and machine.cluster_jobs is not None,
                 shared_gpus=machine.gpus,
                 tasks=project.tasks,
-                checkpoints=[member_for(hold, status) for status in share],
-                arguments=_arguments(share),
+                checkpoints=[planned_checkpoint(s, pending.held.get(s.key)) for s in share],
+                arguments={
+                    key: run.arguments_by_digest.get(key, {}) for run, key in digests if key
+                },
             )
-            packs.append(pack)
-    return packs
-
-
-def new_job_id() -> str:
-    return f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}"
-
-
-def _arguments(statuses: list[CheckpointStatus]) -> dict[str, RunArgs]:
-    histories = ((status.run.history, status.step) for status in statuses)
-    keys = ((history, history.steps[step].inputs.get("run_args")) for history, step in histories)
-    return {key: history.arguments.get(key, {}) for history, key in keys if key}
+            jobs.append(job)
+    return jobs
 
 
 def _alike(
     config: Config, statuses: list[CheckpointStatus]
 ) -> Iterable[tuple[Resources, bool, list[CheckpointStatus]]]:
-    """The checkpoints that can share a job: what it asks for, and whether it reads weights."""
+    """Group the checkpoints by their job's resources, and by whether it reads weights."""
     asked = {id(source): config.resources_for(source) for source in config.sources()}
     keys = {
         source: f"{resources.model_dump_json()} {'mem_mb' in resources.model_fields_set}"
@@ -113,18 +117,16 @@ def _alike(
 
 
 def source_of(config: Config, status: CheckpointStatus) -> Source:
-    """The one whose resources the checkpoint's job asks for."""
-    return (status.run.present.get(status.step) or status.run.sources or config.checkpoints)[0]
+    """The source whose resources the checkpoint's job asks for."""
+    return (status.checkpoint.sources or status.run.sources or config.checkpoints)[0]
 
 
 def newest_first(statuses: list[CheckpointStatus]) -> list[CheckpointStatus]:
-    """After any that were requested: every run's newest, every run's second newest, and so on."""
+    """Requested checkpoints, then every run's newest, every run's second newest, and so on."""
     seen: Counter[str] = Counter()
     ranked = []
     for status in sorted(statuses, key=lambda status: -status.step):
-        ranked.append(
-            (-1 if status.step in status.run.requested else seen[status.run.name], status)
-        )
+        ranked.append((-1 if status.is_requested else seen[status.run.name], status))
         seen[status.run.name] += 1
     return [status for _, status in sorted(ranked, key=lambda pair: pair[0])]
 
@@ -137,14 +139,14 @@ def _most_per_job(
     elif machine.open_ended:
         seconds = _LOCAL_TURN
     else:
-        return _MOST_MEMBERS
+        return _MOST_CHECKPOINTS
     estimates = (timings.seconds(status) for status in statuses)
     slowest = max(_UNMEASURED_SECONDS if each is None else each for each in estimates)
-    return max(1, min(_MOST_MEMBERS, int(seconds / (slowest + 1))))
+    return max(1, min(_MOST_CHECKPOINTS, int(seconds / (slowest + 1))))
 
 
 def _deal(statuses: list[CheckpointStatus], jobs: int, slots: int) -> list[list[CheckpointStatus]]:
-    """Deal like cards to the jobs that run together, so that each starts on a new checkpoint."""
+    """Give them out in turn to the jobs that run together, so that each starts on a recent one."""
     shares: list[list[CheckpointStatus]] = []
     for first in range(0, jobs, slots):
         together = min(slots, jobs - first)

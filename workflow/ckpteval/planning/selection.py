@@ -1,20 +1,93 @@
-"""Choosing among a run's checkpoints."""
+"""Choosing the tasks for each of a run's checkpoints, by the config's `select` rules."""
 
 import math
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 
+from ckpteval.checkpoints.catalog import Key, Run
+from ckpteval.config.schema import Config
+from ckpteval.config.sources import Source
 from ckpteval.core.settings import LogSpaced, Select
 
 _FUZZ = 1e-6  # epochs such as 2.9999999 are meant as 3
 
 
+@dataclass(frozen=True)
+class Selection:
+    tasks: Mapping[int, set[str]]
+    """The tasks that are wanted at each step."""
+    candidates_for_best: Mapping[str, set[int]] = field(default_factory=dict)
+    """For each task with `select: {best}`, the steps among which the best are chosen."""
+    requested: Collection[int] = ()
+    without_epoch: Collection[int] = ()
+    """The steps that a selection by epoch had to pass over."""
+
+
 def select(
-    rule: Select | None, epochs: Mapping[int, float | None], present: Collection[int]
+    run: Run, config: Config, requests: Collection[Key], extra: Mapping[Key, set[str]]
+) -> Selection:
+    """A requested checkpoint gets all the run's tasks, and one in `extra` gets those too."""
+    requested, all_tasks = {step for name, step in requests if name == run.name}, run.tasks(config)
+    if run.is_reference:
+        return Selection({0: all_tasks}, requested=requested)
+    tasks, candidates = defaultdict[int, set[str]](set), defaultdict[str, set[int]](set)
+    for_best, without_epoch = config.tasks_for_best(), set[int]()
+    for source in run.sources:
+        steps = _Steps(run, source)
+        for name in config.tasks if source.tasks is None else source.tasks:
+            rules = [rule for rule in (source.select, config.tasks[name].select) if rule]
+            if any(rule.by == "epoch" for rule in rules):
+                without_epoch |= {s for s in steps.available if steps.whole.get(s, 0) is None}
+            if name in for_best:
+                candidates[name] |= steps.chosen_by(rules)
+            else:
+                for step in steps.chosen_by(rules):
+                    tasks[step].add(name)
+    for step, checkpoint in run.checkpoints.items():
+        if step in requested:
+            tasks[step] = set(all_tasks)
+        elif checkpoint.asks_for_evaluation:
+            tasks[step] = all_tasks - for_best.keys()
+        if checkpoint.key in extra:
+            tasks[step] |= extra[checkpoint.key]
+    return Selection(dict(tasks), dict(candidates), requested, without_epoch)
+
+
+class _Steps:
+    """The steps of a run among which one source's rules choose, each with its epoch."""
+
+    def __init__(self, run: Run, source: Source) -> None:
+        self.available, self.whole = set[int](), dict[int, float | None]()
+        self.incomplete: dict[int, float | None] = {}
+        for step, each in run.checkpoints.items():
+            if any(x is source for x in each.sources) or (each.is_held and each.is_only_in_hold):
+                self.available.add(step)
+            if (step in self.available or each.is_gone) and not each.superseded:
+                self.whole[step] = each.record.epoch
+            if each.incomplete:
+                self.incomplete[step] = each.record.epoch
+
+    def chosen_by(self, rules: list[Select]) -> set[int]:
+        """An incomplete checkpoint may never be finished, so it displaces no whole one."""
+        chosen, incomplete = _apply(rules, self.whole, self.available), self.incomplete.keys()
+        if not incomplete or any(rule.by == "epoch" for rule in rules):
+            return chosen | incomplete  # their epochs are not known yet
+        if_finished = _apply(rules, self.whole | self.incomplete, self.available | incomplete)
+        return chosen | (if_finished & incomplete)
+
+
+def _apply(rules: list[Select], epochs: Mapping[int, float | None], present: set[int]) -> set[int]:
+    for rule in rules:
+        epochs = {step: epochs[step] for step in steps_matching(rule, epochs, present)}
+    return set(epochs)
+
+
+def steps_matching(
+    rule: Select, epochs: Mapping[int, float | None], present: Collection[int]
 ) -> set[int]:
     """The chosen steps. `epochs` has every known step, so that a deletion shifts no choice."""
-    if rule is None:
-        return set(epochs)
     placed = ((step if rule.by == "step" else epoch, step) for step, epoch in epochs.items())
     ranked = sorted((position, step) for position, step in placed if position is not None)
     if not ranked:
@@ -22,7 +95,7 @@ def select(
     positions, steps = [position for position, _ in ranked], [step for _, step in ranked]
     places: Iterable[int] = range(len(steps))
     if rule.steps is not None or rule.every or rule.log_spaced:
-        places = sorted(_marked(rule, positions))
+        places = sorted(_matching_places(rule, positions))
     low, high = rule.min or 0, math.inf if rule.max is None else rule.max
     chosen = [steps[i] for i in places if low - _FUZZ <= positions[i] <= high + _FUZZ]
     return set(
@@ -30,22 +103,22 @@ def select(
     )
 
 
-def _marked(rule: Select, positions: list[float]) -> set[int]:
+def _matching_places(rule: Select, positions: list[float]) -> set[int]:
     places = set()
     for wanted in rule.steps or ():
         first = bisect_left(positions, wanted - _FUZZ)
         places |= set(range(first, bisect_left(positions, wanted + _FUZZ)))
     if rule.every:
-        marks_passed = [math.floor((position + _FUZZ) / rule.every) for position in positions]
-        before = [0 if positions[0] > 0 else -1, *marks_passed]
-        places |= {i for i, passed in enumerate(marks_passed) if passed > before[i]}
+        intervals = [math.floor((position + _FUZZ) / rule.every) for position in positions]
+        before = [0 if positions[0] > 0 else -1, *intervals]
+        places |= {i for i, interval in enumerate(intervals) if interval > before[i]}
     if rule.log_spaced:
-        marks = _log_marks(rule.log_spaced, rule.min or 1, rule.max or positions[-1])
-        places |= {bisect_left(positions, mark - _FUZZ) for mark in marks}
+        targets = _log_spaced(rule.log_spaced, rule.min or 1, rule.max or positions[-1])
+        places |= {bisect_left(positions, target - _FUZZ) for target in targets}
     return places - {len(positions)}
 
 
-def _log_marks(spacing: LogSpaced, first: float, default_last: float) -> list[float]:
+def _log_spaced(spacing: LogSpaced, first: float, default_last: float) -> list[float]:
     last = spacing.max or default_last
     inner = (first * (last / first) ** (i / (spacing.count - 1)) for i in range(spacing.count - 1))
     return [*inner, last]

@@ -18,14 +18,15 @@ from rich.text import Text
 from ckpteval.config.file import ConfigSource
 from ckpteval.config.project import Project, store_of
 from ckpteval.control import slurm
-from ckpteval.control.doctor.plan import make_pack
-from ckpteval.control.inflight import SLURM_LOGS
-from ckpteval.control.waves import Wave, machine_for
+from ckpteval.control.active_jobs import SLURM_LOGS
+from ckpteval.control.doctor.plan import make_job
+from ckpteval.control.launch import Batch, Launcher
 from ckpteval.core.console import console, errors_in, say
 from ckpteval.core.diagnosis import LOGIN_NODE, Check, DoctorJob, Report, report_file
 from ckpteval.core.errors import UserError, count
 from ckpteval.core.files import read_if_present, refresh, write_atomically
-from ckpteval.core.store import Store, read_record
+from ckpteval.core.record_files import read_record
+from ckpteval.core.store import Store
 
 _SNAKEMAKE_FOLDER = Path(".snakemake")
 _ASK_SLURM_EVERY = 10.0
@@ -51,19 +52,19 @@ def doctor(source: ConfigSource, options: Sequence[str], *, as_json: bool) -> in
 def _examine(source: ConfigSource, options: Sequence[str]) -> list[Check]:
     try:
         config = source.load()
-        store, machine = store_of(config), machine_for(options)
+        store, machine = store_of(config), Launcher.of(options).machine(open_ended=True)
     except UserError as error:
         return [Check(check="config", ok=False, detail=str(error))]
     # The tasks are not prepared, since that may need downloads.
     project = Project(source, config, store, {}, {}, {})
     try:
         with _scratch_store(store) as scratch, scratch.job_lock(LOGIN_NODE):
-            pack = make_pack(project, machine, scratch)
-            write_atomically(scratch.plan_file(pack.id), pack.to_json())
-            job = _send(scratch, pack, options)
+            job = make_job(project, machine, scratch)
+            write_atomically(scratch.plan_file(job.id), job.to_json())
+            sent = _send(scratch, job, options)
             refresh(scratch.output)
             report = read_record(report_file(scratch), Report) or Report(checks=[])
-            return [_login_node(pack), job, *report.checks]
+            return [_login_node(job), sent, *report.checks]
     except OSError as error:
         problem = f"cannot write to {error.filename or store.output}: {error.strerror}"
         remedy = "choose an `output` and a working directory that you can write to, with free room"
@@ -89,53 +90,53 @@ def _scratch_store(store: Store) -> Iterator[Store]:
                 parent.rmdir()
 
 
-def _send(store: Store, pack: DoctorJob, options: Sequence[str]) -> Check:
-    started, request = time.monotonic(), _request(pack)
+def _send(store: Store, job: DoctorJob, options: Sequence[str]) -> Check:
+    started, request = time.monotonic(), _request(job)
     say(f"Sending one job: {request}")
-    wave = Wave.start(store, [pack], [*options, "--retries", "0"])
+    batch = Launcher.of([*options, "--retries", "0"]).start(store, [job])
     try:
-        _follow(store, pack, wave)
-        if store.receipt(pack):
+        _follow(store, job, batch)
+        if store.receipt(job):
             detail = f"{request}; it took {time.monotonic() - started:.0f} s"
             return Check(check="job", ok=True, detail=detail)
-        return Check(check="job", ok=False, detail=_why_it_failed(store, pack, wave))
+        return Check(check="job", ok=False, detail=_why_it_failed(store, job, batch))
     finally:
-        wave.cancel()
-        wave.process.wait()
-        shutil.rmtree(f"{SLURM_LOGS}/{pack.id}", ignore_errors=True)
+        batch.cancel()
+        batch.process.wait()
+        shutil.rmtree(f"{SLURM_LOGS}/{job.id}", ignore_errors=True)
 
 
-def _follow(store: Store, pack: DoctorJob, wave: Wave) -> None:
+def _follow(store: Store, job: DoctorJob, batch: Batch) -> None:
     """Wait for Snakemake, and say what the job is doing."""
     said, asked = "", time.monotonic()
     while True:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            wave.process.wait(1)
+            batch.process.wait(1)
             return
-        lines = (read_if_present(store.log_file(pack.id)) or b"").decode(errors="replace")
+        lines = (read_if_present(store.log_file(job.id)) or b"").decode(errors="replace")
         own = [line[9:] for line in lines.splitlines() if line[:8].replace(":", "").isdecimal()]
         doing = own[-1] if own else said
-        if not own and pack.on_cluster and time.monotonic() - asked > _ASK_SLURM_EVERY:
+        if not own and job.on_cluster and time.monotonic() - asked > _ASK_SLURM_EVERY:
             asked = time.monotonic()
-            for job in slurm.queue() or ():
-                if pack.id in job.comment and job.state == "PENDING":
-                    doing = f"job {job.id} is in the queue ({job.reason}); Ctrl-C cancels it"
+            for queued in slurm.queue() or ():
+                if job.id in queued.comment and queued.state == "PENDING":
+                    doing = f"job {queued.id} is in the queue ({queued.reason}); Ctrl-C cancels it"
         if doing != said:
             say(f"  {(said := doing)}", "dim")
 
 
-def _why_it_failed(store: Store, pack: DoctorJob, wave: Wave) -> str:
-    errors = errors_in(store.log_file(pack.id)) or errors_in(wave.log)
+def _why_it_failed(store: Store, job: DoctorJob, batch: Batch) -> str:
+    errors = errors_in(store.log_file(job.id)) or errors_in(batch.log)
     lines = [line.strip().removeprefix("error: ") for line in errors]
     if not any(line.startswith("  ") for line in errors):  # no remedy came with it
         lines.append("check Snakemake's options, the jobs' environment and resources.mem_mb")
-    return "\n".join([*lines, f"it asked for: {_request(pack)}"])
+    return "\n".join([*lines, f"it asked for: {_request(job)}"])
 
 
-def _request(pack: DoctorJob) -> str:
-    resources = pack.resources
-    if not pack.on_cluster:
-        gpus = min(resources.gpu, len(pack.shared_gpus))
+def _request(job: DoctorJob) -> str:
+    resources = job.resources
+    if not job.on_cluster:
+        gpus = min(resources.gpu, len(job.shared_gpus))
         return f"{count(gpus, 'GPU')} and {count(resources.threads, 'thread')} of this machine"
     unsaid = {"env", "batch_tokens", "checkpoints_per_job", "max_mem_mb", "max_runtime"}
     unsaid |= {"gpu", "gpu_model"} if resources.gres else set()
@@ -143,10 +144,10 @@ def _request(pack: DoctorJob) -> str:
     return ", ".join(f"{key} {value}" for key, value in stated.items())
 
 
-def _login_node(pack: DoctorJob) -> Check:
-    packages = ["snakemake", *["snakemake-executor-plugin-slurm"] * pack.on_cluster]
+def _login_node(job: DoctorJob) -> Check:
+    packages = ["snakemake", *["snakemake-executor-plugin-slurm"] * job.on_cluster]
     versions = [f"{name} {importlib.metadata.version(name)}" for name in packages]
-    versions += slurm.version() if pack.on_cluster else []
+    versions += slurm.version() if job.on_cluster else []
     detail = f"{socket.gethostname()}, in {os.getcwd()}; {', '.join(versions)}"
     return Check(check="login node", ok=True, detail=detail)
 

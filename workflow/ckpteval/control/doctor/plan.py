@@ -8,27 +8,26 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from ckpteval.checkpoints.hold import Hold
-from ckpteval.checkpoints.runs import Run
-from ckpteval.checkpoints.scan import scan
+from ckpteval.checkpoints.catalog import Checkpoint, Run
+from ckpteval.checkpoints.scan import Scanner
 from ckpteval.config.project import Project
 from ckpteval.config.schema import Config
+from ckpteval.control.active_jobs import new_job_id
 from ckpteval.core.diagnosis import DoctorJob, SharedPaths
 from ckpteval.core.errors import UserError, count, some_of
 from ckpteval.core.store import Store
 from ckpteval.planning.machine import Machine
 from ckpteval.planning.memory import mem_mb_for, weights_of
-from ckpteval.planning.packing import new_job_id
 
 _SAMPLE = 20
 
 
-def make_pack(project: Project, machine: Machine, scratch: Store) -> DoctorJob:
-    """It asks for what the first source's jobs would, so that Slurm refuses it if it would them."""
-    config, hold = project.config, Hold(project.store)
-    source, newest = config.checkpoints[0], list(_newest_checkpoints(project, hold))
+def make_job(project: Project, machine: Machine, scratch: Store) -> DoctorJob:
+    """The job asks for the first source's resources, so that Slurm treats it like a real one."""
+    config, newest = project.config, list(_newest_checkpoints(project))
+    source = config.checkpoints[0]
     resources = config.resources_for(source)
-    weights = (weights_of(hold, run, step) for run, step in newest if source in run.sources)
+    weights = (weights_of(run, each) for run, each in newest if source in run.sources)
     needed = [each.host_memory(on_gpu=machine.gives_gpu(resources)) for each in weights]
     sized = {
         "threads": machine.threads(resources, machine.slots(resources), 1),
@@ -50,23 +49,24 @@ def make_pack(project: Project, machine: Machine, scratch: Store) -> DoctorJob:
     )
 
 
-def _newest_checkpoints(project: Project, hold: Hold) -> Iterator[tuple[Run, int]]:
+def _newest_checkpoints(project: Project) -> Iterator[tuple[Run, Checkpoint]]:
     """None where finding them needs a download, or has a problem that is for `check` to report."""
     constants.HF_HUB_OFFLINE = True  # for this process alone, so the job's environment is as usual
     try:
-        runs = scan(project, hold).runs.values()
+        runs = Scanner(project.store).scan(project).runs.values()
     except UserError:
         return
-    yield from ((run, max(run.present)) for run in runs if run.present)
+    for run in runs:
+        yield from [(run, each) for each in run.checkpoints.values() if each.is_present][-1:]
 
 
-def _checkpoints(config: Config, newest: list[tuple[Run, int]]) -> SharedPaths:
+def _checkpoints(config: Config, newest: list[tuple[Run, Checkpoint]]) -> SharedPaths:
     paths = (Path(source.path).expanduser().parts for source in config.checkpoints)
     roots = [Path(*takewhile(lambda part: not glob.has_magic(part), each)) for each in paths]
-    sightings = [run.history.steps[step] for run, step in newest[:_SAMPLE]]
-    files = [os.path.abspath(f"{s.folder}/{name}") for s in sightings for name in s.weights]
-    folders = _listed([*roots, *(each.run_dir for each in sightings)])
-    found = f"the node can read the newest checkpoint of {count(len(sightings), 'run')}"
+    records = [each.record for _, each in newest[:_SAMPLE]]
+    files = [os.path.abspath(f"{s.folder}/{name}") for s in records for name in s.weights]
+    folders = _listed([*roots, *(each.run_dir for each in records)])
+    found = f"the node can read the newest checkpoint of {count(len(records), 'run')}"
     return SharedPaths(
         check="checkpoints",
         summary=found if files else f"none was tried; the node sees {some_of(folders)}",
@@ -87,13 +87,13 @@ def _output(project: Project) -> SharedPaths:
     )
 
 
-def _model_cache(config: Config, newest: list[tuple[Run, int]]) -> SharedPaths:
+def _model_cache(config: Config, newest: list[tuple[Run, Checkpoint]]) -> SharedPaths:
     """Also the local folders from which base models and tokenizers are taken."""
     models = (source.model for source in config.sources())
     named = [path for model in models for path in (model.base, model.tokenizer) if path]
     named += [reference.path for reference in config.references.values()]
     local = [path for path in map(os.path.expanduser, named) if os.path.exists(path)]
-    bases = [base for run, step in newest[:_SAMPLE] if (base := run.base(step))]
+    bases = [each.base for _, each in newest[:_SAMPLE] if each.base]
     folders = _listed([constants.HF_HUB_CACHE, *local])
     return SharedPaths(
         check="model cache",

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from rich.console import Console
 from rich.table import Table
 
-from ckpteval.checkpoints.scan import Scan
+from ckpteval.control.look import Snapshot
 from ckpteval.control.notices import notices
 from ckpteval.core.console import new_table
 from ckpteval.core.errors import count, did_you_mean, some_of
@@ -45,11 +45,11 @@ def runs_table(statuses: list[CheckpointStatus], most: int | None = None) -> Tab
     return table
 
 
-def print_problems(out: Console, scan: Scan, statuses: list[CheckpointStatus]) -> None:
-    store = scan.project.store
-    for text in (*scan.warnings, *notices(scan, statuses)):
+def print_problems(out: Console, snapshot: Snapshot) -> None:
+    store, statuses = snapshot.project.store, snapshot.statuses
+    for text in (*snapshot.warnings, *notices(snapshot)):
         out.print(f"warning: {text}", style="yellow")
-    _print_unknown_arguments(out, MetricTable(scan.project.config, statuses))
+    _print_unknown_arguments(out, snapshot.table)
     for state in (State.INCOMPLETE, State.LOST, State.STALE, State.FAILED):
         print_grouped(out, statuses, state)
     cut = defaultdict(list)
@@ -67,7 +67,7 @@ def print_problems(out: Console, scan: Scan, statuses: list[CheckpointStatus]) -
         out.print(f"{count(stale, 'stale result')}: see {store.table_file('stale')}")
     if first := next(outcomes_in(statuses, State.FAILED), None):
         log = store.results_dir(first[0].run.name, first[0].step) / PROBLEMS
-        config = scan.project.source.name
+        config = snapshot.project.source.name
         out.print(f"Details: {log}. To try the failed results again: ckpteval retry {config}")
 
 

@@ -8,14 +8,14 @@ from rich.console import Console
 from rich.table import Table
 
 from ckpteval.checkpoints.hold import Hold
-from ckpteval.checkpoints.scan import Scan
 from ckpteval.config.directions import Direction
 from ckpteval.config.schema import Config
+from ckpteval.control.look import Snapshot
+from ckpteval.control.retention import best_checkpoints
 from ckpteval.control.terminal.states import print_problems, totals
 from ckpteval.core.console import console, new_table
 from ckpteval.core.errors import abridged, did_you_mean, some_of
 from ckpteval.core.store import Store
-from ckpteval.planning.retention import best_checkpoints
 from ckpteval.planning.status import CheckpointStatus
 from ckpteval.results.table import Curve, MetricTable
 
@@ -24,9 +24,9 @@ _COLUMNS = 4
 _MOST_ROWS = 40
 
 
-def print_summary(scan: Scan, table: MetricTable, hold: Hold, warnings: Iterable[str] = ()) -> None:
-    out = console(stderr=True)
-    store, config = scan.project.store, scan.project.config
+def print_summary(snapshot: Snapshot, hold: Hold, warnings: Iterable[str] = ()) -> None:
+    out, table = console(stderr=True), snapshot.table
+    store, config = snapshot.project.store, snapshot.project.config
     statuses, curves = table.statuses, table.curves
     if newest := _newest(table.trained):
         out.print()
@@ -37,7 +37,7 @@ def print_summary(scan: Scan, table: MetricTable, hold: Hold, warnings: Iterable
     if kept := sorted(best_checkpoints(config, statuses) & hold.keys()):
         out.print(f"Kept as best: {some_of(map(hold.folder, kept))}")
     out.print()
-    print_problems(out, scan, statuses)
+    print_problems(out, snapshot)
     for text in warnings:
         out.print(f"warning: {text}", style="yellow")
     out.print(f"Results: {totals(statuses)}.")

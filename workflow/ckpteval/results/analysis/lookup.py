@@ -52,7 +52,7 @@ class Lookup:
                 f"{label} has no results" if step in statuses else f"{name} has no step {step}",
                 f"the nearest steps with results are {some_of(nearest)}",
                 "`ckpteval eval` evaluates a checkpoint that the selection leaves out"
-                if self.statuses(name)[0].run.is_readable(step)
+                if step in statuses and statuses[step].checkpoint.is_readable
                 else "",
             )
         return statuses[step]

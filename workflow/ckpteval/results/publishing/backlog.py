@@ -87,10 +87,12 @@ def _trainings(table: MetricTable) -> list[TrainingRun]:
             run, best = group[0].run, None
             if primary and (status := own.get(best_steps.get(name, -1))):
                 best = Best(primary, table.values(status)[primary], status.step, status.path)
-            folder = os.path.realpath(run.history.run_dir)
-            weights = {step: each.version.sketch for step, each in run.history.steps.items()}
+            folder = os.path.realpath(run.folder)
+            checkpoints = run.checkpoints.items()
+            weights = {s: c.record.version.sketch for s, c in checkpoints if c.record.versions}
+            superseded = {step for step, each in checkpoints if each.superseded}
             trainings.append(
-                TrainingRun(name, folder, run.arguments, points, best, set(run.superseded), weights)
+                TrainingRun(name, folder, run.arguments, points, best, superseded, weights)
             )
     return trainings
 

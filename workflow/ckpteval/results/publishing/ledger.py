@@ -9,8 +9,8 @@ from ckpteval.core.console import warn
 from ckpteval.core.digest import digest
 from ckpteval.core.files import write_atomically
 from ckpteval.core.locks import Lock
+from ckpteval.core.record_files import read_record
 from ckpteval.core.records import FORMAT
-from ckpteval.core.store import read_record
 from ckpteval.trackers.base import Point, Target, TrainingRun
 from ckpteval.trackers.naming import run_id
 

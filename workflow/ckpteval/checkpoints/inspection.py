@@ -1,15 +1,15 @@
-"""Sorting what discovery found in one run: whole, unfinished, a second for its step, or neither."""
+"""Opening what was found in one run: each is whole, incomplete, a duplicate or no checkpoint."""
 
 import os
 import time
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from ckpteval.checkpoints.discovery import Found
 from ckpteval.checkpoints.history import History
-from ckpteval.checkpoints.renumbering import Entries, Misread, epoch_of, step_of
+from ckpteval.checkpoints.renumbering import Misread, epoch_of, step_of
 from ckpteval.checkpoints.same_step import outranked, precedence, series_of
 from ckpteval.config.sources import Source
 from ckpteval.core.errors import some_of
@@ -24,8 +24,7 @@ from ckpteval.layouts.weight_sets import with_adapter
 _BESIDE_AN_ADAPTER = ("non_lora_trainables.bin", "trainable_params.bin")
 
 
-@dataclass(frozen=True, slots=True)
-class Unfinished:
+class IncompleteSave(NamedTuple):
     path: str
     epoch: float | None
     reason: str
@@ -33,7 +32,6 @@ class Unfinished:
 
 class _Whole(NamedTuple):
     item: Found
-    sources: list[Source]
     contents: Contents
     known_as: int | None
     """The step under which these very files were proved whole before."""
@@ -47,54 +45,26 @@ class _Whole(NamedTuple):
         return epoch_of(self.item.reading, self.contents)
 
 
-@dataclass
-class Intake:
-    present: dict[int, list[Source]] = field(default_factory=dict)
-    """The whole checkpoints on disk, each with the sources that name it."""
-    unfinished: dict[int, Unfinished] = field(default_factory=dict)
-    twins: dict[int, list[str]] = field(default_factory=dict)
-    """For a step that several checkpoints claim, those that are not used."""
-    skipped: dict[str, str] = field(default_factory=dict)
-    missed: dict[str, str] = field(default_factory=dict)
-    """What looks like a checkpoint and gets no row, each with the reason."""
-    misread: dict[int, Misread] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
-    has_news: bool = False
-    """Whether this scan found weights that an earlier one had not."""
-    paths_found: set[str] = field(default_factory=set)
+class Inspection:
+    """Adds the whole checkpoints to the history. `is_rescan`: this command has scanned before."""
 
-    def take_in(self, history: History, found: Entries, *, following: bool) -> None:
-        """`following`: this is not the first look."""
+    def __init__(
+        self, history: History, found: list[Found], misread: dict[int, Misread], *, is_rescan: bool
+    ) -> None:
+        self.whole: dict[int, tuple[Source, ...]] = {}
+        """The steps that are whole on disk, each with the sources that name it."""
+        self.incomplete: dict[int, IncompleteSave] = {}
+        self.duplicates: dict[int, list[str]] = {}
+        """For a step that several checkpoints have, the paths of those that are not used."""
+        self.skipped: dict[str, str] = {}
+        self.missed: dict[str, str] = {}
+        """The paths that look like checkpoints and get no row, each with the reason."""
+        self.warnings: list[str] = []
+        self.misread, self.paths = dict(misread), {item.candidate.path for item in found}
         scan = history.scans + 1
-        found = sorted(_without_idle_guesses(found), key=lambda entry: precedence(entry[0]))
-        self._pass_over(history, [item for item, _ in found])
-        standing = {s: each for s, each in history.steps.items() if s not in self.misread}
-        known = {sighting.path: step for step, sighting in standing.items()}
-        wholes, others = list[_Whole](), list[tuple[Found, str]]()
-        earlier = None
-        for item, sources in found:
-            candidate = item.candidate
-            step = known.get(candidate.path)
-            before = standing.get(step) if step is not None else None
-            if (
-                before
-                and before.is_of(candidate)
-                and as_stated(before.contents, before.files, sources[0]) == before.contents
-            ):
-                wholes.append(_Whole(item, sources, before.contents, step))
-            else:
-                try:
-                    _refuse_if_being_deleted(history, item, sources[0], following=following)
-                    quiet = history.unchanged_for(candidate, following=following)
-                    contents = _inspect(candidate, earlier, sources[0], quiet)
-                    wholes.append(_Whole(item, sources, contents, None))
-                except NotACheckpoint as error:
-                    self.skipped[candidate.path] = f"not a checkpoint: {error}"
-                except Incomplete as error:
-                    others.append((item, str(error)))
-                except OSError as error:
-                    others.append((item, f"cannot be read: {error}"))
-            earlier = candidate
+        found = sorted(_without_needless_guesses(found), key=precedence)
+        self._pass_over(history, found)
+        wholes, others = self._open_all(history, found, is_rescan=is_rescan)
         if history.counts is None and (placed := [w for w in wholes if _is_placed(w)]):
             history.counts = "step" if any(w.step is not None for w in placed) else "epoch"
         for whole in wholes:
@@ -103,14 +73,46 @@ class Intake:
             except OSError as error:
                 others.append((whole.item, f"cannot be read: {error}"))
         for item, reason in others:
-            self._note_unfinished(history, item, reason)
-        self._say_what_is_unclear(history, wholes)
-        self._say_what_adapters_leave_open(history)
-        self.has_news = following and history.scans == scan
-        self.paths_found = {item.candidate.path for item, _ in found}
+            self._note_incomplete(history, item, reason)
+        self._warn_of_unclear_steps(history, wholes)
+        self._warn_of_unclear_adapters(history)
+        self.has_new_weights = is_rescan and history.scans == scan
+
+    def _open_all(
+        self, history: History, found: list[Found], *, is_rescan: bool
+    ) -> tuple[list[_Whole], list[tuple[Found, str]]]:
+        """The whole checkpoints, and the others with the reasons. Known files are not opened."""
+        known = {each.path: s for s, each in history.steps.items() if s not in self.misread}
+        wholes, others, earlier = [], [], None
+        for item in found:
+            candidate, source, step = (
+                item.candidate,
+                item.sources[0],
+                known.get(item.candidate.path),
+            )
+            before = None if step is None else history.steps[step]
+            if (
+                before
+                and before.is_of(candidate)
+                and as_configured(before.contents, before.files, source) == before.contents
+            ):
+                wholes.append(_Whole(item, before.contents, step))
+            else:
+                try:
+                    _refuse_if_being_deleted(history, item, source, is_rescan=is_rescan)
+                    quiet = history.unchanged_for(candidate, is_rescan=is_rescan)
+                    wholes.append(_Whole(item, _inspect(candidate, earlier, source, quiet), None))
+                except NotACheckpoint as error:
+                    self.skipped[candidate.path] = f"not a checkpoint: {error}"
+                except Incomplete as error:
+                    others.append((item, str(error)))
+                except OSError as error:
+                    others.append((item, f"cannot be read: {error}"))
+            earlier = candidate
+        return wholes, others
 
     def _pass_over(self, history: History, ordered: list[Found]) -> None:
-        """Note the series that are not to be used. An average leaves a curve that it has got on."""
+        """Note the series of files that are not to be used, such as moving averages."""
         averaged = {
             step
             for step, each in history.steps.items()
@@ -133,8 +135,8 @@ class Intake:
             self.missed[path] = "no step in its name or its files; see the `step` key"
             if os.path.basename(path) == ADAPTER:
                 self.missed[path] += f". Also, {LONE_ADAPTER}"
-        elif step in self.present:
-            self.twins.setdefault(step, []).append(path)
+        elif step in self.whole:
+            self.duplicates.setdefault(step, []).append(path)
             if not is_alias(path):
                 self.missed[path] = "another checkpoint has its step; see `path` and the `step` key"
         elif is_passed_over:
@@ -142,11 +144,11 @@ class Intake:
         else:
             if whole.known_as != step:
                 history.observe(step, whole.epoch, candidate, whole.contents, scan)
-            self.present[step] = whole.sources
+            self.whole[step] = whole.item.sources
             self.misread.pop(step, None)
 
-    def _say_what_is_unclear(self, history: History, wholes: list[_Whole]) -> None:
-        used = {history.steps[step].path: step for step in self.present}
+    def _warn_of_unclear_steps(self, history: History, wholes: list[_Whole]) -> None:
+        used = {history.steps[step].path: step for step in self.whole}
         doubts: dict[str, list[str]] = {}
         for whole in wholes:
             reading, step = whole.item.reading, used.get(whole.item.candidate.path)
@@ -160,17 +162,17 @@ class Intake:
                 "the `step` key says which number to take"
             )
 
-    def _say_what_adapters_leave_open(self, history: History) -> None:
+    def _warn_of_unclear_adapters(self, history: History) -> None:
         """Both cases are scored as PEFT would, which may not be the model that was trained."""
         with_model, with_extras = list[str](), list[str]()
-        for step, sources in self.present.items():
-            sighting = history.steps[step]
-            if sighting.contents.model_type != "peft":
+        for step, sources in self.whole.items():
+            record = history.steps[step]
+            if record.contents.model_type != "peft":
                 continue
-            if len(sighting.contents.weights) > 1 and sources[0].model.type is None:
-                with_model.append(sighting.path)
-            extras = (n for n in sighting.files if os.path.basename(n) in _BESIDE_AN_ADAPTER)
-            with_extras += (f"{sighting.folder}/{name}" for name in extras)
+            if len(record.contents.weights) > 1 and sources[0].model.type is None:
+                with_model.append(record.path)
+            extras = (n for n in record.files if os.path.basename(n) in _BESIDE_AN_ADAPTER)
+            with_extras += (f"{record.folder}/{name}" for name in extras)
         if with_model:
             self.warnings.append(
                 f"{some_of(with_model, 3)}: the adapter is applied to the model beside it; set "
@@ -182,7 +184,7 @@ class Intake:
                 "does not read it; if they were trained, merge the model with the trainer's script"
             )
 
-    def _note_unfinished(self, history: History, item: Found, reason: str) -> None:
+    def _note_incomplete(self, history: History, item: Found, reason: str) -> None:
         reading, path = item.reading, item.candidate.path
         step = reading.guess if reading.step is None else reading.step
         epoch = reading.epoch
@@ -193,26 +195,24 @@ class Intake:
         if step is None:
             self.skipped[path] = reason
             self.warnings.append(f"{path} is incomplete, and its step is not known: {reason}")
-        elif step not in self.present:
-            self.unfinished[step] = unfinished = Unfinished(path, epoch, reason)
+        elif step not in self.whole:
             later = (s for s in history.steps if s > step and s not in self.misread)
             written = item.candidate.last_change
             if passed := [s for s in later if history.steps[s].version.saved_at >= written]:
                 reason = f"abandoned, since step {min(passed)} was saved after it: {reason}"
-                self.unfinished[step] = replace(unfinished, reason=reason)
+            self.incomplete[step] = IncompleteSave(path, epoch, reason)
 
 
-def as_stated(contents: Contents, file_names: Collection[str], source: Source) -> Contents:
+def as_configured(contents: Contents, file_names: Collection[str], source: Source) -> Contents:
     """An adapter beside a full model is applied, unless the config names another type of model."""
     stated = source.model.type or ("python" if source.model.factory else "peft")
     return with_adapter(contents, file_names, applied=stated == "peft")
 
 
-def _without_idle_guesses(found: Entries) -> Entries:
-    """A guess counts only in a run that has nothing better."""
-    if all(item.reading.step is None and item.reading.epoch is None for item, _ in found):
-        return found
-    return [(_without_guess(item), sources) for item, sources in found]
+def _without_needless_guesses(found: list[Found]) -> list[Found]:
+    """A guessed step counts only in a run whose names give nothing better."""
+    has_better = any(i.reading.step is not None or i.reading.epoch is not None for i in found)
+    return list(map(_without_guess, found)) if has_better else found
 
 
 def _without_guess(item: Found) -> Found:
@@ -231,17 +231,17 @@ def _inspect(
     contents = LAYOUTS[candidate.layout].inspect(candidate, earlier)
     if not contents.proved and (quiet < source.settle or _is_recent(candidate.last_change, source)):
         raise Incomplete(f"the trainer may still be writing it; waiting {source.settle:g} s")
-    return as_stated(contents, candidate.files, source)
+    return as_configured(contents, candidate.files, source)
 
 
 def _refuse_if_being_deleted(
-    history: History, item: Found, source: Source, *, following: bool
+    history: History, item: Found, source: Source, *, is_rescan: bool
 ) -> None:
     """Rotation removes one file at a time, and what is left can pass for another model."""
     known, candidate = history.steps, item.candidate
     step = item.reading.step
     before = known.get(step) if step is not None else None
-    if before is None or not (following or step != max(known)):
+    if before is None or not (is_rescan or step != max(known)):
         return
     files = candidate.files | candidate.nested
     if before.path == candidate.path and files.items() < (before.files | before.nested).items():

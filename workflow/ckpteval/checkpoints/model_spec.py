@@ -1,11 +1,11 @@
-"""What goes into a checkpoint's model besides its own weights, and where each thing comes from."""
+"""Finding all that makes a checkpoint's model besides its weights: config, tokenizer and base."""
 
 import os
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
 from pathlib import Path
 
-from ckpteval.checkpoints.history import Sighting
+from ckpteval.checkpoints.history import CheckpointRecord
 from ckpteval.checkpoints.hub import local_folder
 from ckpteval.checkpoints.listing import list_folder
 from ckpteval.checkpoints.model_files import FILES_OF
@@ -20,6 +20,7 @@ from ckpteval.core.errors import UserError
 from ckpteval.core.files import Stamp, stamp
 from ckpteval.core.records import ABSENT, Base
 from ckpteval.core.settings import ModelSettings
+from ckpteval.core.stamp_cache import cached_by_stamp
 from ckpteval.formats.arguments import RUN_FILES
 from ckpteval.layouts import mistral
 from ckpteval.layouts.base import Candidate, Incomplete
@@ -31,10 +32,10 @@ _BY_ARGUMENT = {"math_operator": "grok", "vision_patch_size": "graphcore_clip"}
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
-    model_type: str
-    suppliers: dict[str, Parts]
-    run_args: RunArgs
+class ModelSpec:
+    type: str
+    parts: dict[str, Parts]
+    """The folder that supplies each of config, adapter, tokenizer and image_processor."""
     base: Base | str | None
     """For an adapter: its base, or why that cannot be had."""
     code: dict[str, Stamp]
@@ -42,9 +43,13 @@ class Recipe:
     inputs: dict[str, str]
     """A digest of each of these things that there is, but for the base's weights."""
 
+    @property
+    def base_weights(self) -> Base | None:
+        return self.base if isinstance(self.base, Base) else None
 
-class RecipeFinder:
-    """For the checkpoints of one run."""
+
+class ModelFinder:
+    """Finds the models of one run's checkpoints, and reads what they share only once."""
 
     def __init__(
         self, settings: ModelSettings, run_dir: str, arguments: dict[str, RunArgs]
@@ -59,29 +64,29 @@ class RecipeFinder:
         self._base_weights = cache(self._find_weights)
 
     @cached_property
-    def run_offers(self) -> list[str]:
+    def parts_of_run(self) -> list[str]:
         offered = set(self._run.digests if self._run else ()) - {"run_args"}
         return sorted(offered | ({"run_args"} if self._run_args else set()))
 
-    def find(self, sighting: Sighting) -> Recipe:
+    def find(self, record: CheckpointRecord) -> ModelSpec:
         """The run's folder supplies only what it offered while the checkpoint could be read."""
-        own, settings, contents = sighting.own, self._settings, sighting.contents
+        own, settings, contents = record.own, self._settings, record.contents
         model_type = settings.type or ("python" if settings.factory else contents.model_type)
-        run_args = self._merged_arguments(sighting)
-        inner = sighting.inner
+        run_args = self._merged_arguments(record)
+        inner = record.inner
         has_config = any(each and "config" in each.digests for each in (inner, own))
         if model_type == "hf" and not (settings.type or self._base or has_config):
             names = run_args if isinstance(run_args, dict) else {}
             model_type = next((kind for key, kind in _BY_ARGUMENT.items() if key in names), "hf")
-        run = self._run if self._run and sighting.run_offered else None
+        run = self._run if self._run and record.run_offered else None
 
         def first(name: str, *order: Parts | None) -> dict[str, Parts]:
             able = (p for p in order if p and name in p.digests)
-            allowed = (p for p in able if p is not run or name in sighting.run_offered)
+            allowed = (p for p in able if p is not run or name in record.run_offered)
             return {name: found} if (found := next(allowed, None)) else {}
 
-        suppliers = first("adapter", inner, own, run) if model_type == "peft" else {}
-        reference = suppliers.get("adapter", inner or own).base
+        parts = first("adapter", inner, own, run) if model_type == "peft" else {}
+        reference = parts.get("adapter", inner or own).base
         if model_type == "mistral" and isinstance(run_args, dict):
             reference = str(run_args.get("model_id_or_path") or "") or None
         base: Base | str | None = None
@@ -90,17 +95,17 @@ class RecipeFinder:
         needs_base = model_type == "peft" and not has_own_base
         if needs_base or (model_type == "mistral" and mistral.ADAPTER in contents.weights):
             base, stated = self._base_weights(settings.base or reference, model_type)
-        suppliers |= first("config", *([stated] if needs_base else [inner, own, stated, run]))
-        suppliers |= first("tokenizer", self._tokenizer, inner, own, run, stated)
-        suppliers |= first("image_processor", inner, own, run, stated, self._tokenizer)
-        if "tokenizer" not in suppliers and not stated and reference:
-            for name in {"tokenizer", "image_processor"} - suppliers.keys():
-                suppliers |= first(name, self._detected(reference))
-        inputs = {name: supplier.digests[name] for name, supplier in suppliers.items()}
-        if "tokenizer" in suppliers:
-            inputs["chat_template"] = suppliers["tokenizer"].digests.get("chat_template", ABSENT)
-        ends = suppliers["adapter"].end_tokens if "adapter" in suppliers else None
-        if ends and "config" in suppliers and ends != suppliers["config"].end_tokens:
+        parts |= first("config", *([stated] if needs_base else [inner, own, stated, run]))
+        parts |= first("tokenizer", self._tokenizer, inner, own, run, stated)
+        parts |= first("image_processor", inner, own, run, stated, self._tokenizer)
+        if "tokenizer" not in parts and not stated and reference:
+            for name in {"tokenizer", "image_processor"} - parts.keys():
+                parts |= first(name, self._detected(reference))
+        inputs = {name: supplier.digests[name] for name, supplier in parts.items()}
+        if "tokenizer" in parts:
+            inputs["chat_template"] = parts["tokenizer"].digests.get("chat_template", ABSENT)
+        ends = parts["adapter"].end_tokens if "adapter" in parts else None
+        if ends and "config" in parts and ends != parts["config"].end_tokens:
             inputs["end_tokens"] = ends
         if model_type == "hf" and contents.weights == [mistral.ADAPTER]:
             # As an adapter without a base, it fails only the tasks that need the model.
@@ -110,7 +115,7 @@ class RecipeFinder:
             inputs["run_args"] = self._digest_of(run_args)
         if contents.logged:
             inputs["logged"] = digest(contents.logged)
-        return Recipe(model_type, suppliers, run_args, base, self._code, inputs | self._inputs)
+        return ModelSpec(model_type, parts, base, self._code, inputs | self._inputs)
 
     @cached_property
     def _run_args(self) -> RunArgs:
@@ -121,10 +126,10 @@ class RecipeFinder:
         of_valle = above.with_name("config.yaml") if above.name == "ckpt" else None
         return arguments_of(str(of_valle))[0] if of_valle and of_valle.is_file() else {}
 
-    def _merged_arguments(self, sighting: Sighting) -> RunArgs:
-        of_run = self._run_args if "run_args" in sighting.run_offered else {}
-        beside = of_run or self._arguments.get(sighting.own.digests.get("run_args", ""), {})
-        within = self._arguments.get(sighting.embedded_args or "", {})
+    def _merged_arguments(self, record: CheckpointRecord) -> RunArgs:
+        of_run = self._run_args if "run_args" in record.run_offered else {}
+        beside = of_run or self._arguments.get(record.own.digests.get("run_args", ""), {})
+        within = self._arguments.get(record.embedded_args or "", {})
         if isinstance(beside, dict) and isinstance(within, dict) and beside and within:
             return beside | within
         return within or beside
@@ -173,12 +178,10 @@ class RecipeFinder:
 
 
 def base_sketch(base: Base) -> str:
-    return _base_sketch(base.stamp, tuple(base.weights))
+    return _sample_digest(base.weights)
 
 
-@lru_cache(maxsize=64)
-def _base_sketch(_: str, paths: tuple[str, ...]) -> str:
-    return sample_digest(paths)
+_sample_digest = cached_by_stamp(64)(sample_digest)
 
 
 def _stated_inputs(settings: ModelSettings) -> tuple[dict[str, Stamp], dict[str, str]]:
@@ -200,12 +203,13 @@ def _stated_inputs(settings: ModelSettings) -> tuple[dict[str, Stamp], dict[str,
 def _stated_tokenizer(reference: str | None) -> Parts | None:
     path = Path(reference or "").expanduser()
     if path.is_file() and path.name not in FILES_OF["tokenizer"] and (found := stamp(path)):
-        return _one_file(str(path), found)
+        return _one_file({str(path): found})
     return _named(reference, "model.tokenizer", needs="tokenizer")
 
 
-@lru_cache(maxsize=16)
-def _one_file(path: str, found: Stamp) -> Parts:
+@cached_by_stamp(16)
+def _one_file(files: dict[str, Stamp]) -> Parts:
+    ((path, found),) = files.items()
     folder, name = os.path.split(os.path.abspath(path))
     digests = {"tokenizer": digest_files([path])}
     return Parts(folder=folder, files={name: found}, digests=digests, is_one_file=True)

@@ -1,0 +1,142 @@
+"""The runs and checkpoints that one scan found. Nothing here changes after the scan."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckpteval.checkpoints.history import CheckpointRecord
+from ckpteval.checkpoints.model_spec import ModelSpec
+from ckpteval.checkpoints.parts import RunArgs
+from ckpteval.config.schema import Config
+from ckpteval.config.sources import Source
+from ckpteval.config.task_names import TaskNames
+from ckpteval.core.digest import digest
+from ckpteval.core.errors import UserError
+from ckpteval.core.records import Base
+from ckpteval.core.settings import ModelSettings
+
+Key = tuple[str, int]
+"""A run's name and a step."""
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    run: str
+    step: int
+    record: CheckpointRecord
+    """Its files when it was last whole. The record is empty if it never was."""
+    sources: tuple[Source, ...] = ()
+    """The config's sources that found it. Empty unless it is whole on disk now."""
+    incomplete: str | None = None
+    """Why the files that are on disk now are not a whole checkpoint."""
+    is_gone: bool = False
+    held_in: str | None = None
+    """The folder of its copy in the hold."""
+    superseded: str | None = None
+    """Why it has left the run's curve, as when training started over."""
+    duplicates: tuple[str, ...] = ()
+    """The paths of other checkpoints that have the same step and are not used."""
+    asks_for_evaluation: bool = False
+    """Whether the trainer asked for its evaluation, whatever the selection."""
+    model: ModelSpec | None = None
+    """None if the config no longer names its run."""
+    inputs: Mapping[str, str] = field(default_factory=dict)
+    """The digest of each part that is known. A result is current if it read these."""
+
+    @property
+    def key(self) -> Key:
+        return self.run, self.step
+
+    @property
+    def is_present(self) -> bool:
+        return bool(self.sources)
+
+    @property
+    def is_held(self) -> bool:
+        return self.held_in is not None
+
+    @property
+    def is_readable(self) -> bool:
+        return self.is_present or self.is_held
+
+    @property
+    def is_only_in_hold(self) -> bool:
+        """Whether the trainer has deleted it, or is deleting it, so a held copy is the last."""
+        return not self.is_present and (self.is_gone or self.incomplete is not None)
+
+    @property
+    def base(self) -> Base | None:
+        return self.model.base_weights if self.model else None
+
+    @property
+    def weights_stamp(self) -> str:
+        return self.record.weights_stamp(self.run, self.step)
+
+    @property
+    def awaits_hash(self) -> bool:
+        is_unknown = not self.record.hashed or bool(self.base and not self.record.base_weights)
+        return is_unknown and self.is_readable
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    name: str
+    folder: str
+    checkpoints: Mapping[int, Checkpoint]
+    """By step, ascending."""
+    sources: tuple[Source, ...] = ()
+    """Empty for a run that the config no longer names."""
+    is_reference: bool = False
+    """Whether this is a fixed model to compare with. It has only the step 0."""
+    dtype: str | None = None
+    held_in: str = ""
+    """The folder in which the hold keeps copies of the run's small files."""
+    arguments_by_digest: Mapping[str, RunArgs] = field(default_factory=dict)
+    has_new_weights: bool = False
+    """Whether this scan found weights that the same command's previous scan had not."""
+
+    @property
+    def model(self) -> ModelSettings:
+        return self.sources[0].model if self.sources else ModelSettings()
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The trainer's arguments, without secrets, as of the last step that has any."""
+        for checkpoint in reversed(list(self.checkpoints.values())):
+            found = self.arguments_by_digest.get(checkpoint.inputs.get("run_args", ""))
+            if isinstance(found, dict) and not checkpoint.superseded:
+                return found
+        return {}
+
+    @property
+    def has_known_model(self) -> bool:
+        models = (each.model for each in self.checkpoints.values() if each.model)
+        return all(model.type != "hf" or "config" in model.parts for model in models)
+
+    def tasks(self, config: Config) -> set[str]:
+        """The tasks that the config gives to any of the run's sources."""
+        named = (config.tasks if source.tasks is None else source.tasks for source in self.sources)
+        return set[str]().union(*named)
+
+    def failure_state(self, checkpoint: Checkpoint) -> str:
+        """A digest of all that could turn a failure into a success. A failure stands until then."""
+        stamps = [checkpoint.weights_stamp, checkpoint.base and checkpoint.base.stamp]
+        settings = self.model.model_dump(exclude_defaults=True)
+        return digest([stamps, checkpoint.record.inputs, settings])
+
+
+@dataclass(frozen=True)
+class Catalog:
+    runs: Mapping[str, Run]
+    """Every run that the config names or that has results."""
+    task_names: TaskNames
+    skipped: Mapping[str, str]
+    """The paths that the config names and that get no row, each with the reason."""
+    warnings: tuple[str, ...]
+
+    def checkpoints(self) -> Iterator[Checkpoint]:
+        return (each for run in self.runs.values() for each in run.checkpoints.values())
+
+    def require_checkpoints(self) -> None:
+        if not any(run.checkpoints for run in self.runs.values()):
+            raise UserError("\n".join(self.warnings))

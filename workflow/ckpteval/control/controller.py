@@ -1,0 +1,86 @@
+"""The one loop: look, hold, plan, start jobs, publish.
+
+`run`, `watch`, `eval` and `bisect` differ only in which results are due, and in when they stop.
+"""
+
+import math
+import time
+from collections.abc import Callable
+
+from ckpteval.checkpoints.catalog import Key
+from ckpteval.control.dispatch import Dispatcher
+from ckpteval.control.launch import Launcher
+from ckpteval.control.session import Session
+from ckpteval.core.files import stamp
+
+IsDue = Callable[[Key, str], bool]
+"""Whether this command is to compute a task's result for a checkpoint, should that be pending."""
+
+_TICK = 0.1
+
+
+def nothing_is_due(key: Key, task: str) -> bool:
+    return False
+
+
+class Controller:
+    def __init__(self, session: Session, launcher: Launcher) -> None:
+        self.session, self.dispatcher = session, Dispatcher(session, launcher)
+
+    def step(self, is_due: IsDue) -> None:
+        """One turn of the loop."""
+        self.dispatcher.reap()
+        self._look()
+        self.dispatcher.note_unfinished()
+        if is_due is not nothing_is_due:
+            self.dispatcher.start([s.only(is_due) for s in self.session.statuses if s.has_work])
+        self.session.publish()
+
+    def run_until(self, is_done: Callable[[], bool], is_due: IsDue) -> None:
+        while True:
+            started, before = time.monotonic(), self._signs_of_change()
+            self.step(is_due)
+            if is_done():
+                return
+            self._wait(started, before)
+
+    def compute(self, is_due: IsDue) -> None:
+        """Go on until the results that are due are there, or a job has failed to make them."""
+        dispatcher = self.dispatcher
+
+        def is_done() -> bool:
+            has_work = any(status.only(is_due).has_work for status in self.session.statuses)
+            return not dispatcher.batches and not (has_work and dispatcher.active)
+
+        try:
+            self.run_until(is_done, is_due)
+        except KeyboardInterrupt:
+            dispatcher.cancel()
+            for batch in dispatcher.batches:
+                batch.process.wait()
+            raise
+
+    def _look(self) -> None:
+        self.session.look()
+
+    def _wait(self, started: float, before: object, latest: float = math.inf) -> None:
+        """Sleep until the next poll, or until a job or another command has done something.
+
+        Where a turn takes long, as on a large output, the pauses grow with it.
+        """
+        spent = time.monotonic() - started
+        next_poll = min(latest, started + max(self.session.project.config.watch.poll, 2 * spent))
+        while (now := time.monotonic()) < next_poll and not self._is_interrupted():
+            if now >= started + max(2 * _TICK, 5 * spent) and self._signs_of_change() != before:
+                return
+            time.sleep(min(_TICK, next_poll - now))
+
+    def _is_interrupted(self) -> bool:
+        return False
+
+    def _signs_of_change(self) -> object:
+        return (
+            [stamp(folder) for folder in self.session.store.busy_folders()],
+            [batch.process.poll() for batch in self.dispatcher.batches],
+            self.session.hold.copies(),
+        )

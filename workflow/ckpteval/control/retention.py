@@ -1,0 +1,149 @@
+"""Deciding which checkpoints the hold keeps within its size, and then taking and releasing them."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import IntEnum
+from itertools import pairwise
+
+from ckpteval.checkpoints.catalog import Key, Run
+from ckpteval.checkpoints.hold import Hold
+from ckpteval.checkpoints.mirror import mirror
+from ckpteval.config.schema import Config
+from ckpteval.control.look import Snapshot
+from ckpteval.control.only_copies import reasons_to_keep, warnings_about
+from ckpteval.planning.status import CheckpointStatus, State, best_first
+
+_SURELY_IDLE = 3600  # seconds without a save, unless the run's saves lie further apart
+
+
+class _Priority(IntEnum):
+    """Why a checkpoint deserves room in the hold, the strongest reason first."""
+
+    IN_USE = 0
+    BEST = 1
+    ONLY_COPY = 2
+    MAY_BE_ROTATED = 3
+    PENDING = 4
+    FAILED = 5
+
+
+@dataclass
+class HoldUpdate:
+    held: set[Key] = field(default_factory=set)
+    """The checkpoints that jobs can now read from the hold."""
+    not_held: dict[Key, str | None] = field(default_factory=dict)
+    """Why each of these was not taken; None for one that was."""
+    warnings: set[str] = field(default_factory=set)
+
+
+def update_hold(hold: Hold, snapshot: Snapshot) -> HoldUpdate:
+    config, runs, update = snapshot.project.config, snapshot.catalog.runs, HoldUpdate()
+    hold.prepare(config.hold.dir)
+    before, best = hold.keys(), best_checkpoints(config, snapshot.statuses)
+    saving = {name for name, run in runs.items() if _is_saving(run)}
+    needed = sorted(_needed(snapshot.statuses, best, saving), key=lambda n: (n[0], -n[1].step))
+    precautions = reasons_to_keep(hold, snapshot, before - {status.key for _, status in needed})
+    room, chosen = config.hold.max_gb * 1e9 - sum(map(hold.size, precautions)), []
+    staying = {status.key for why, status in needed if _must_stay(hold, why, status, config)}
+    # The checkpoints that stay in any case get their room first, so that no other overfills it.
+    for priority, status in sorted(needed, key=lambda pair: pair[1].key not in staying):
+        checkpoint, key = status.checkpoint, status.key
+        files = checkpoint.record.needed_files.values()
+        size = hold.size(key) if checkpoint.is_held else sum(size for size, _ in files)
+        if config.hold.mode == "none" and not checkpoint.is_held:
+            update.not_held[key] = "hold.mode is none"
+        elif size > room and key not in staying:
+            limit = f"(hold.max_gb: {config.hold.max_gb:g})"
+            update.not_held[key] = f"the hold was full {limit}"
+            if priority != _Priority.FAILED:
+                risk = "checkpoints that are deleted before their turn will be lost"
+                update.warnings.add(f"the hold is full {limit}, so {risk}")
+        else:
+            room -= size
+            chosen.append((priority, status))
+    for key in before - {s.key for _, s in chosen if s.checkpoint.is_held} - precautions.keys():
+        hold.release(key)
+    taken = hold.keys()  # also an older version that is still being copied
+    for priority, status in chosen:
+        if status.key not in taken and not hold.copy_has_just_failed(status.checkpoint):
+            is_at_risk = status.run.name in saving or priority == _Priority.BEST
+            update.not_held[status.key] = _take(hold, status, config.hold.mode, is_at_risk)
+    for key in best & hold.keys():
+        hold.mark_best(key)
+    hold.save()
+    for name in {name for name, _ in hold.keys()} & runs.keys():  # noqa: SIM118
+        mirror(runs[name].folder, hold.run_dir(name))
+    hold.forget_empty_runs({name for name, _ in before})
+    for each in snapshot.catalog.checkpoints():
+        if hold.has(each.key, each.record) and (each.is_held or each.key not in precautions):
+            update.held.add(each.key)
+    update.warnings |= warnings_about(hold, precautions)
+    return update
+
+
+def best_checkpoints(config: Config, statuses: list[CheckpointStatus]) -> set[Key]:
+    """Each run's `keep_best` checkpoints, among those whose weights can still be read."""
+    by_run = defaultdict(list)
+    for status in statuses if config.hold.keep_best else ():
+        if status.checkpoint.is_readable and not status.run.is_reference:
+            by_run[status.run.name].append(status)
+    ranked = (best_first(config, each)[: config.hold.keep_best] for each in by_run.values())
+    return {status.key for best in ranked for status in best}
+
+
+def _needed(
+    statuses: list[CheckpointStatus], best: set[Key], saving: set[str]
+) -> Iterator[tuple[_Priority, CheckpointStatus]]:
+    for status in statuses:
+        checkpoint = status.checkpoint
+        to_evaluate = {o.state for o in status.outcomes.values() if o.work == "evaluate"}
+        if status.run.is_reference or not checkpoint.is_readable:
+            continue
+        if State.RUNNING in to_evaluate and checkpoint.is_held:
+            yield _Priority.IN_USE, status
+        elif status.key in best or status.is_best_so_far:
+            yield _Priority.BEST, status
+        elif status.has_work and not checkpoint.is_present:
+            yield _Priority.ONLY_COPY, status
+        elif to_evaluate:
+            is_saving = status.run.name in saving
+            yield _Priority.MAY_BE_ROTATED if is_saving else _Priority.PENDING, status
+        elif status.tasks_in(State.FAILED):
+            yield _Priority.FAILED, status
+
+
+def _must_stay(hold: Hold, priority: _Priority, status: CheckpointStatus, config: Config) -> bool:
+    """A full hold keeps what a job is reading, and an only copy that is best or is pending."""
+    if not (status.checkpoint.is_held and status.checkpoint.is_only_in_hold):
+        return priority == _Priority.IN_USE
+    # A former best that is being evaluated again has no rank for now.
+    may_be_best = bool(hold.entry(status.key).was_best) and not best_first(config, [status])
+    return priority <= _Priority.ONLY_COPY or may_be_best
+
+
+def _take(hold: Hold, status: CheckpointStatus, mode: str, is_at_risk: bool) -> str | None:
+    """Link or copy a checkpoint. Returns why it is not held, should it be lost after all."""
+    checkpoint, run, problem = status.checkpoint, status.run, None
+    tasks = [name for name, outcome in status.outcomes.items() if outcome.work]
+    if mode == "auto" and checkpoint.record.contents.may_link:
+        try:
+            hold.link(checkpoint, run.folder, tasks)
+            return None
+        except OSError as error:
+            problem = f"it could not be linked ({error.strerror or error})"
+    if mode != "copy" and not is_at_risk:
+        return "its run seemed to have ended, so it was not copied (see hold.mode)"
+    hold.copy(checkpoint, run.folder, tasks, is_new=run.has_new_weights)
+    return problem
+
+
+def _is_saving(run: Run) -> bool:
+    """Whether the trainer seems to be at work, and so may delete checkpoints."""
+    records = (each.record for each in run.checkpoints.values())
+    times = sorted(record.version.saved_at / 1e9 for record in records if record.versions)[-4:]
+    longest_gap = max((later - earlier for earlier, later in pairwise(times)), default=0)
+    is_recent = bool(times) and time.time() - times[-1] < max(_SURELY_IDLE, 3 * longest_gap)
+    # Where clocks disagree, a checkpoint that has just arrived still shows it.
+    return is_recent or run.has_new_weights

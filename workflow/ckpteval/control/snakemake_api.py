@@ -1,0 +1,121 @@
+"""Every use of Snakemake's internals, and of its Slurm plugin's. Check this file at an upgrade.
+
+Run as a program, it is a Snakemake that runs only the jobs that a controller has planned.
+"""
+
+import atexit
+import gc
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+from ckpteval.core.errors import printable
+
+TARGETS_VARIABLE = "CKPTEVAL_TARGETS"
+
+
+def is_executing(workflow: Any) -> bool:
+    """False under --lint, --report and the like. It is known once the Snakefiles are parsed."""
+    return workflow.execution_settings is not None and workflow.executor_plugin is not None
+
+
+def add_handlers(
+    workflow: Any, start: Callable[[], None], finish: Callable[..., None], *, with_users: bool
+) -> None:
+    """Snakemake ignores a module's `onsuccess:`, and has room for only one of each handler."""
+
+    def in_turn(ours: Callable[[], None], users: Callable[[Any], None], log: Any) -> None:
+        try:
+            ours()
+        finally:
+            if with_users:
+                users(log)
+
+    workflow._onstart = partial(in_turn, start, workflow._onstart)
+    workflow._onsuccess = partial(in_turn, partial(finish, jobs_failed=False), workflow._onsuccess)
+    workflow._onerror = partial(in_turn, partial(finish, jobs_failed=True), workflow._onerror)
+
+
+def avoid_delays(workflow: Any) -> None:
+    # `run:` rules then share this process, in place of a new Snakemake for each.
+    workflow.execution_settings.use_threads = True
+    # Snakemake's exit waits a second for the timer of its default limit on submissions,
+    # and then for a garbage collection that frees nothing of use.
+    limit = workflow.scheduling_settings.max_jobs_per_timespan
+    if workflow.local_exec and limit and (limit.max_jobs, limit.timespan) == (100, 1):
+        workflow.scheduling_settings.max_jobs_per_timespan = None
+    atexit.register(gc.freeze)
+
+
+def force(workflow: Any, file: str) -> None:
+    """Make Snakemake run this file's rule, although the file exists."""
+    workflow.dag.forcefiles.add(file)
+
+
+def withhold_config(workflow: Any, secret_keys: Collection[str]) -> None:
+    """Keep the config out of the jobs' command lines. Jobs are told all by their own files.
+
+    A bad edit would otherwise kill the queued jobs, and `squeue` would show a tracker's password.
+    """
+    settings = workflow.config_settings
+    settings.configfiles = []
+    given = settings.config_args or ()
+    settings.config_args = [each for each in given if each.partition("=")[0] not in secret_keys]
+
+
+def replace_slurm_executor(workflow: Any, executor: type, gpus: Callable[[Any], str]) -> None:
+    """Call it before Snakemake creates its executor. `gpus` gives a job's options for sbatch."""
+    import snakemake_executor_plugin_slurm as plugin
+
+    plugin.set_gres_string = gpus
+    # Naming the default partition would override SBATCH_PARTITION and the site's own routing.
+    plugin.get_default_partition = lambda job, logger: ""
+    workflow.executor_plugin.executor = executor
+
+
+def stop_submitting(executor: Any) -> None:
+    executor._job_submission_executor.shutdown(cancel_futures=True)
+
+
+def clusters_in_use(executor: Any) -> list[str]:
+    return sorted(executor._submitted_job_clusters)
+
+
+class _Printable(logging.Formatter):
+    def __init__(self, inner: logging.Formatter) -> None:
+        self._inner = inner
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(self._inner.format(record) or "")
+
+
+def keep_log_printable() -> None:
+    """Snakemake quotes run names and errors, which must not steer the terminal."""
+    from snakemake.logging import logger
+
+    for handler in logger.handlers:
+        if handler.formatter and not isinstance(handler.formatter, _Printable):
+            handler.setFormatter(_Printable(handler.formatter))
+
+
+def main(arguments: list[str]) -> int:
+    """Run Snakemake on the given targets alone. Without any, print what its options come to."""
+    from snakemake import cli
+
+    parser, args = cli.parse_args(arguments)
+    if TARGETS_VARIABLE not in os.environ:
+        print(json.dumps([args.executor, args.cores, args.jobs, bool(args.dryrun or args.targets)]))
+        return 0
+    args.targets = json.loads(os.environ.pop(TARGETS_VARIABLE))
+    args.target_files_omit_workdir_adjustment = True
+    # These options would add a user's own rules to the targets.
+    args.forcerun = args.until = args.prioritize = frozenset()
+    return int(not cli.args_to_api(args, parser))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

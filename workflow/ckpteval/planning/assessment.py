@@ -1,0 +1,144 @@
+"""Deciding whether each result is done, pending, failed, lost or stale."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+from ckpteval.checkpoints.catalog import Checkpoint, Run
+from ckpteval.config.project import Project
+from ckpteval.config.task_names import TaskNames
+from ckpteval.core.errors import count
+from ckpteval.core.records import PlannedTask, Result
+from ckpteval.corrections.faults import corrected_reading
+from ckpteval.planning.selection import Selection
+from ckpteval.planning.status import CheckpointStatus, Outcome, State, Stored, Work, best_first
+
+
+def assess(
+    project: Project, names: TaskNames, run: Run, selection: Selection, stored: Mapping[int, Stored]
+) -> list[CheckpointStatus]:
+    """The status of each of a run's checkpoints, by step."""
+
+    def status_of(step: int) -> CheckpointStatus:
+        assessment = Assessment(project, names, run, run.checkpoints[step], stored[step])
+        return assessment.status(wanted.get(step, ()), is_requested=step in selection.requested)
+
+    config, wanted = project.config, dict(selection.tasks)
+    statuses = {step: status_of(step) for step in run.checkpoints}
+    if not (selection.candidates_for_best and config.primary):
+        return list(statuses.values())
+    # A task with `select: {best}` waits until no result of the primary task is still to come.
+    primary = config.task_behind(config.primary.partition("/")[0])
+    ranked = [status.step for status in best_first(config, statuses.values())]
+    outcomes = (status.outcomes.get(primary) for status in statuses.values())
+    is_decided = not any(outcome.work for outcome in outcomes if outcome)
+    for task, candidates in selection.candidates_for_best.items():
+        for step in [s for s in ranked if s in candidates][: config.tasks_for_best()[task]]:
+            if is_decided:
+                wanted[step] = {*wanted.get(step, ()), task}
+                statuses[step] = status_of(step)
+            elif task not in statuses[step].results():
+                statuses[step] = replace(statuses[step], is_best_so_far=True)
+    return list(statuses.values())
+
+
+@dataclass(frozen=True, slots=True)
+class Assessment:
+    """Compares one checkpoint with what is stored for it."""
+
+    project: Project
+    names: TaskNames
+    run: Run
+    checkpoint: Checkpoint
+    stored: Stored
+
+    def status(self, wanted: Collection[str], *, is_requested: bool = False) -> CheckpointStatus:
+        stored, outcomes = self.stored, {}
+        sound = [r for r in stored.results if not stored.corrected or r.key not in stored.corrected]
+        for name, task in self.project.tasks.items():
+            if outcome := self._outcome(task, sound, is_wanted=name in wanted):
+                outcomes[name] = outcome
+        return CheckpointStatus(self.run, self.checkpoint, stored, outcomes, wanted, is_requested)
+
+    def _outcome(
+        self, task: PlannedTask, sound: list[Result], *, is_wanted: bool
+    ) -> Outcome | None:
+        """`sound` are the stored results that no correction has outdated."""
+        checkpoint, damaged = self.checkpoint, self.stored.damaged_results
+        current = task.result_among(sound, checkpoint.inputs)
+        if checkpoint.superseded and not (is_wanted and checkpoint.incomplete):
+            old = current or self._newest_result(task)
+            return Outcome(State.STALE, checkpoint.superseded, old) if old else None
+        if current:
+            if damaged and current.key in damaged and is_wanted and checkpoint.is_readable:
+                return self._needs(
+                    task, "evaluate", f"{damaged[current.key]} is damaged or missing"
+                )
+            return Outcome(State.DONE, self._remarks(current), current)
+        old = self._newest_result(task)
+        correction, why_outdated = None, ""
+        if old:
+            correction = self.stored.corrected.get(old.key) or corrected_reading(
+                self.project, task, old
+            )
+            why_outdated = correction or self._what_changed(task, old)
+        whole = [each for each in sound if each.key not in damaged]
+        if task.outputs_among(whole, checkpoint.inputs) and (is_wanted or old):
+            return self._needs(
+                task, "rescore", "the stored outputs will be scored again", correction
+            )
+        if checkpoint.is_readable and is_wanted:
+            return self._needs(task, "evaluate", why_outdated, correction)
+        if old and checkpoint.awaits_hash and not correction:
+            return self._needs(task, "hash", why_outdated)
+        if checkpoint.incomplete and is_wanted:
+            return Outcome(State.INCOMPLETE, checkpoint.incomplete)
+        if old:
+            is_gone = checkpoint.is_gone and not checkpoint.is_held
+            obstacle = "is gone" if is_gone else "is not selected"
+            return Outcome(State.STALE, f"{why_outdated}, and the checkpoint {obstacle}", old)
+        return Outcome(State.LOST, self._why_lost(task)) if is_wanted else None
+
+    def _needs(
+        self, task: PlannedTask, work: Work, reason: str, correction: str | None = None
+    ) -> Outcome:
+        """The outcome of a result that needs work: it is running, has failed or is pending."""
+        failures, activity, failure = self.stored.failures, self.stored.activity, None
+        if task.key in failures:
+            failure = task.failure_among(failures, self.run.failure_state(self.checkpoint))
+        if activity is not None and not (failure and failure.deaths == 0):
+            return Outcome(State.RUNNING, activity, work=work, correction=correction)
+        if failure and failure.final:
+            return Outcome(State.FAILED, failure.reason, details=failure.details)
+        reason = failure.reason if failure else reason
+        return Outcome(State.PENDING, reason, work=work, correction=correction)
+
+    def _newest_result(self, task: PlannedTask) -> Result | None:
+        """The newest result that a task of this name ever had here."""
+        for result in reversed(self.stored.results):
+            had_name = result.task == task.name or result.task_key in self.names.keys[task.name]
+            if had_name or task.has_key_of(result):
+                return result
+        return None
+
+    def _what_changed(self, task: PlannedTask, old: Result) -> str:
+        changed = ["task"] * (not task.has_key_of(old)) + old.changed_inputs(self.checkpoint.inputs)
+        if set(changed) <= {"weights", "base_weights"} and self.checkpoint.awaits_hash:
+            return "the weight files changed on disk; their content will be compared"
+        return f"the {' and '.join(changed).replace('_', ' ')} changed"
+
+    def _why_lost(self, task: PlannedTask) -> str:
+        if damaged := self.stored.damaged_files:
+            return f"the checkpoint is gone, and {damaged[0]} is damaged or missing"
+        failure, not_held = self.stored.failures.get(task.key), self.checkpoint.record.not_held
+        earlier = f"; before that: {failure.reason}" if failure else ""
+        why = f", and was not held: {not_held}" if not_held else ""
+        return f"the checkpoint was deleted before it had this result{why}{earlier}"
+
+    def _remarks(self, result: Result) -> str:
+        remarks = []
+        if result.truncated:
+            remarks.append(f"{count(result.truncated, 'input')} truncated to fit the window")
+        if self.checkpoint.incomplete:
+            remarks.append(f"as it was when last whole; now {self.checkpoint.incomplete}")
+        remarks += (f"{p} has the same step and is not used" for p in self.checkpoint.duplicates)
+        return "; ".join(remarks)
