@@ -9,7 +9,7 @@ from pydantic import Field
 from ckpteval.core.files import Stamp, read_if_present, write_if_changed
 from ckpteval.core.record_files import read_record
 from ckpteval.core.records import Record
-from ckpteval.layouts.naming import WEIGHT_SUFFIXES
+from ckpteval.layouts import WEIGHT_FILE_ENDINGS
 
 MARKER = ".held.json"
 _LINKS = ".links"
@@ -54,7 +54,7 @@ def list_hold(root: Path) -> HoldListing:
         subfolders[:] = [] if MARKER in names else [n for n in subfolders if n[0] != "."]
         if MARKER in names and (entry := read_record(f"{folder}/{MARKER}", Entry)):
             found.entries[Path(folder)] = entry
-        elif any(name.endswith((MARKER, ".distcp", *WEIGHT_SUFFIXES)) for name in names):
+        elif any(name.endswith((MARKER, *WEIGHT_FILE_ENDINGS)) for name in names):
             found.strays.add(Path(folder))
     return found
 
