@@ -157,6 +157,17 @@ class Training:
         self.seen |= self.on_disk
 
 
+def test_an_unevaluated_checkpoint_of_an_earlier_training_is_named(project):
+    folders = [project.save(step) for step in (1, 2, 3)]
+    project.configure()
+    open_session().close()
+    shutil.rmtree(folders[1])
+    project.save(1, value=7)
+    evaluate()
+    assert project.states() == {1: "done", 3: "stale"}
+    assert project.states(column="reason")[3] == "the run started over at step 1"
+
+
 @pytest.mark.parametrize("seed", range(25))
 def test_any_order_of_events_ends_in_the_tables_of_one_clean_run(project, seed):
     training = Training(project, seed)
@@ -171,7 +182,10 @@ def test_any_order_of_events_ends_in_the_tables_of_one_clean_run(project, seed):
         project.table("metrics"),
     )
 
-    assert states.keys() == training.seen.keys()
+    assert training.on_disk.keys() <= states.keys() <= training.seen.keys()
+    # A deleted checkpoint has no row only if it is of a training that has since started over.
+    checkpoints = open_session(read_only=True).snapshot.catalog.runs["a"].checkpoints
+    assert all(checkpoints[step].superseded for step in training.seen.keys() - states.keys())
     done = {step for step, state in states.items() if state == "done"}
     assert project.values() == {step: training.seen[step] * training.factor for step in done}
     for step in states.keys() - done:

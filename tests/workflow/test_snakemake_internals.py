@@ -19,7 +19,7 @@ RELIED_ON = {
         r"self\._onsuccess\(",
         r"self\._onerror\(",
     ],
-    "snakemake.dag:DAG": [r"self\.forcefiles = set\(\)", r"in self\.forcefiles|\(self\.forcefiles"],
+    "snakemake.dag:DAG": [r"self\.forcefiles = set\(\)", r"self\.forcefiles\.isdisjoint\("],
     "snakemake.settings.types:ExecutionSettings": [r"use_threads"],
     "snakemake.settings.types:SchedulingSettings": [r"max_jobs_per_timespan"],
     "snakemake.settings.types:ConfigSettings": [r"configfiles", r"config_args"],

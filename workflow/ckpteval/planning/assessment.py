@@ -67,7 +67,9 @@ class Assessment:
         current = task.result_among(sound, checkpoint.inputs)
         if checkpoint.superseded and not (is_wanted and checkpoint.incomplete):
             old = current or self._newest_result(task)
-            return Outcome(State.STALE, checkpoint.superseded, old) if old else None
+            is_its_task = task.name in self.run.tasks(self.project.config)
+            is_named = old or (checkpoint.is_present and is_its_task)
+            return Outcome(State.STALE, checkpoint.superseded, old) if is_named else None
         if current:
             if damaged and current.key in damaged and is_wanted and checkpoint.is_readable:
                 return self._needs(
