@@ -31,7 +31,6 @@ class Checkpoint:
     """Why the files that are on disk now are not a whole checkpoint."""
     is_gone: bool = False
     held_in: str | None = None
-    """The folder of its copy in the hold."""
     superseded: str | None = None
     """Why it has left the run's curve, as when training started over."""
     duplicates: tuple[str, ...] = ()
@@ -114,7 +113,6 @@ class Run:
         return all(model.type != "hf" or "config" in model.parts for model in models)
 
     def tasks(self, config: Config) -> set[str]:
-        """The tasks that the config gives to any of the run's sources."""
         named = (config.tasks if source.tasks is None else source.tasks for source in self.sources)
         return set[str]().union(*named)
 
@@ -128,7 +126,6 @@ class Run:
 @dataclass(frozen=True)
 class Catalog:
     runs: Mapping[str, Run]
-    """Every run that the config names or that has results."""
     task_names: TaskNames
     skipped: Mapping[str, str]
     """The paths that the config names and that get no row, each with the reason."""

@@ -21,8 +21,6 @@ from ckpteval.layouts.steps import ParsedName, parse_name
 
 @dataclass(frozen=True, slots=True)
 class Found:
-    """A path that looks like a checkpoint, before its files are opened."""
-
     candidate: Candidate
     run: str
     run_dir: str
@@ -125,7 +123,6 @@ def _split(path: str) -> tuple[Path, str]:
 
 
 def _run_of(parent: Path, base: Path) -> tuple[str, str]:
-    """The name and folder of the run whose checkpoints lie in `parent`."""
     folder = parent.parent if parent.name == "checkpoints" else parent
     below = folder.relative_to(base).parts if folder.is_relative_to(base) else ()
     name = "/".join(part for part in below if part != "checkpoints")

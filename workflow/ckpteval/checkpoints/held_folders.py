@@ -27,7 +27,6 @@ class Entry(Record):
     beside: list[str] = Field(default=[])
     """The run's files that lay beside a loose file, which here has a folder to itself."""
     tasks: list[str] = Field(default=[])
-    """The tasks for which it was taken."""
     was_best: bool | None = None
     """Whether `keep_best` has ever chosen it. None where that was not recorded."""
 

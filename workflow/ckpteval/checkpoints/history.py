@@ -69,7 +69,6 @@ class CheckpointRecord(BaseModel):
     others_digest: str | None = None
     """Those files' digest today. `other_files` may be from a release that hashed fewer."""
     embedded_args: str | None = None
-    """The digest of the arguments in its weights' file."""
     base_weights: str | None = None
     """The digest of its base model's weights, when that was last known."""
     run_offered: list[str] = []
@@ -251,7 +250,6 @@ class History(BaseModel):
     def observe(
         self, step: int, epoch: float | None, candidate: Candidate, contents: Contents, scan: int
     ) -> None:
-        """Note a whole checkpoint whose files are new or have changed."""
         before = self.steps.get(step)
         files = candidate.files | candidate.nested
         names = set(files)

@@ -34,8 +34,6 @@ _COPY_AGAIN_AFTER = 1800.0
 
 @dataclass(frozen=True)
 class HeldCopy:
-    """Where a job finds a held checkpoint."""
-
     folder: str
     run_dir: str
     stamps: dict[tuple[str, Stamp], Stamp]
@@ -96,7 +94,6 @@ class Hold:
         return self._held[key].entry.size
 
     def has(self, key: Key, record: CheckpointRecord) -> bool:
-        """Whether these very files are held, or are being copied."""
         needed = record.needed_files if key in self._held else {}
         return bool(needed) and needed.items() <= self._held[key].entry.files.items()
 
@@ -105,7 +102,6 @@ class Hold:
         return copying is not None and not copying.done()
 
     def copies(self) -> int:
-        """How many copies are under way or waiting."""
         return sum(map(self.is_copying, self._held))
 
     def changed_files(self, key: Key) -> list[str]:
@@ -227,7 +223,6 @@ class Hold:
         wait([held.copying for held in self._held.values() if held.copying], patience)
 
     def failed_copies(self) -> dict[Key, str]:
-        """Release the copies that have failed, and return the reason for each."""
         done = {key: h.copying for key, h in self._held.items() if h.copying and h.copying.done()}
         failed = {
             key: str(copying.exception()) for key, copying in done.items() if copying.exception()

@@ -52,7 +52,6 @@ class Inspection:
         self, history: History, found: list[Found], misread: dict[int, Misread], *, is_rescan: bool
     ) -> None:
         self.whole: dict[int, tuple[Source, ...]] = {}
-        """The steps that are whole on disk, each with the sources that name it."""
         self.incomplete: dict[int, IncompleteSave] = {}
         self.duplicates: dict[int, list[str]] = {}
         """For a step that several checkpoints have, the paths of those that are not used."""

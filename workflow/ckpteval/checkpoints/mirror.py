@@ -52,13 +52,11 @@ def mirror(run_dir: str, folder: Path) -> None:
 
 
 def mirrored_stamps(folder: Path) -> dict[tuple[str, Stamp], Stamp]:
-    """The stamp of each copy, by its path and the stamp of its original."""
     pairs = _recorded(folder).items()
     return {(os.path.abspath(folder / n), original): copy for n, (original, copy) in pairs if copy}
 
 
 def damaged_copies(folder: Path) -> list[Path]:
-    """Those that are missing, or have another size than they were given."""
     sizes = {folder / name: copy[0] for name, (_, copy) in _recorded(folder).items() if copy}
     return [path for path, size in sizes.items() if (stamp(path) or (None,))[0] != size]
 

@@ -39,7 +39,6 @@ class ModelSpec:
     base: Base | str | None
     """For an adapter: its base, or why that cannot be had."""
     code: dict[str, Stamp]
-    """The files of the user's factory."""
     inputs: dict[str, str]
     """A digest of each of these things that there is, but for the base's weights."""
 

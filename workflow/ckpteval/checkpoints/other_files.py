@@ -21,7 +21,6 @@ _GRADIENT_SCALER = re.compile(r"scaler((\b|_).*)?\.(pt|pth|bin)")
 
 
 def training_state(names: Collection[str]) -> set[str]:
-    """Pick the files that are only needed to resume training."""
     found = {name for name in names if any(map(_is_state, name.split("/")))}
     # Beside other training state, a scaler scales gradients. Alone, it scales the model's inputs.
     resumable = bool(found) or "trainer_state.json" in names
@@ -50,7 +49,6 @@ def nested_files(folder: str, subfolders: Iterable[str]) -> dict[str, Stamp]:
 
 
 def digest_of_other_files(folder: str, files: dict[str, Stamp], rest: str | None) -> str:
-    """Hash these files together with `rest`, which is `Contents.rest`."""
     found = {"": rest} if rest else {}
     for name, (size, _) in files.items():
         paths = [f"{folder}/{name}"]

@@ -40,7 +40,6 @@ class Parts(Record):
     end_tokens: str | None = None
     """A digest of the tokens that end a text, where a config names them."""
     private_files: list[str] = Field(default=[])
-    """The argument files that hold secrets."""
     run_args: RunArgs = Field(default={}, exclude=True)
     is_one_file: bool = False
     """Whether the config named the file, which then need not have a known name."""
@@ -110,7 +109,6 @@ def parts_among(folder: str, files: dict[str, Stamp]) -> Parts:
 
 
 def parts_in(folder: str) -> Parts | None:
-    """Read a folder's parts, or return None if it cannot be listed."""
     try:
         files = list_folder(folder)[0] | named_templates(folder)
         return _cached_parts({name: files[name] for name in filter(_is_part, files)}, folder)

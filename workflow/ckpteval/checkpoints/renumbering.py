@@ -92,7 +92,6 @@ def renumber(
 def moved_to_other_runs(
     history: History, sources: Sequence[Source], runs: Mapping[str, list[Found]]
 ) -> dict[int, Misread]:
-    """The steps whose checkpoints the same sources now find in another run."""
     if not is_step_folder(os.path.basename(history.run_dir)):
         return {}  # only such a folder can have been taken for a run
     ours, steps = set(map(id, sources)), {each.path: s for s, each in history.steps.items()}

@@ -99,7 +99,6 @@ class RunScan:
             self.history.update(step, base_weights=known)
 
     def _is_held(self, step: int, is_present: bool) -> bool:
-        """Whether the hold has the checkpoint, and its files there are unchanged."""
         history, hold, key = self.history, self.hold, (self.history.run, step)
         record = history.steps[step]
         if not hold.has(key, record):

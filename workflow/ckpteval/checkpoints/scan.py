@@ -24,7 +24,6 @@ from ckpteval.core.store import Store
 _MOST_NAMED = 8
 
 Readings = Callable[[str, int], list[Reading]]
-"""`Store.readings`, or a cache of it."""
 
 
 class Scanner:

@@ -23,9 +23,7 @@ class Project:
     tasks: dict[str, PlannedTask]
     examples: dict[str, list[Example]]
     stamps: dict[str, Stamp | None]
-    """The files that all this was read from."""
     notes: dict[str, Notes] = field(default_factory=dict)
-    """What came up in reading each task's data."""
     _frozen: dict[Path, Stamp | None] = field(default_factory=dict, init=False)
     """The files of examples, as `freeze_examples` left them."""
 
@@ -59,7 +57,6 @@ class Project:
         return cls(source, config, store, tasks, examples, stamps, notes)
 
     def changed_files(self) -> list[str]:
-        """The files that have been edited, deleted or added since this was loaded."""
         changed = list(changed_files(self.stamps))
         try:
             named = (str(file) for task in self.config.tasks.values() for file in task.files())

@@ -152,7 +152,6 @@ class Config(TrackerSettings):
         return [source for _, source in self.placed_sources()]
 
     def tasks_for_best(self) -> dict[str, int]:
-        """Return the tasks with `select: {best: N}`, each with its N."""
         rules = ((name, task.select) for name, task in self.tasks.items())
         return {name: rule.best for name, rule in rules if rule and rule.best}
 
@@ -164,7 +163,6 @@ class Config(TrackerSettings):
         return self.resources.model_copy(update=overrides)
 
     def resource_keys(self) -> set[str]:
-        """The resources that the config sets anywhere."""
         return set().union(*(self.resources_for(s).model_fields_set for s in self.sources()))
 
     def task_behind(self, shown: str) -> str:

@@ -37,7 +37,6 @@ class ActiveJobs:
         self._asked = -_ASK_SLURM_EVERY
 
     def active(self) -> list[Job]:
-        """The jobs whose results may yet arrive."""
         return [job for job in self.by_id.values() if self._is_active(job)]
 
     def has_all_results(self, job: Job) -> bool:

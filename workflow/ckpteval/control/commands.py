@@ -77,7 +77,6 @@ def status(project: Project, *, as_json: bool) -> None:
 
 
 def forget_failures(project: Project) -> int:
-    """Make the failed results pending again, and return how many there were."""
     failed = list(outcomes_in(look(project).statuses, State.FAILED))
     for each, task, _ in failed:
         project.store.set_failure(each.run.name, each.step, project.tasks[task].key, None)

@@ -28,7 +28,6 @@ class Controller:
         self.session, self.dispatcher = session, Dispatcher(session, launcher)
 
     def step(self, is_due: IsDue) -> None:
-        """One turn of the loop."""
         self.dispatcher.reap()
         self._look()
         self.dispatcher.note_unfinished()

@@ -46,8 +46,6 @@ def run_workflow(config: Path, options: Sequence[str]) -> NoReturn:
 
 @dataclass(frozen=True)
 class Batch:
-    """Jobs, and the child Snakemake that runs them."""
-
     jobs: list[Job]
     process: "subprocess.Popen[bytes]"
     log: Path
@@ -61,8 +59,6 @@ class Batch:
 
 @dataclass(frozen=True)
 class Launcher:
-    """How to start a child Snakemake."""
-
     arguments: Sequence[str]
     folder: str | None = None
     is_detached: bool = True
@@ -90,7 +86,6 @@ class Launcher:
         return cls(["--snakefile", SNAKEFILE, *arguments])
 
     def machine(self, *, open_ended: bool) -> Machine:
-        """What Snakemake makes of the arguments and of their profiles."""
         done = subprocess.run([*_CHILD, *self.arguments], capture_output=True, text=True)
         if done.returncode:
             cause = done.stderr.strip().splitlines()[-1]

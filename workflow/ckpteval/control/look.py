@@ -23,8 +23,6 @@ _MOST_NAMED = 20
 
 @dataclass(frozen=True)
 class Snapshot:
-    """All that one look found."""
-
     project: Project
     catalog: Catalog
     statuses: list[CheckpointStatus]

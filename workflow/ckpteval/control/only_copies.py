@@ -13,7 +13,6 @@ from ckpteval.planning.status import CheckpointStatus, best_first
 
 
 def reasons_to_keep(hold: Hold, snapshot: Snapshot, unneeded: set[Key]) -> dict[Key, str]:
-    """Which of these held checkpoints must not be released, and why."""
     reasons, sharers = {}, other_links_to(hold.root)
     for key in unneeded:
         status = snapshot.by_key.get(key)

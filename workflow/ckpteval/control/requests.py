@@ -15,8 +15,6 @@ from ckpteval.planning.status import CheckpointStatus
 
 
 class Holder(Record):
-    """The command that holds an output's lock."""
-
     watching: bool = False
     pid: int = 0
     host: str = "an unknown host"

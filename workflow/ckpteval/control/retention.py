@@ -32,7 +32,6 @@ class _Priority(IntEnum):
 @dataclass
 class HoldUpdate:
     held: set[Key] = field(default_factory=set)
-    """The checkpoints that jobs can now read from the hold."""
     not_held: dict[Key, str | None] = field(default_factory=dict)
     """Why each of these was not taken; None for one that was."""
     warnings: set[str] = field(default_factory=set)
@@ -140,7 +139,6 @@ def _take(hold: Hold, status: CheckpointStatus, mode: str, is_at_risk: bool) -> 
 
 
 def _is_saving(run: Run) -> bool:
-    """Whether the trainer seems to be at work, and so may delete checkpoints."""
     records = (each.record for each in run.checkpoints.values())
     times = sorted(record.version.saved_at / 1e9 for record in records if record.versions)[-4:]
     longest_gap = max((later - earlier for earlier, later in pairwise(times)), default=0)

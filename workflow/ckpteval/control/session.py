@@ -165,7 +165,6 @@ class Session:
         return self._observer.look_at(self.snapshot, status.run, status.step, tasks)
 
     def complete(self, key: Key) -> None:
-        """Bring one eval-results directory up to date, once its job has ended."""
         if job := self._job_of.get(key):
             self.jobs.await_results(job)
         with self._mutex:

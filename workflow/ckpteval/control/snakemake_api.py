@@ -52,7 +52,6 @@ def avoid_delays(workflow: Any) -> None:
 
 
 def force(workflow: Any, file: str) -> None:
-    """Make Snakemake run this file's rule, although the file exists."""
     workflow.dag.forcefiles.add(file)
 
 

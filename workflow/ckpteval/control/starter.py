@@ -80,7 +80,6 @@ def _describe(runs: list[Run], found: Catalog) -> None:
 
 
 def _tasks_for(runs: list[Run]) -> set[str]:
-    """The starting tasks that suit every checkpoint."""
     models = [each.model for run in runs for each in run.checkpoints.values() if each.model]
     if models and all(model.type == "grok" for model in models):
         return {"arithmetic"}

@@ -38,7 +38,6 @@ class Watcher(Controller):
         self._last_busy = time.monotonic()
 
     def run(self) -> int:
-        """Returns the exit status."""
         for number in _SIGNALS:
             signal.signal(number, self._on_signal)
         self._store.stop_file().unlink(missing_ok=True)

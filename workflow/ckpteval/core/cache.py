@@ -28,7 +28,6 @@ class Cache:
             return {}
 
     def get(self, key: str) -> Any:
-        """Return the value for this key, or None if there is none."""
         if key in self._stored:
             self._used[key] = self._stored[key]
         return self._used.get(key)

@@ -55,7 +55,6 @@ def warn(text: str) -> None:
 
 
 def explain_unfinished(*logs: Path) -> None:
-    """Show the errors in the first of these logs that has anything in it."""
     for log in logs:
         if errors := errors_in(log):
             say("\n  ".join([f"error: a job did not finish its work. From {log}:", *errors]), "red")

@@ -21,8 +21,6 @@ class Report(Record):
 
 
 class SharedPaths(Record):
-    """Paths that a node must see as the login node does."""
-
     check: str
     summary: str
     remedy: str

@@ -21,8 +21,6 @@ class UserError(Exception):
 
 
 class Unsuited(UserError):
-    """A task was given a model of a kind that it cannot evaluate."""
-
     def __init__(self, needed: str, found: str) -> None:
         super().__init__(
             f"needs {needed}, and this model is a {found}",
@@ -90,7 +88,6 @@ def some_of(items: Iterable[object], limit: int = 6) -> str:
 
 
 def abridged(text: str, longest: int) -> str:
-    """Shorten a long text by cutting out its middle."""
     half = longest // 2
     return text if len(text) <= longest else f"{text[:half]} [...] {text[-half:]}"
 

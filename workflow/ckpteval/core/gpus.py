@@ -29,7 +29,6 @@ class Gpu:
 
 
 def visible_gpus() -> list[str]:
-    """The ids of the GPUs that this process may use."""
     if not _is_amd():
         named = _named_in(_CUDA)
         found = [each for gpu, parts in _nvidia_gpus().items() for each in parts or [gpu]]
@@ -59,7 +58,6 @@ def identify(device: str) -> Gpu:
 
 
 def variables_for(devices: list[str]) -> dict[str, str]:
-    """The environment variables under which a process sees just these GPUs."""
     if not _is_amd():
         return {_CUDA: ",".join(devices)}
     indices = ",".join(map(str, range(len(devices)))) or "-1"

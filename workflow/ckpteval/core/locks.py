@@ -25,7 +25,6 @@ class Lock:
         self._descriptor: int | None = None
 
     def acquire(self, patience: float = 0.0) -> bool:
-        """Take the lock, waiting up to `patience` seconds for its holder."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         deadline = time.monotonic() + patience
         while not retry_stale(self._take):

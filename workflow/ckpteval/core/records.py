@@ -47,7 +47,6 @@ class Metric(Record):
     ci_low: float | None = None
     ci_high: float | None = None
     n: int | None = None
-    """How many examples the value summarises."""
     formula: str | None = None
     """How the value follows from its terms: a name in `estimates.FORMULAS`."""
     terms: list[list[float]] | None = Field(default=None, exclude=True, repr=False)
@@ -58,7 +57,6 @@ class Provenance(Record):
     """How a result came about. None of this decides whether it is current."""
 
     definition: dict[str, Any]
-    """The task's settings."""
     device: str
     versions: dict[str, str]
     seconds: float
@@ -108,7 +106,6 @@ class Result(Record):
         return self.model_copy(update={"replaces": self.key}).beside(outdated)
 
     def changed_inputs(self, inputs: Mapping[str, str]) -> list[str]:
-        """Name the inputs of this result that are different now."""
         return [name for name, value in self.inputs.items() if inputs.get(name, ABSENT) != value]
 
 
@@ -159,7 +156,6 @@ class PlannedTask(Record):
         return found if still_holds else None
 
     def result_among(self, results: list[Result], inputs: Mapping[str, str]) -> Result | None:
-        """Find the stored result of this task for these inputs."""
         matches = (r for r in results if self.has_key_of(r) and not r.changed_inputs(inputs))
         return next(matches, None)
 
@@ -200,7 +196,6 @@ class PlannedCheckpoint(Record):
     step: int
     epoch: float | None
     checkpoint: str
-    """The path under which the trainer saved it."""
     model_type: str
     model: ModelSettings
     base: Base | str | None
@@ -257,7 +252,6 @@ class TokenQuestion(Record):
     parts: dict[str, str]
     """The folders of the tokenizer and, if it can still be had, of the config."""
     tasks: dict[str, tuple[dict[str, Any], list[dict[str, Any]]]]
-    """Each task's settings and examples, by its name."""
 
 
 class TokenFindings(Record):

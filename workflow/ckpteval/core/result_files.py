@@ -30,13 +30,11 @@ class StoredResult(Result):
     """The checksums of the other files, by name. The first release stored none."""
 
     def other_files(self) -> list[str]:
-        """The names of the files that must lie beside result.json."""
         if self.checksums is not None:
             return list(self.checksums)
         return [SAMPLES, TERMS] if any(each.formula for each in self.metrics.values()) else []
 
     def accepts(self, name: str, content: bytes | None) -> bool:
-        """Whether `content` is the complete, undamaged content of the file `name`."""
         if not content:
             return False
         if self.checksums is not None:
@@ -65,7 +63,6 @@ class StoredResult(Result):
 
 
 def contents_of(result: Result, samples: Sequence[Mapping[str, Any]]) -> dict[str, bytes]:
-    """Serialise a result and its samples. Return the files' contents by name."""
     contents = {}
     if samples:
         lines = "".join(json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples)

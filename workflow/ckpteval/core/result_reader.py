@@ -14,7 +14,6 @@ class Reading(NamedTuple):
     result: StoredResult | None
     """The result, or None if result.json is damaged."""
     damaged: list[str]
-    """The paths of the files that are damaged or missing."""
     stamps: dict[str, files.Stamp | None]
     """The folder is read again when one of these files changes."""
 

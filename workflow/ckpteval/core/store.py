@@ -91,7 +91,6 @@ class Store:
         return [r.result for r in readings if r.result and (damaged_too or not r.damaged)]
 
     def readings(self, run: str, step: int) -> list[Reading]:
-        """Read each of the step's result folders, oldest first."""
         return self._readings_in(self._results_dir(run, step))
 
     def _readings_in(self, results_dir: str) -> list[Reading]:
@@ -100,7 +99,6 @@ class Store:
         return sorted(found, key=lambda r: r.result.provenance.finished if r.result else "")
 
     def result_link(self, result: Result) -> str:
-        """The result's folder, as seen from its eval-results directory."""
         return f"{_RESULTS}/{result.key}"
 
     def is_result_link(self, path: Path) -> bool:
@@ -114,7 +112,6 @@ class Store:
         return [json.loads(line) for line in self._read_beside(result, SAMPLES).splitlines()]
 
     def terms(self, result: Result) -> dict[str, list[list[float]]]:
-        """`Metric.terms` of each metric that has them."""
         try:
             return dict(json.loads(self._read_beside(result, TERMS)))
         except FileNotFoundError:
@@ -310,11 +307,9 @@ class Store:
         return read_record(self.receipt_of(job), Receipt)
 
     def unfinished_jobs(self) -> list[str]:
-        """List the jobs whose job files are still there."""
         return [name.removesuffix(".json") for name in files.names_in(self.work / "plans")]
 
     def clear_job(self, job: Job) -> None:
-        """Remove what a job that has ended left behind, except its log."""
         for draft in (self.work / "drafts").glob(f"{job.id}-*"):
             shutil.rmtree(draft, ignore_errors=True)
         locks = (self.job_lock(job.id).path, self.submission_lock(job.id).path)
@@ -323,7 +318,6 @@ class Store:
             path.unlink(missing_ok=True)
 
     def tidy(self, task_keys: set[str], keep_logs: int) -> None:
-        """Remove the examples of other tasks, and the oldest logs."""
         for name in files.names_in(self.work / "examples"):
             if name.removesuffix(".json") not in task_keys:
                 (self.work / "examples" / name).unlink(missing_ok=True)

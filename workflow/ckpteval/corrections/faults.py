@@ -65,7 +65,6 @@ class Case:
 @dataclass(frozen=True)
 class Correction:
     fault: str
-    """What was wrong, for the user."""
     changes: Callable[[Case], bool]
     revision: int = 1
     """The first revision without the fault."""

@@ -81,7 +81,6 @@ class Transformer(nn.Module):
         self.linear = nn.Linear(width, len(VOCABULARY), bias=False)
 
     def forward(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The loss and the accuracy on whole equations."""
         x = self.embedding(rows[:, :-1]) + self.position_encoding[: rows.shape[1] - 1]
         for block in self.decoder["blocks"]:
             x = block(x, _SCORED if block is self.decoder["blocks"][-1] else x.shape[1])

@@ -35,7 +35,6 @@ class Index:
             metadata = mapping(Unpickler(file).read_all())
         self.values: dict[str, Sharded] = {}
         self.content: dict[Any, Any] = {}
-        """The values, nested as they were when they were saved."""
         try:
             self._read(metadata, os.path.dirname(path))
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
@@ -60,7 +59,6 @@ class Index:
             self.values[which["fqn"]].pieces.append(Piece(sizes_in(which.get("offset")), extent))
 
     def shard_sizes(self) -> dict[str, int]:
-        """Return the size that each shard file must have, by its name."""
         sizes: dict[str, int] = {}
         for value in self.values.values():
             for _, (path, start, size, _) in value.pieces:

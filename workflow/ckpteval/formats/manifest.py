@@ -17,7 +17,6 @@ class Manifest(Record):
     args: dict[str, Any] = Field(default={})
     """The run's arguments at this step. Its args.yaml keeps those that it started with."""
     files: dict[str, int] = Field(default={})
-    """The size of each file of the model."""
     only_trainable: bool = False
     evaluate: bool = False
     """Whether the pipeline is to evaluate it whatever its selection."""

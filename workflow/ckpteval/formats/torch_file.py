@@ -41,8 +41,6 @@ class CutOff(Damaged):
 
 
 class Extent(NamedTuple):
-    """A range of bytes in a file."""
-
     path: str
     start: int
     size: int
@@ -61,7 +59,6 @@ class StoredTensor:
     stride: tuple[int, ...]
 
     def number(self) -> float | None:
-        """Read the value, if the tensor holds exactly one."""
         if math.prod(self.shape) != 1 or self.dtype not in _CODES:
             return None
         extent, item = self.extent(), struct.Struct(f"<{_CODES[self.dtype]}")

@@ -49,11 +49,8 @@ class Candidate:
 
 
 class Contents(Record):
-    """What a layout finds in a whole checkpoint."""
-
     model_type: str = "hf"
     weights: list[str]
-    """The names of the files that hold the tensors."""
     full_weights: list[str] = Field(default=[])
     """The full model's weight files, if an adapter in the same folder is applied."""
     step: int | None = None
@@ -69,7 +66,6 @@ class Contents(Record):
     evaluate: bool = False
     """Whether the trainer asks for its evaluation, whatever the selection."""
     logged: dict[str, float] = Field(default={})
-    """The metrics that the trainer logged for this step."""
     rest: str | None = None
     """A digest of what the weight file holds besides tensors."""
     run_args: dict[str, Any] = Field(default={}, exclude=True)
@@ -109,7 +105,6 @@ class Layout:
         return False
 
     def recognise_file(self, name: str) -> bool:
-        """Whether a file of this name is a checkpoint on its own."""
         return False
 
     def owns(self, name: str, file_names: Collection[str]) -> bool:

@@ -37,7 +37,6 @@ class SingleFile(Layout):
 
 @cached_by_stamp(256)  # every scan inspects files such as last.ckpt again
 def _describe_file(path: str) -> Contents | str:
-    """Return the file's contents, or the reason why it is no checkpoint."""
     saved, rest = read_saved(path)
     if saved is None and path.endswith(".bin"):
         return "it was not written by torch.save"

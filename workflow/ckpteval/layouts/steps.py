@@ -26,8 +26,6 @@ _AMBIGUOUS = ("it", "ba")
 
 @dataclass(frozen=True, slots=True)
 class ParsedName:
-    """The step and the epoch that a checkpoint's name gives."""
-
     step: int | None = None
     epoch: float | None = None
     guess: int | None = None
@@ -35,7 +33,6 @@ class ParsedName:
     may_be_size: bool = False
     """Whether the step could be part of the model's name, as in a run's only file, resnet_50.pt."""
     doubt: str = ""
-    """Why the step is unclear."""
 
 
 def parse_names(times: Mapping[str, int]) -> dict[str, ParsedName]:
@@ -92,7 +89,6 @@ def parse_name(path: str, step_pattern: str | None = None) -> ParsedName:
 
 
 def numbers_in(path: str) -> tuple[int | None, float | None]:
-    """Return the step and the epoch that the name gives, without guessing."""
     parsed = parse_name(path)
     return parsed.step, parsed.epoch
 

@@ -45,7 +45,6 @@ def read_saved(path: str) -> tuple[Any, str | None]:
 
 
 def numbers_among(fields: Any) -> dict[str, float]:
-    """Pick the entries of a saved mapping whose value is one finite number."""
     numbers = {}
     for name, saved in mapping(fields).items():
         value = saved.number() if isinstance(saved, StoredTensor) else opened(saved)

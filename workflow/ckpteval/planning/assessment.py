@@ -16,7 +16,6 @@ from ckpteval.planning.status import CheckpointStatus, Outcome, State, Stored, W
 def assess(
     project: Project, names: TaskNames, run: Run, selection: Selection, stored: Mapping[int, Stored]
 ) -> list[CheckpointStatus]:
-    """The status of each of a run's checkpoints, by step."""
 
     def status_of(step: int) -> CheckpointStatus:
         assessment = Assessment(project, names, run, run.checkpoints[step], stored[step])
@@ -43,8 +42,6 @@ def assess(
 
 @dataclass(frozen=True, slots=True)
 class Assessment:
-    """Compares one checkpoint with what is stored for it."""
-
     project: Project
     names: TaskNames
     run: Run
@@ -115,7 +112,6 @@ class Assessment:
         return Outcome(State.PENDING, reason, work=work, correction=correction)
 
     def _newest_result(self, task: PlannedTask) -> Result | None:
-        """The newest result that a task of this name ever had here."""
         for result in reversed(self.stored.results):
             had_name = result.task == task.name or result.task_key in self.names.keys[task.name]
             if had_name or task.has_key_of(result):

@@ -14,7 +14,6 @@ class Machine:
     cluster_jobs: int | None = None
     """The limit on submitted jobs; None where they run on this machine."""
     gpus: list[str] = field(default_factory=list)
-    """The devices that local jobs share."""
     open_ended: bool = False
     """Whether more jobs may follow at any time, as under `watch`."""
     memory: int = field(

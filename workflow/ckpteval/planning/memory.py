@@ -52,7 +52,6 @@ def weights_of(run: Run, checkpoint: Checkpoint) -> Weights:
 
 
 def most_needed(weights: Iterable[Weights], *, on_gpu: bool) -> int:
-    """The host memory for the largest of these checkpoints."""
     return max((each.host_memory(on_gpu=on_gpu) for each in weights), default=0)
 
 

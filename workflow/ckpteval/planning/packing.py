@@ -117,7 +117,6 @@ def _alike(
 
 
 def source_of(config: Config, status: CheckpointStatus) -> Source:
-    """The source whose resources the checkpoint's job asks for."""
     return (status.checkpoint.sources or status.run.sources or config.checkpoints)[0]
 
 

@@ -17,12 +17,10 @@ _FUZZ = 1e-6  # epochs such as 2.9999999 are meant as 3
 @dataclass(frozen=True)
 class Selection:
     tasks: Mapping[int, set[str]]
-    """The tasks that are wanted at each step."""
     candidates_for_best: Mapping[str, set[int]] = field(default_factory=dict)
     """For each task with `select: {best}`, the steps among which the best are chosen."""
     requested: Collection[int] = ()
     without_epoch: Collection[int] = ()
-    """The steps that a selection by epoch had to pass over."""
 
 
 def select(

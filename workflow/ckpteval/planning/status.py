@@ -26,8 +26,6 @@ class State(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """What jobs have stored for one checkpoint."""
-
     results: Sequence[Result] = ()
     """Oldest first."""
     damaged_files: Sequence[str] = ()
@@ -60,7 +58,6 @@ class CheckpointStatus:
     outcomes: dict[str, Outcome]
     """By task. A task that is neither selected nor evaluated here has none."""
     selected: Collection[str] = ()
-    """The tasks that are wanted here."""
     is_requested: bool = False
     is_best_so_far: bool = False
     """Whether a task with `select: {best}` will run here unless a pending result is better."""
@@ -96,7 +93,6 @@ class CheckpointStatus:
         return [task for task, outcome in self.outcomes.items() if outcome.state == state]
 
     def only(self, keeps: Callable[[Key, str], bool]) -> Self:
-        """This status with the outcomes of some tasks only."""
         return replace(
             self, outcomes={t: o for t, o in self.outcomes.items() if keeps(self.key, t)}
         )

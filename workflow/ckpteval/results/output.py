@@ -30,7 +30,6 @@ Row = tuple[Any, ...]
 
 
 def write_tables(project: Project, table: MetricTable) -> None:
-    """Write every CSV table, and the report."""
     store = project.store
     write_csv(store.table_file("runs"), *_runs(table.arguments))
     write_csv(store.table_file("metrics"), METRIC_COLUMNS, _metric_rows(table, table.trained))
@@ -68,7 +67,6 @@ def _write_rankings(project: Project, table: MetricTable) -> None:
 
 
 def _digest_of(table: MetricTable) -> str:
-    """A digest of all that the rankings and the report depend on."""
     config, waiting = table.config, (State.PENDING, State.RUNNING)
     outcomes = [
         (

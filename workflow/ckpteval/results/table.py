@@ -21,8 +21,6 @@ Arguments = Mapping[str, Mapping[str, Any]]
 
 @dataclass(eq=False, slots=True)
 class MetricRow:
-    """One metric at one checkpoint, as in a row of metrics.csv."""
-
     step: int
     epoch: float | None
     task: str
@@ -97,7 +95,6 @@ class MetricTable:
         return _stored_rows(status, State.STALE)
 
     def values(self, status: CheckpointStatus) -> dict[str, float]:
-        """The checkpoint's current values, by task/metric."""
         if status.key not in self._values:
             self._values[status.key] = {row.name: row.metric.value for row in self.rows(status)}
         return self._values[status.key]
@@ -142,7 +139,6 @@ def _stored_rows(status: CheckpointStatus, state: State) -> Iterator[MetricRow]:
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:
-    """Group the items by a key, keeping their order."""
     groups: dict[Key, list[T]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)

@@ -24,7 +24,6 @@ class Scores:
 
     metrics: dict[str, Metric]
     samples: list[Sample] = field(default_factory=list)
-    """The lines of samples.jsonl."""
     truncated: int = 0
     higher_is_better: dict[str, bool] = field(default_factory=dict)
     examples_key: str | None = None
@@ -82,7 +81,6 @@ class Task(Settings):
         return []
 
     def preview(self, examples: list[Example]) -> dict[str, str]:
-        """Return the labelled texts that `ckpteval check` shows for the task."""
         return {}
 
     def examples_for(self, prepared: list[Example], checkpoint: CheckpointReader) -> list[Example]:
@@ -105,7 +103,6 @@ class Task(Settings):
         return False
 
     def files_named_in(self, examples: list[Example]) -> list[str]:
-        """List the further files that `prepare` has read, such as images."""
         return []
 
     def metric_names(self) -> Collection[str] | None:

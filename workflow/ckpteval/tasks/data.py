@@ -53,7 +53,6 @@ def read_rows(data: Data, expected: Expected = _ANY_FIELDS, limit: int | None = 
 
 
 def stream_rows(data: Data, expected: Expected) -> Iterator[Row]:
-    """Yield the rows one by one, reading no more of the file than that takes."""
     if isinstance(data, HubData):
         return _hub(data)
     path = Path(data).expanduser()

@@ -18,7 +18,6 @@ _RESAMPLES = 500
 
 
 def proportion(hits: Sequence[float]) -> Metric:
-    """Compute the share of right answers, with Wilson's interval."""
     metric, n = mean(hits), len(hits)
     share, weight = metric.value, _Z**2 / n
     centre = (share + weight / 2) / (1 + weight)

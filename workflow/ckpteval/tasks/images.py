@@ -25,7 +25,6 @@ class ImageTask(DataTask):
     NOT_IN_KEY: ClassVar = DataTask.NOT_IN_KEY | {"image"}
 
     def images(self, template: str, rows: list[Row]) -> list[Example]:
-        """Make an example for each row, with its image's digest and path."""
         data_file = os.path.expanduser(self.data) if isinstance(self.data, str) else ""
         beside = os.path.dirname(data_file)
         paths = [_located(render_varying(template, row, "image"), beside) for row in rows]

@@ -114,7 +114,6 @@ class _Cursor:
         self._at = offset - self._dropped
 
     def peek(self) -> str:
-        """Return the next character that is not white space, or "" at the end."""
         while not (found := _NOT_SPACE.search(self._text, self._at)):
             self._at = len(self._text)
             if not self._read_more():

@@ -26,7 +26,6 @@ class Context:
 
     @cached_property
     def checkpoint(self) -> Path:
-        """The folder or file to read."""
         return self._reader.path()
 
     @cached_property
@@ -50,7 +49,6 @@ class Context:
 
     @cached_property
     def model(self) -> Any:
-        """The model, on `device` and in evaluation mode."""
         return self._reader.model()
 
     @cached_property

@@ -30,8 +30,6 @@ _HEAD = 1 << 20
 
 @dataclass(frozen=True)
 class Expected:
-    """What a task's settings say about its table."""
-
     columns: list[str] | None = None
     """The names of the fields, if it has no header."""
     names: frozenset[str] = frozenset()
@@ -137,7 +135,6 @@ def read_workbook(path: Path, expected: Expected) -> Iterator[Row]:
 
 
 def _sheet_lines(path: Path, sheet: Any) -> Iterator[Line]:
-    """Yield the lines that are not blank, each with its place."""
     sheet.reset_dimensions()  # some writers state a sheet's size wrongly
     for number, row in enumerate(sheet.values, 1):
         if number > MOST_ROWS:
@@ -155,7 +152,6 @@ def _as_shown(value: object) -> str:
 def _lines(
     path: Path, text: Iterable[str], skipped: int, delimiter: str, quoted: bool, spaced: bool
 ) -> Iterator[Line]:
-    """Yield the lines that are not blank, each with its place."""
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_ROW))
     reader = csv.reader(
         islice(text, skipped, None),

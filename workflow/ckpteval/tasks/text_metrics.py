@@ -75,9 +75,7 @@ def _ngram_counts(name: str, output: str, targets: list[str]) -> Any:
 
 class Scorer(NamedTuple):
     score: Callable[[str, list[str]], Any]
-    """Scores one output against its targets."""
     summarize: Callable[[list[Any]], Metric]
-    """Computes the metric from all the outputs' scores."""
 
 
 SCORERS: dict[MetricName, Scorer] = {

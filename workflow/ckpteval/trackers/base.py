@@ -13,13 +13,10 @@ from ckpteval.core.settings import Seconds, Settings
 
 
 class Point(NamedTuple):
-    """One task's values at one step."""
-
     step: int
     epoch: float | None
     task: str
     values: dict[str, float]
-    """The values by task/metric."""
     version: str
     """The version changes when the result is computed again."""
     time: int
@@ -39,8 +36,6 @@ class Best(NamedTuple):
 
 @dataclass(frozen=True)
 class TrainingRun:
-    """A training run, as it is published."""
-
     name: str
     folder: str
     arguments: dict[str, Any]

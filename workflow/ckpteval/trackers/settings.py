@@ -34,7 +34,6 @@ class _Sections(Settings):
         return value
 
     def trackers(self) -> dict[str, Tracker]:
-        """Return the trackers that the config names, by their keys."""
         return {key: tracker for key in TRACKERS if (tracker := getattr(self, key))}
 
 

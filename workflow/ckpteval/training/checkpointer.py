@@ -194,7 +194,6 @@ class Checkpointer:
     def _load(
         self, path: Path, check: Callable[[Manifest, dict[str, Any]], None]
     ) -> tuple[Manifest, dict[str, Any]]:
-        """Put a checkpoint's weights into the model, once it has passed the check."""
         folder = _checkpoint_folder(path)
         manifest = folders.read_manifest(folder)
         try:
@@ -209,7 +208,6 @@ class Checkpointer:
         return manifest, saved
 
     def _setup(self) -> dict[str, Any]:
-        """The settings that must not change when a run is resumed."""
         return {
             "the optimizer": self._loop.optimizer and type(self._loop.optimizer).__name__,
             "the scheduler": self._loop.scheduler and type(self._loop.scheduler).__name__,

@@ -25,7 +25,6 @@ def folder_of(run_dir: Path, step: int) -> Path:
 
 
 def saved_steps(run_dir: Path) -> list[int]:
-    """List the steps that have a complete checkpoint, in ascending order."""
     found = (re.fullmatch(r"checkpoint-(0|[1-9]\d*)", name) for name in names_in(run_dir))
     return sorted(int(match[1]) for match in found if match)
 
@@ -81,7 +80,6 @@ def remove(folder: Path) -> None:
 
 
 def clear_leftovers(run_dir: Path) -> None:
-    """Delete the temporary folders of saves and removals that were killed."""
     for leftover in run_dir.glob(".partial-*"):
         shutil.rmtree(leftover, ignore_errors=True)
 

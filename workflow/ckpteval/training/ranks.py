@@ -37,7 +37,6 @@ class Ranks:
         return box[0]
 
     def gathered(self, value: T) -> list[T]:
-        """Gather every rank's value on the leader."""
         if self._group is None:
             return [value]
         values: list[Any] = [None] * self.size

@@ -60,7 +60,6 @@ class Models:
         return self._which == "trainable"
 
     def write(self, folder: Path) -> None:
-        """Write the weights and the config that evaluation reads."""
         module: Any = self._module
         if self._is_peft and self._which in ("all", "trainable"):
             module.save_pretrained(folder)

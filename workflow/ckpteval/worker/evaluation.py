@@ -51,7 +51,6 @@ def score_examples(
 def _answer(
     task: Task, batch: list[Any], numbers: tuple[int, ...], checkpoint: LoadedCheckpoint
 ) -> Sequence[Any]:
-    """Send requests of one kind to whatever answers that kind."""
     first, max_length = batch[0], getattr(task, "max_length", None)
     if isinstance(first, Generate):
         backend = checkpoint.backend(chat=task.uses_chat(), generates=True)

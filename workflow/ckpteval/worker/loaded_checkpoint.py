@@ -45,7 +45,6 @@ class LoadedCheckpoint:
         return inputs | ({"dtype": self._dtype} if self._dtype else {})
 
     def inputs_read(self) -> dict[str, str]:
-        """Return the digests of the parts that the current task has read."""
         # A deletion is harmless to a task that has succeeded. A rewrite may have reached it.
         if self._files_exposed and any(changed_files(self.location.stamps).values()):
             raise InputsChanged("the checkpoint was rewritten while the task read it")
@@ -53,7 +52,6 @@ class LoadedCheckpoint:
         return {name: inputs.get(name, ABSENT) for name in read}
 
     def vocabulary(self) -> str | None:
-        """Return `Result.vocabulary`, if the current task has used the tokenizer."""
         tokenizer = self._tokenizer
         if "tokenizer" not in self._reads or not hasattr(tokenizer, "get_vocab"):
             return None
@@ -110,7 +108,6 @@ class LoadedCheckpoint:
         return self._shared_model()
 
     def unload(self) -> None:
-        """Free the device's memory for another process."""
         self.close()
         self._runtime.evict_resident()
 

@@ -59,7 +59,6 @@ class WorkerProcess:
         return None
 
     def print_stack(self) -> None:
-        """Make the worker write the stack of each of its threads to the job's log."""
         os.kill(self.pid, _PRINT_STACK)
         time.sleep(10 * _POLL)
 

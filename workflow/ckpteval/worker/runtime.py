@@ -72,7 +72,6 @@ class Runtime:
         return model
 
     def evict_resident(self) -> None:
-        """Free all that is kept of earlier models."""
         if self._resident is not None or self._reusable is not None:
             self._resident = self._reusable = None
             self.free_memory()

@@ -33,7 +33,6 @@ _ASK_SLURM_EVERY = 10.0
 
 
 def doctor(source: ConfigSource, options: Sequence[str], *, as_json: bool) -> int:
-    """Returns the exit status."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGINT:
             signal.signal(number, signal.default_int_handler)
@@ -107,7 +106,6 @@ def _send(store: Store, job: DoctorJob, options: Sequence[str]) -> Check:
 
 
 def _follow(store: Store, job: DoctorJob, batch: Batch) -> None:
-    """Wait for Snakemake, and say what the job is doing."""
     said, asked = "", time.monotonic()
     while True:
         with contextlib.suppress(subprocess.TimeoutExpired):

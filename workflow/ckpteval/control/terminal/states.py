@@ -24,13 +24,11 @@ def totals(statuses: Iterable[CheckpointStatus]) -> str:
 
 
 def activity(statuses: list[CheckpointStatus]) -> str:
-    """What the workers are at."""
     running = outcomes_in(statuses, State.RUNNING)
     return some_of(dict.fromkeys(f"{s.label} {outcome.reason}" for s, _, outcome in running), 4)
 
 
 def runs_table(statuses: list[CheckpointStatus], most: int | None = None) -> Table:
-    """One row per run: how many of its results are in each state."""
     by_run = defaultdict(list)
     for status in statuses:
         by_run[status.run.name].append(status)
@@ -72,7 +70,6 @@ def print_problems(out: Console, snapshot: Snapshot) -> None:
 
 
 def print_grouped(out: Console, statuses: list[CheckpointStatus], state: State) -> None:
-    """The results in one state, those with the same reason on one line."""
     groups: dict[str, tuple[dict[str, None], dict[str, None]]] = defaultdict(lambda: ({}, {}))
     for status, task, outcome in outcomes_in(statuses, state):
         labels, tasks = groups[outcome.reason]

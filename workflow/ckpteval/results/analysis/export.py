@@ -13,7 +13,6 @@ from ckpteval.tasks.estimates import FORMULAS, per_example
 
 
 def export(lookup: Lookup, run: str, name: str, file: Path) -> str:
-    """Write the file, and return a description of its size."""
     if file.suffix != ".npz":
         raise UserError(f"{file}: the export is a NumPy archive, so its name must end in .npz")
     curve, reader = lookup.curves_named(name, [run])[0], TermReader(lookup.project.store)

@@ -10,7 +10,6 @@ _FILES_KEPT = 2
 
 
 def why_unpaired(a: MetricRow, b: MetricRow) -> str | None:
-    """Return the reason why no paired test can be made, or None if one can."""
     if a.metric.formula not in FORMULAS or b.metric.formula not in FORMULAS:
         return "no per-example scores"
     if len({(row.metric.n, row.result.task_key, row.result.examples_key) for row in (a, b)}) > 1:

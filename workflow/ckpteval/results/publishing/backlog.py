@@ -18,15 +18,11 @@ from ckpteval.trackers.base import Best, Point, Target, Tracker, TrainingRun
 class Backlog:
     tracker: Tracker
     folder: Path
-    """The folder for the ledger and the tracker's own files."""
     runs: list[tuple[TrainingRun, Target]] = field(default_factory=list)
-    """Every run that can be published."""
     behind: list[tuple[TrainingRun, Target]] = field(default_factory=list)
     """The runs that have unsent values, names or summaries."""
     values: int = 0
-    """The number of unsent values in all runs."""
     problem: str = ""
-    """Why some runs cannot be published."""
 
     def advice(self) -> list[str]:
         return list(dict.fromkeys(target.advice for _, target in self.runs if target.advice))
@@ -45,7 +41,6 @@ class Backlog:
 def backlogs(
     project: Project, table: MetricTable, only: Collection[str] | None = None
 ) -> dict[str, Backlog]:
-    """Return the backlog of each tracker that the config names, by its key."""
     named = project.config.trackers().items()
     trackers = {name: each for name, each in named if only is None or name in only}
     trainings = _trainings(table) if trackers else []

@@ -18,14 +18,11 @@ _warn_once = lru_cache(maxsize=256)(warn)
 
 
 class Delivery(BaseModel, defer_build=True):
-    """What one destination has been sent of one run."""
-
     generation: int = 1
     """It rises when the tracker needs a new run, after a deletion or a restart of training."""
     offered: dict[str, tuple[str, int]] = {}
     """The version and time of the last point that was sent, by step/task."""
     unconfirmed: set[str] = set()
-    """The keys of `offered` that the tracker has not confirmed."""
     weights: dict[int, str] = {}
     """The fingerprint of each step's weights when its points were sent."""
     described: str = ""
@@ -67,8 +64,6 @@ class Delivery(BaseModel, defer_build=True):
 
 
 class RunLedger(BaseModel, defer_build=True):
-    """The ledger's file for one run."""
-
     format: int = FORMAT
     run: str
     run_id: str

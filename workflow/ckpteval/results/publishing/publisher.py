@@ -58,8 +58,6 @@ class _SenderThread(threading.Thread):
 
 @dataclass
 class _TrackerState:
-    """One tracker's sender, failures and messages so far."""
-
     sender: _SenderThread | None = None
     failures: int = 0
     """The number of failures in a row. Only the first gets a warning."""
@@ -93,7 +91,6 @@ class Publisher:
                 self._start(name, backlog)
 
     def finish(self, project: Project, table: MetricTable) -> None:
-        """Send every backlog, and wait until that has ended."""
         just_failed = self._collect(project, wait=True)
         try:
             found = backlogs(project, table, project.config.trackers().keys() - just_failed)

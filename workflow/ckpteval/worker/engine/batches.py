@@ -33,7 +33,6 @@ def in_batches(
 
 
 def padded(rows: Sequence[Any], filler: int, device: torch.device) -> torch.Tensor:
-    """Stack the rows into (rows, longest row), padded on the right."""
     tensors = [torch.as_tensor(row, dtype=torch.long) for row in rows]
     return indices_on(device, torch.nn.utils.rnn.pad_sequence(tensors, True, filler))
 

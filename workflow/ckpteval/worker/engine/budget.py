@@ -72,7 +72,6 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def _cache_bytes(model: LanguageModel) -> int:
-    """Estimate the size of one token's keys and values, over all layers."""
     config = model.config
     heads = getattr(config, "num_attention_heads", 1)
     key_heads = getattr(config, "num_key_value_heads", 0) or heads

@@ -31,7 +31,6 @@ class ChatTemplate:
         self.prompt = lru_cache(maxsize=1)(self._prompt)
 
     def _prompt(self, messages: tuple[Message, ...]) -> str:
-        """Render the messages, followed by the generation prompt."""
         return self._fitting(messages, {}, open_reply=True)[1]
 
     def reply(self, messages: tuple[Message, ...], turn: int, options: str) -> tuple[str, str]:

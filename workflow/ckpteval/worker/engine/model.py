@@ -115,5 +115,4 @@ def window_of(config: Any, tokenizer: Any, max_length: int | None) -> int:
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
-    """Cast half precision up to float32, in which softmax is accurate enough."""
     return tensor if tensor.dtype == torch.float64 else tensor.float()

@@ -35,8 +35,6 @@ _CLASSES = {
 
 @dataclass(frozen=True)
 class _Resident:
-    """A base model that stays loaded between checkpoints."""
-
     model: Any
     dtype: str
     untrained: Collection[str]

@@ -14,7 +14,6 @@ _SPARE = re.compile(r"(.*)\.(modules_to_save|trainable_tokens_delta)(\..*)?")
 
 
 def name_in_base(saved_name: str) -> str:
-    """Strip PEFT's prefixes and wrappers from a saved weight's name."""
     return _WRAPPERS.sub("", saved_name).removeprefix("base_model.model.")
 
 
@@ -53,7 +52,6 @@ def is_spare_copy(model: Any, name: str) -> bool:
 
 
 def _tables_of(base: Any) -> list[str]:
-    """The names of the input and output embeddings."""
     try:
         tables = (base.get_input_embeddings(), base.get_output_embeddings())
     except NotImplementedError:

@@ -35,7 +35,6 @@ class Loader(ABC):
         """Return the model, on the job's devices and in evaluation mode, and its dtype's name."""
 
     def runnable(self, model: Any) -> Any:
-        """The module that engines are to call."""
         return model
 
     def tensors(self) -> Tensors:
@@ -136,5 +135,4 @@ class Loader(ABC):
 
 
 def gist(error: Exception) -> str:
-    """Shorten an error's message to one line."""
     return " ".join(str(error).split())[:300] or repr(error)

@@ -152,6 +152,5 @@ def _without_tied_copies(tensors: Tensors, outline: _WeightNames) -> Tensors:
 
 
 def _own_classes(auto_map: dict[str, str]) -> list[str]:
-    """List the model classes of remote code, preferring those with a head."""
     heads = [name for auto, name in auto_map.items() if auto.startswith("AutoModelFor")]
     return heads or [name for auto, name in auto_map.items() if auto == "AutoModel"]

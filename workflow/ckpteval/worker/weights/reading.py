@@ -111,7 +111,6 @@ def _tile(shape: Shape, boxes: list[tuple[Shape, Shape]]) -> bool:
 
 
 def main_dtype(tensors: Mapping[str, LazyTensor | torch.Tensor]) -> str:
-    """Name the floating-point type that holds the most values."""
     sizes = Counter[torch.dtype]()
     for tensor in tensors.values():
         if tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1:
