@@ -23,7 +23,14 @@ from ckpteval.checkpoints.history import CheckpointRecord, History
 from ckpteval.checkpoints.mirror import mirrored_stamps, run_files, set_time
 from ckpteval.checkpoints.model_files import TEMPLATES_FOLDER
 from ckpteval.core.errors import UserError
-from ckpteval.core.files import Stamp, changed_files, partial_path, stamp, write_atomically
+from ckpteval.core.files import (
+    Stamp,
+    changed_files,
+    partial_path,
+    remove_folder,
+    stamp,
+    write_atomically,
+)
 from ckpteval.core.names import run_folder, safe_name
 from ckpteval.core.store import Store
 from ckpteval.layouts.naming import is_step_folder
@@ -243,7 +250,7 @@ class Hold:
         if held.copying and not held.copying.cancel() and not held.copying.done():
             return  # next time
         del self._held[key]
-        _remove(held.folder)
+        remove_folder(held.folder)
         with contextlib.suppress(OSError):
             for parent in held.folder.parents:
                 if self.run_dir(key[0]) not in parent.parents:
@@ -317,7 +324,7 @@ def _building(folder: Path, entry: Entry) -> Iterator[Path]:
         yield draft
         for name in entry.beside:
             (draft / name).symlink_to(f"../{name}")
-        _remove(folder)
+        remove_folder(folder)
         os.rename(draft, folder)
     except BaseException:
         shutil.rmtree(draft, ignore_errors=True)
@@ -347,12 +354,6 @@ def _copy_checkpoint(source: str, folder: Path, entry: Entry) -> Entry:
         entry = entry.model_copy(update={"copies": copies})
         (draft / MARKER).write_bytes(entry.to_json())
     return entry
-
-
-def _remove(folder: Path) -> None:
-    """The folder is renamed first, so that a job never finds half of it."""
-    with contextlib.suppress(FileNotFoundError):
-        shutil.rmtree(folder.rename(partial_path(folder)), ignore_errors=True)
 
 
 def _made_for(path: Path) -> Path:

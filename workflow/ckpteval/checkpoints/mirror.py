@@ -11,7 +11,7 @@ import yaml
 from ckpteval.checkpoints.listing import list_folder
 from ckpteval.checkpoints.model_files import MODEL_FILES
 from ckpteval.checkpoints.parts import PART_FILES, arguments_of, named_templates
-from ckpteval.core.files import Stamp, partial_path, stamp, write_atomically
+from ckpteval.core.files import Stamp, replacing, stamp, write_atomically
 from ckpteval.core.record_files import read_record
 from ckpteval.core.records import Record
 from ckpteval.formats.arguments import TEXT_SUFFIXES
@@ -75,15 +75,10 @@ def _copy(source: str, target: Path, modified: int) -> None:
     """Secrets are left out."""
     holds_settings = source.endswith(TEXT_SUFFIXES) and target.name not in MODEL_FILES
     arguments, has_secrets = arguments_of(source) if holds_settings else ({}, False)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = partial_path(target)
-    try:
+    with replacing(target) as partial:
         if has_secrets:
             write = json.dumps if source.endswith(".json") else yaml.safe_dump
             partial.write_text(write(arguments))
         else:
             shutil.copyfile(source, partial)
         set_time(partial, modified)
-        os.replace(partial, target)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -108,6 +108,20 @@ def stop(config: ConfigFile) -> None:
 
 
 @app.command()
+def publish(
+    config: ConfigFile,
+    again: Annotated[
+        bool, typer.Option("--again", help="Send everything, even what was sent before.")
+    ] = False,
+) -> None:
+    """Send W&B and MLflow the results that they lack. Evaluates nothing."""
+    from ckpteval.control import commands
+
+    if not commands.publish(load_project(config), again=again):
+        raise typer.Exit(1)
+
+
+@app.command()
 def schema() -> None:
     """Print the config's JSON Schema."""
     from ckpteval.config.schema import Config
@@ -123,6 +137,4 @@ def _serve(project: "Project", config: Path, options: list[str]) -> None:
     holder = Holder.of(project.store)
     if holder is None:
         run_workflow(config, options)
-    print(
-        f"Left for {holder}." if holder.watching else f"Left for the command that follows {holder}."
-    )
+    print(f"Left for {'' if holder.watching else 'the command that follows '}{holder}.")

@@ -8,7 +8,6 @@ from ckpteval.config.file import ConfigSource
 from ckpteval.config.schema import Config
 from ckpteval.core.errors import UserError, out_of_memory
 from ckpteval.core.files import Stamp, changed_files, stamp, write_if_changed
-from ckpteval.core.limits import text_of_one_task
 from ckpteval.core.notes import Notes, collected
 from ckpteval.core.records import PlannedTask
 from ckpteval.core.store import Store
@@ -39,7 +38,7 @@ class Project:
         for name, task in config.tasks.items():
             try:
                 stamps |= {str(file): stamp(file) for file in task.files()}
-                with collected() as notes[name], text_of_one_task():
+                with collected() as notes[name]:
                     examples[name] = task.prepare()
                 stamps |= {file: stamp(file) for file in task.files_named_in(examples[name])}
                 tasks[name] = PlannedTask(

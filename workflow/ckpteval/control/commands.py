@@ -3,7 +3,6 @@
 import json
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 from rich.text import Text
@@ -61,9 +60,7 @@ def status(project: Project, *, as_json: bool) -> None:
     found = look(project)
     statuses = found.statuses
     if as_json:
-        rows: list[dict[str, Any]] = [
-            dict(zip(STATUS_COLUMNS, r, strict=True)) for r in status_rows(statuses)
-        ]
+        rows = [dict(zip(STATUS_COLUMNS, row, strict=True)) for row in status_rows(statuses)]
         print(json.dumps(rows, indent=2))
     else:
         out = console()
@@ -92,9 +89,8 @@ def request(project: Project, checkpoint: str) -> Path | None:
     if name not in runs:
         raise UserError(f'there is no run "{name}"', did_you_mean(name, runs))
     Request(run=name, step=int(step)).leave(project.store)
-    return (
-        project.store.metrics_file(name, int(step)) if int(step) in runs[name].checkpoints else None
-    )
+    is_saved = int(step) in runs[name].checkpoints
+    return project.store.metrics_file(name, int(step)) if is_saved else None
 
 
 def publish(project: Project, *, again: bool) -> bool:
@@ -104,8 +100,7 @@ def publish(project: Project, *, again: bool) -> bool:
             f"{project.source.locate(())} names no tracker",
             "add `wandb: {project: NAME}`, or `mlflow: {tracking_uri: URI, experiment_name: NAME}`",
         )
-    table = look(project).table
-    return Publisher().publish(project, table, again=again)
+    return Publisher().publish(project, look(project).table, again=again)
 
 
 def _print_misfits(out: Console, project: Project, statuses: list[CheckpointStatus]) -> None:
@@ -136,20 +131,15 @@ def _print_unpublished(out: Console, found: Snapshot) -> None:
 def _print_outlook(out: Console, found: Snapshot, statuses: list[CheckpointStatus]) -> None:
     holder = Holder.of(found.project.store)
     out.print(f"In use by {holder}." if holder else "No watcher or run is active.")
-    known = {status.key for status in statuses}
-    if unsaved := sorted(found.requests - known):
-        out.print(
-            f"Requested, but not saved yet: {some_of(f'{run}@{step}' for run, step in unsaved)}"
-        )
+    if unsaved := [f"{run}@{step}" for run, step in sorted(found.requests - found.by_key.keys())]:
+        out.print(f"Requested, but not saved yet: {some_of(unsaved)}")
     if backlog := [s for s in statuses if s.has_work]:
         estimates = list(map(Timings(statuses).seconds, backlog))
         jobs = min(len(backlog), holder.slots if holder else 1)
         outlook = "its time is unknown until each task has run once"
         if None not in estimates:
-            seconds = _START_UP + sum(filter(None, estimates)) / jobs
-            outlook = (
-                f"about {_duration(seconds)} with {count(jobs, 'job')} at a time, queueing aside"
-            )
+            time = _duration(_START_UP + sum(filter(None, estimates)) / jobs)
+            outlook = f"about {time} with {count(jobs, 'job')} at a time, queueing aside"
         out.print(f"Backlog: {count(len(backlog), 'checkpoint')}; {outlook}.")
 
 

@@ -3,15 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import product
 
 from ckpteval.checkpoints.catalog import Catalog, Checkpoint, Key, Run
 from ckpteval.checkpoints.scan import Scanner
 from ckpteval.config.project import Project
 from ckpteval.control.requests import standing_requests
 from ckpteval.core.errors import some_of
+from ckpteval.core.records import REVISION
 from ckpteval.core.result_reader import Reading
 from ckpteval.core.store import checkpoint_id
-from ckpteval.corrections.faults import outdated_among
+from ckpteval.corrections.case import Case
+from ckpteval.corrections.faults import why_outdated
 from ckpteval.corrections.log import CorrectionLog
 from ckpteval.planning.assessment import Assessment, assess
 from ckpteval.planning.selection import select
@@ -95,6 +98,8 @@ class Observer:
     ) -> Stored:
         store, key = project.store, checkpoint.key
         results = [each.result for each in readings if each.result]
+        earlier = product((r for r in results if r.revision < REVISION), project.tasks.values())
+        cases = (Case(project, catalog, self.log, checkpoint, *each) for each in earlier)
         is_busy = bool(busy) and checkpoint_id(*key) in busy
         return Stored(
             results=results,
@@ -102,15 +107,15 @@ class Observer:
             damaged_results={
                 r.result.key: r.damaged[0] for r in readings if r.result and r.damaged
             },
-            corrected=outdated_among(project, catalog, checkpoint, results, self.log),
+            corrected={case.result.key: why for case in cases if (why := why_outdated(case))},
             failures=store.failures(*key) if is_busy else {},
             activity=store.checkpoint_lock(*key).holder() if is_busy else None,
         )
 
 
-def look(project: Project) -> Snapshot:
+def look(project: Project, extra: Mapping[Key, set[str]] = {}) -> Snapshot:
     """For the commands that only read. They need no lock, so they work beside a watcher."""
-    return Observer(project).look(project)
+    return Observer(project).look(project, extra)
 
 
 def statuses_of(project: Project) -> list[CheckpointStatus]:

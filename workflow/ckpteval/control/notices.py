@@ -38,9 +38,8 @@ def _blank_lines(project: Project, statuses: list[CheckpointStatus]) -> Iterator
             with contextlib.suppress(OSError, ValueError):
                 samples = project.store.samples(newest.results()[name])
                 if cut := sum(sample.get("ended_by") == "stop" for sample in samples):
-                    what = (
-                        f"a blank line ended {cut:,} of {len(samples):,} answers at {newest.label}"
-                    )
+                    answers = f"{cut:,} of {len(samples):,} answers"
+                    what = f"a blank line ended {answers} at {newest.label}"
         yield (
             f"{name}: {what}, as `stop` is not set; "
             'set `stop: []` to let the model end its turn, or `stop: ["\\n\\n"]` to keep this'

@@ -7,7 +7,7 @@ from ckpteval.checkpoints.catalog import Key
 from ckpteval.config.project import Project
 from ckpteval.control.controller import Controller
 from ckpteval.control.launch import Launcher
-from ckpteval.control.look import Observer, Snapshot
+from ckpteval.control.look import Snapshot, look
 from ckpteval.control.requests import Holder, Request
 from ckpteval.control.session import Session
 from ckpteval.core.console import say
@@ -58,9 +58,7 @@ class OnDemand:
         try:
             while (holder := Holder.of(self._store)) and holder.watching:
                 started, served = time.monotonic(), not request.exists()
-                status = self._status(
-                    Observer(self._project).look(self._project, {key: {self._task}}), key
-                )
+                status = self._status(look(self._project, {key: {self._task}}), key)
                 if not status.has_work:
                     return status
                 if served:

@@ -20,7 +20,6 @@ from ckpteval.control.terminal.summary import print_summary
 from ckpteval.core.console import errors_in, explain_unfinished, say
 from ckpteval.core.errors import UserError, count, some_of, user_errors
 from ckpteval.core.gpus import visible_gpus
-from ckpteval.core.records import Job
 from ckpteval.planning.machine import Machine
 from ckpteval.planning.status import CheckpointStatus, State, outcomes_in, tally
 from ckpteval.results.publishing.publisher import Publisher
@@ -39,7 +38,6 @@ class Pipeline(Rules):
         with user_errors():
             loaded = self._source.load()
             super().__init__(workflow, store_of(loaded), loaded.resource_keys())
-        self._jobs: dict[str, Job] = {}
         self._by_path: set[Key] | None = set()
         """The checkpoints that were asked for by path; None where all were."""
 
@@ -48,7 +46,7 @@ class Pipeline(Rules):
         """Made by the first input function: only then is it known whether this is a dry run."""
         workflow = self._workflow
         if executing := snakemake_api.is_executing(workflow):
-            self._take_over(with_users_handlers=True)
+            self._take_over(with_users=True)
         cores = workflow.resource_settings.cores or 1
         remote = executing and not workflow.local_exec
         machine = (
@@ -75,9 +73,6 @@ class Pipeline(Rules):
             for name in self._session.snapshot.catalog.runs
         }
         return {f"{runs[status.run.name]}@{status.step}": status for status in statuses}
-
-    def job(self, job_id: str) -> Job:
-        return self._jobs[job_id]
 
     def _plan(self, statuses: list[CheckpointStatus]) -> None:
         self._jobs |= {job.id: job for job in self._session.plan(statuses)}

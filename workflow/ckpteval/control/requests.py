@@ -1,8 +1,5 @@
 """What other commands leave for the controller that has the lock, and what they know of it."""
 
-import os
-import socket
-import time
 from typing import Self
 
 from pydantic import ValidationError
@@ -28,11 +25,6 @@ class Holder(Record):
             return None if announced is None else cls.model_validate_json(announced)
         except ValidationError:  # it has not said who it is yet
             return cls()
-
-    @classmethod
-    def this_process(cls, watching: bool, slots: int) -> Self:
-        host, now = socket.gethostname(), time.strftime("%Y-%m-%d %H:%M:%S")
-        return cls(watching=watching, pid=os.getpid(), host=host, since=now, slots=slots)
 
     def __str__(self) -> str:
         role = "a watcher" if self.watching else "a run"

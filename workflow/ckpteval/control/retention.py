@@ -1,7 +1,6 @@
 """Deciding which checkpoints the hold keeps within its size, and then taking and releasing them."""
 
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -14,6 +13,7 @@ from ckpteval.config.schema import Config
 from ckpteval.control.look import Snapshot
 from ckpteval.control.only_copies import reasons_to_keep, warnings_about
 from ckpteval.planning.status import CheckpointStatus, State, best_first
+from ckpteval.results.table import grouped
 
 _SURELY_IDLE = 3600  # seconds without a save, unless the run's saves lie further apart
 
@@ -84,10 +84,8 @@ def update_hold(hold: Hold, snapshot: Snapshot) -> HoldUpdate:
 
 def best_checkpoints(config: Config, statuses: list[CheckpointStatus]) -> set[Key]:
     """Each run's `keep_best` checkpoints, among those whose weights can still be read."""
-    by_run = defaultdict(list)
-    for status in statuses if config.hold.keep_best else ():
-        if status.checkpoint.is_readable and not status.run.is_reference:
-            by_run[status.run.name].append(status)
+    readable = (s for s in statuses if s.checkpoint.is_readable and not s.run.is_reference)
+    by_run = grouped(readable if config.hold.keep_best else (), lambda status: status.run.name)
     ranked = (best_first(config, each)[: config.hold.keep_best] for each in by_run.values())
     return {status.key for best in ranked for status in best}
 

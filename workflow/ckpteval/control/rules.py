@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Callable, Collection
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -41,13 +40,13 @@ class Rules:
     def __init__(self, workflow: Any, store: Store, resource_keys: Collection[str]) -> None:
         self._workflow, self.store = workflow, store
         self._site_keys = [key for key in SITE_KEYS if key in resource_keys]
-        self._read_plan = cache(
-            lambda job: Job.model_validate_json(read_whole(store.plan_file(job)))
-        )
+        self._jobs: dict[str, Job] = {}
         os.environ[OUTPUT_VARIABLE] = str(store.output)
 
     def job(self, job_id: str) -> Job:
-        return self._read_plan(job_id)
+        if job_id not in self._jobs:
+            self._jobs[job_id] = Job.model_validate_json(read_whole(self.store.plan_file(job_id)))
+        return self._jobs[job_id]
 
     def targets(self, wildcards: Any) -> list[str]:
         return []
@@ -55,12 +54,14 @@ class Rules:
     def receipts(self, wildcards: Any) -> list[str]:
         return []
 
+    def tables(self, wildcards: Any) -> list[str]:
+        return []
+
     def attachments(self) -> list[str]:
         """For `snakemake --report`. A run rewrites the report, so there it must be no input."""
         report = self.store.report_file()
-        return (
-            [str(report)] if self._workflow.execution_settings is None and report.exists() else []
-        )
+        is_reporting = self._workflow.execution_settings is None
+        return [str(report)] if is_reporting and report.exists() else []
 
     def start(self) -> None:
         pass
@@ -68,16 +69,11 @@ class Rules:
     def finish(self, *, jobs_failed: bool) -> None:
         pass
 
-    def tables(self, wildcards: Any) -> list[str]:
-        return []
-
-    def _take_over(self, *, with_users_handlers: bool) -> None:
+    def _take_over(self, *, with_users: bool) -> None:
         """Call it once the Snakefiles are parsed."""
         workflow = self._workflow
         snakemake_api.avoid_delays(workflow)
-        snakemake_api.add_handlers(
-            workflow, self.start, self.finish, with_users=with_users_handlers
-        )
+        snakemake_api.add_handlers(workflow, self.start, self.finish, with_users=with_users)
         if workflow.executor_plugin.name == "slurm":
             from ckpteval.control import executor
 
@@ -130,14 +126,14 @@ class PlannedRules(Rules):
 
     def __init__(self, workflow: Any, store: Store, job_ids: list[str]) -> None:
         super().__init__(workflow, store, ())
-        asked = [self._read_plan(each).resources for each in job_ids]
+        asked = [Rules.job(self, each).resources for each in job_ids]
         self._site_keys = [key for key in SITE_KEYS if any(getattr(r, key) for r in asked)]
         self._has_begun = False
 
     def job(self, job_id: str) -> Job:
         if not self._has_begun:
             self._has_begun = True
-            self._take_over(with_users_handlers=False)
+            self._take_over(with_users=False)
         return super().job(job_id)
 
     def finish(self, *, jobs_failed: bool) -> None:

@@ -1,6 +1,9 @@
 """A command's exclusive use of an output folder, and each thing that the loop does with it."""
 
+import os
+import socket
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -38,16 +41,13 @@ class Session:
         self.extra_tasks: dict[Key, set[str]] = {}
         """Tasks that this command wants for some checkpoints, whatever the selection."""
         self._lock = self.store.controller_lock()
-        self._holder = Holder.this_process(
-            machine.open_ended, machine.slots(project.config.resources)
-        )
         self._mutex = threading.RLock()  # Snakemake runs local rules in threads
         self._job_of: dict[Key, Job] = {}
         self._gpu_jobs: set[str] = set()
         # A new output folder is not made until a scan has shown that it lies in no checkpoint.
         used_before = self.store.work.exists()
         if used_before and not read_only:
-            self._take_lock()
+            self._take_lock(project)
         self._observer, self.jobs = Observer(project), ActiveJobs(self.store)
         self.hold, self.snapshot = self._observer.scanner.hold, self._observer.look(project)
         checkpoints = self.snapshot.catalog.checkpoints()
@@ -56,7 +56,7 @@ class Session:
             self.snapshot.catalog.require_checkpoints()
         if not read_only:
             if not used_before:
-                self._take_lock()
+                self._take_lock(project)
             project.freeze_examples()
             self._update_hold()
 
@@ -68,7 +68,7 @@ class Session:
     def statuses(self) -> list[CheckpointStatus]:
         return self.snapshot.statuses
 
-    def _take_lock(self) -> None:
+    def _take_lock(self, project: Project) -> None:
         try:
             taken = self._lock.acquire(patience=1)
         except OSError as error:
@@ -78,7 +78,10 @@ class Session:
                 f"{self.store.output} is in use by {Holder.of(self.store) or 'another command'}",
                 "`ckpteval status` shows how far it is",
             )
-        self._lock.announce(self._holder.model_dump_json())
+        watching, slots = self.machine.open_ended, self.machine.slots(project.config.resources)
+        host, now = socket.gethostname(), time.strftime("%Y-%m-%d %H:%M:%S")
+        holder = Holder(watching=watching, pid=os.getpid(), host=host, since=now, slots=slots)
+        self._lock.announce(holder.model_dump_json())
 
     def require_output(self) -> None:
         if not (self.read_only or self._lock.is_held()):

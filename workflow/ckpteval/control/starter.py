@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections import Counter
+import re
 from pathlib import Path
 from string import Template
 
@@ -13,7 +13,7 @@ from ckpteval.config.project import Project
 from ckpteval.control.launch import WORKFLOW_ROOT
 from ckpteval.core.console import console, new_table
 from ckpteval.core.errors import UserError, count
-from ckpteval.core.files import read_if_present
+from ckpteval.core.files import read_json_object
 from ckpteval.core.text import what_is_near
 
 _TEMPLATES = Path(__file__).with_name("starter_files")
@@ -61,15 +61,12 @@ def _look(path: str) -> Catalog:
 def _describe(runs: list[Run], found: Catalog) -> None:
     out, table = console(), new_table("run", "checkpoints", "steps", "layout", "model")
     for run in runs[:_MOST_RUNS]:
-        steps, whole = list(run.checkpoints), [c for c in run.checkpoints.values() if c.model]
-        layouts = Counter(each.record.layout for each in whole)
-        kinds = sorted(
-            {each.model.type for each in whole if each.model} if run.has_known_model else ()
-        )
+        steps, checkpoints = list(run.checkpoints), run.checkpoints.values()
+        layouts = ", ".join({each.record.layout: None for each in checkpoints if each.model})
+        kinds = ", ".join(sorted({each.model.type for each in checkpoints if each.model}))
         span = f"{steps[0]} to {steps[-1]}" if len(steps) > 1 else str(steps[0])
-        table.add_row(
-            run.name, str(len(steps)), span, ", ".join(layouts), ", ".join(kinds) or "unknown"
-        )
+        model = kinds if kinds and run.has_known_model else "unknown"
+        table.add_row(run.name, str(len(steps)), span, layouts, model)
     out.print(table)
     total = count(sum(len(run.checkpoints) for run in runs), "checkpoint")
     skipped = f", and skipped {count(len(found.skipped), 'other path')}" if found.skipped else ""
@@ -93,12 +90,8 @@ def _tasks_for(runs: list[Run]) -> set[str]:
 
 
 def _is_causal(config: str) -> bool:
-    try:
-        return str(json.loads(read_if_present(config) or "")["architectures"][0]).endswith(
-            ("ForCausalLM", "LMHeadModel")
-        )
-    except (ValueError, LookupError, TypeError):
-        return False
+    architectures = str(read_json_object(config).get("architectures"))
+    return bool(re.search("ForCausalLM|LMHeadModel", architectures))
 
 
 def _config(path: str, suits: set[str]) -> str:

@@ -4,6 +4,7 @@ import math
 import signal
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from types import FrameType
 
 from ckpteval.config.file import ConfigSource
@@ -45,7 +46,7 @@ class Watcher(Controller):
             f"Watching {some_of(each.path for each in self.session.project.config.checkpoints)}"
         )
         self._warn_once()
-        with self._view:
+        with self._view.live if self._view.live.console.is_terminal else nullcontext():
             self.run_until(self._should_end, lambda key, task: self._starts_jobs)
         return self._finish()
 

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ckpteval.core.files import read_if_present, write_atomically
+from ckpteval.core.files import read_json_object, write_atomically
 
 
 class Cache:
@@ -22,10 +22,7 @@ class Cache:
 
     @cached_property
     def _stored(self) -> dict[str, Any]:
-        try:
-            return dict(json.loads(read_if_present(self._file) or b"{}"))
-        except (ValueError, TypeError):  # a damaged file counts as empty
-            return {}
+        return read_json_object(self._file)
 
     def get(self, key: str) -> Any:
         if key in self._stored:

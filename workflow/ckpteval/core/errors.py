@@ -53,9 +53,10 @@ def printable(text: str) -> str:
     return _STEERING.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def report_error(error: Exception) -> None:
+def _exit_with(error: Exception) -> None:
     sys.stdout.flush()
     print(printable(f"error: {error}"), file=sys.stderr, flush=True)
+    sys.exit(1)
 
 
 @contextmanager
@@ -64,14 +65,11 @@ def user_errors() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        report_error(error)
-        sys.exit(1)
+        _exit_with(error)
     except MemoryError:
-        report_error(out_of_memory())
-        sys.exit(1)
+        _exit_with(out_of_memory())
     except OSError as error:
-        report_error(UserError(f"{error.filename or 'a file'}: {error.strerror or error}"))
-        sys.exit(1)
+        _exit_with(UserError(f"{error.filename or 'a file'}: {error.strerror or error}"))
 
 
 def did_you_mean(name: object, known: Iterable[str]) -> str:

@@ -2,12 +2,14 @@
 
 import contextlib
 import errno
+import json
 import os
+import shutil
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -65,18 +67,28 @@ def write_durably(path: Path, content: bytes) -> None:
 
 def write_atomically(path: Path, content: bytes, *, durable: bool = True) -> None:
     """Replace the file in one step. Files that can be rebuilt need not be `durable`."""
+    with replacing(path) as partial:
+        (write_durably if durable else Path.write_bytes)(partial, content)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a hidden file to write, and then rename it to `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_path(path)
     try:
-        if durable:
-            write_durably(partial, content)
-        else:
-            partial.write_bytes(content)
+        yield partial
         os.replace(partial, path)
     except OSError as error:
         partial.unlink(missing_ok=True)
         error.filename = str(path)
         raise
+
+
+def remove_folder(folder: Path) -> None:
+    """The folder is renamed first, so that no reader finds half of it."""
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(folder.rename(partial_path(folder)), ignore_errors=True)
 
 
 def write_if_changed(path: Path, content: bytes, *, durable: bool = False) -> bool:
@@ -106,6 +118,14 @@ def read_if_present(path: str | Path) -> bytes | None:
         return read_whole(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
+
+
+def read_json_object(path: str | Path) -> dict[str, Any]:
+    """A file that is missing or damaged counts as an empty object."""
+    try:
+        return dict(json.loads(read_if_present(path) or b"{}"))
+    except (ValueError, TypeError):
+        return {}
 
 
 def names_in(folder: str | Path) -> list[str]:

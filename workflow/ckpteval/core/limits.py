@@ -1,13 +1,8 @@
 """Bounds on users' files, far above real use. docs/configuration.md lists them."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import yaml
-
-from ckpteval.core.errors import UserError
 
 LARGEST_FILE = 1 << 30
 """Bytes of data that a task uses, after decompression."""
@@ -29,29 +24,6 @@ MOST_SETTINGS = 100_000
 
 def mebibytes(size: int) -> str:
     return f"{size >> 20:,} MiB"
-
-
-_text_so_far: ContextVar[int] = ContextVar("text_so_far")
-
-
-@contextmanager
-def text_of_one_task() -> Iterator[None]:
-    """Start a new total for `count_text`. Templates can make a lot of text from a small file."""
-    token = _text_so_far.set(0)
-    try:
-        yield
-    finally:
-        _text_so_far.reset(token)
-
-
-def count_text(characters: int) -> None:
-    if (so_far := _text_so_far.get(None)) is not None:
-        _text_so_far.set(so_far + characters)
-        if so_far + characters > LARGEST_FILE:
-            raise UserError(
-                f"the task's texts come to more than the limit of {mebibytes(LARGEST_FILE)}",
-                "use fewer rows with `limit`, shorter templates or fewer few-shot examples",
-            )
 
 
 class YamlPastLimit(yaml.MarkedYAMLError):

@@ -3,21 +3,14 @@
 To add a correction, raise `REVISION` unless this release has, and add an entry to `CORRECTIONS`.
 """
 
-import contextlib
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable
 
-from ckpteval.checkpoints.catalog import Catalog, Checkpoint
 from ckpteval.config.project import Project
 from ckpteval.core.digest import digest
-from ckpteval.core.records import REVISION, PlannedTask, Result, TokenFindings
+from ckpteval.core.records import REVISION, PlannedTask, Result
 from ckpteval.corrections import wrong_models
-from ckpteval.corrections.log import CorrectionLog
-from ckpteval.corrections.token_check import TOKENISING_TASKS, token_findings
-from ckpteval.tasks.base import Example, Task
+from ckpteval.corrections.case import TOKENISING_TASKS, Case
 from ckpteval.tasks.prompted import DataTask
 from ckpteval.tasks.requests import Continuation
 
@@ -27,52 +20,11 @@ _UNCONFIRMED = (
 )
 
 
-@dataclass
-class Case:
-    """A stored result of an earlier revision, with the task that it belongs to."""
-
-    project: Project
-    catalog: Catalog
-    log: CorrectionLog
-    checkpoint: Checkpoint
-    result: Result
-    planned: PlannedTask
-    is_guess: bool = False
-    """Whether something that would have settled it is gone."""
-
-    @property
-    def task(self) -> Task:
-        return self.project.config.tasks[self.planned.name]
-
-    @property
-    def examples(self) -> list[Example]:
-        return self.project.examples[self.planned.name]
-
-    @cached_property
-    def samples(self) -> list[dict[str, Any]]:
-        with contextlib.suppress(OSError, ValueError):
-            return self.project.store.samples(self.result)
-        return []
-
-    @property
-    def tokens(self) -> TokenFindings | None:
-        """None where the tokenizer is gone."""
-        findings = token_findings(self.project, self.catalog, self.log, self.result)
-        self.is_guess |= findings is None
-        return findings
+Test = Callable[[Case], bool]
+"""Whether a fault has changed a result."""
 
 
-@dataclass(frozen=True)
-class Correction:
-    fault: str
-    changes: Callable[[Case], bool]
-    revision: int = 1
-    """The first revision without the fault."""
-
-
-def _of_tokens(
-    cause: str, guess: Callable[[Case], bool] = lambda _: False
-) -> Callable[[Case], bool]:
+def _of_tokens(cause: str, guess: Test = lambda _: False) -> Test:
     """The tokenizer decides. Where it is gone, `guess` says whether the task is in doubt."""
 
     def changes(case: Case) -> bool:
@@ -133,69 +85,28 @@ def _ignored_ends(case: Case) -> bool:
     return used_the_model or any("output" in sample for sample in case.samples)
 
 
-def _of_model(is_wrong: Callable[[Checkpoint, Result], bool]) -> Callable[[Case], bool]:
-    return lambda case: is_wrong(case.checkpoint, case.result)
-
-
-CORRECTIONS = (
-    Correction(
-        "the adapter beside the model's weights was not applied",
-        _of_model(wrong_models.ignored_the_adapter),
-    ),
-    Correction(
-        "the averaged weights were taken for the raw ones", _of_model(wrong_models.took_the_average)
-    ),
-    Correction(
-        "the hyperparameters in meta.pt were not read",
-        _of_model(wrong_models.lacked_hyperparameters),
-    ),
-    Correction(
-        "some of the model's own files were taken for optimizer state",
-        _of_model(wrong_models.lacked_own_files),
-    ),
-    Correction(
-        "an OLoRA adapter before it had changed the base model",
-        lambda case: wrong_models.followed_olora(case.catalog, case.project.store, case.result),
-    ),
-    Correction(
-        "a Lily adapter mixed the rows of a batch",
-        lambda case: wrong_models.was_batched_lily(case.catalog, case.result),
-    ),
-    Correction(
-        "each document was scored after two start tokens (BOS)",
-        _had_two_start_tokens,
-    ),
-    Correction("a start token was added to the chat template's text", _of_tokens("chat_start")),
-    Correction(
-        "the start of a target was lost where it merges with the prompt's last token",
-        _of_tokens("boundary", guess=_has_target_within_a_word),
-    ),
-    Correction("the chat template was given the day's date, not a fixed one", _of_tokens("date")),
-    Correction(
-        "the text scored was not what the chat template makes of the whole row",
-        _of_tokens("conversation", guess=_had_tools_or_reasoning),
-    ),
-    Correction("an end token was left in the outputs", _kept_an_end_token),
-    Correction("the end tokens of the adapter's generation config were ignored", _ignored_ends),
-)
-
-
-def outdated_among(
-    project: Project,
-    catalog: Catalog,
-    checkpoint: Checkpoint,
-    results: Sequence[Result],
-    log: CorrectionLog,
-) -> dict[str, str]:
-    """The keys of a checkpoint's results that a correction outdates, each with the reason."""
-    found = {}
-    for result in (each for each in results if each.revision < REVISION):
-        for task in project.tasks.values():
-            shares_outputs = task.outputs_key and task.outputs_key == result.outputs_key
-            case = Case(project, catalog, log, checkpoint, result, task)
-            if (task.has_key_of(result) or shares_outputs) and (reason := _why_outdated(case)):
-                found[result.key] = reason
-    return found
+CORRECTIONS: dict[int, dict[str, Test]] = {
+    1: {
+        "the adapter beside the model's weights was not applied": wrong_models.ignored_the_adapter,
+        "the averaged weights were taken for the raw ones": wrong_models.took_the_average,
+        "the hyperparameters in meta.pt were not read": wrong_models.lacked_hyperparameters,
+        "some of the model's own files were taken for optimizer state": wrong_models.lacked_files,
+        "an OLoRA adapter before it had changed the base model": wrong_models.followed_olora,
+        "a Lily adapter mixed the rows of a batch": wrong_models.was_batched_lily,
+        "each document was scored after two start tokens (BOS)": _had_two_start_tokens,
+        "a start token was added to the chat template's text": _of_tokens("chat_start"),
+        "the start of a target was lost where it merges with the prompt's last token": _of_tokens(
+            "boundary", guess=_has_target_within_a_word
+        ),
+        "the chat template was given the day's date, not a fixed one": _of_tokens("date"),
+        "the text scored was not what the chat template makes of the whole row": _of_tokens(
+            "conversation", guess=_had_tools_or_reasoning
+        ),
+        "an end token was left in the outputs": _kept_an_end_token,
+        "the end tokens of the adapter's generation config were ignored": _ignored_ends,
+    }
+}
+"""The faults that each revision has corrected, in words for the user."""
 
 
 def corrected_reading(project: Project, task: PlannedTask, old: Result) -> str | None:
@@ -209,17 +120,21 @@ def _reason(fault: str) -> str:
     return f"a correction in this release outdates it: {fault}"
 
 
-def _why_outdated(case: Case) -> str:
-    """Empty if the result stands."""
+def why_outdated(case: Case) -> str:
+    """Empty if the result stands, or is another task's."""
     log, result, task = case.log, case.result, case.planned
+    shares_outputs = task.outputs_key and task.outputs_key == result.outputs_key
+    if not (task.has_key_of(result) or shares_outputs):
+        return ""
     key = digest([REVISION, result.run, result.step, result.key, task.outputs_key or task.key])
     if (known := log.reason(key)) is not None:
         return known
     reason, is_guess = "", False
-    for correction in (each for each in CORRECTIONS if each.revision > result.revision):
+    later = (faults for revision, faults in CORRECTIONS.items() if revision > result.revision)
+    for fault, has_changed in (each for faults in later for each in faults.items()):
         case.is_guess = False
-        if correction.changes(case):
-            reason = _reason(correction.fault) + f" ({_UNCONFIRMED})" * case.is_guess
+        if has_changed(case):
+            reason = _reason(fault) + f" ({_UNCONFIRMED})" * case.is_guess
             is_guess = case.is_guess
             break
         is_guess |= case.is_guess

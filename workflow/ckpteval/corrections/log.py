@@ -20,10 +20,8 @@ class CorrectionLog:
         self._file = store.corrections_file()
         stored = read_record(self._file, _Stored)
         self._certain, self._guesses = stored or _Stored(), dict[str, str]()
-        is_damaged = stored is None and self._file.exists()
-        self.warnings = [
-            f"{self._file} was damaged, so earlier results are checked again"
-        ] * is_damaged
+        warning = f"{self._file} was damaged, so earlier results are checked again"
+        self.warnings = [warning] if stored is None and self._file.exists() else []
         self.token_findings: dict[tuple[str | None, ...], TokenFindings | None] = {}
         self.suspect_tasks: dict[tuple[str, str], bool] = {}
         """Whether a task's examples suggest a fault, by its cause and the task's key."""

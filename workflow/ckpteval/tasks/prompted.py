@@ -12,7 +12,7 @@ from pydantic import PositiveInt, field_validator, model_validator
 
 from ckpteval.core import notes
 from ckpteval.core.errors import UserError
-from ckpteval.core.limits import count_text
+from ckpteval.core.notes import count_text
 from ckpteval.tasks.base import Example, Task
 from ckpteval.tasks.data import Data, read_rows, stream_rows
 from ckpteval.tasks.fewshot import FewShot

@@ -11,7 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from ckpteval.core import notes
 from ckpteval.core.bounded import Allowance, PastLimit, capped_memory
 from ckpteval.core.errors import UserError, abridged, some_of
-from ckpteval.core.limits import LARGEST_ROW, count_text, mebibytes
+from ckpteval.core.limits import LARGEST_ROW, mebibytes
 from ckpteval.tasks.rows import Row
 
 
@@ -56,7 +56,7 @@ class _Template:
             pieces.append(piece)
             if (size := size + len(piece)) > LARGEST_ROW:
                 raise PastLimit(f"its text is over the limit of {mebibytes(LARGEST_ROW)}")
-        count_text(size)
+        notes.count_text(size)
         return "".join(pieces)
 
 

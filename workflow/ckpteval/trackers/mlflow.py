@@ -16,16 +16,8 @@ from ckpteval.core.digest import digest
 from ckpteval.core.errors import UserError, install_command
 from ckpteval.core.files import partial_path
 from ckpteval.formats.arguments import flattened
-from ckpteval.trackers.base import (
-    Point,
-    RunDeleted,
-    Secret,
-    Target,
-    Tracker,
-    TrainingRun,
-    require_packages,
-)
-from ckpteval.trackers.naming import credentials_in, shortened, without_credentials
+from ckpteval.trackers import base, naming
+from ckpteval.trackers.base import Point, RunDeleted, Secret, Target, Tracker, TrainingRun
 
 ID_TAG = "ckpteval.id"
 
@@ -79,7 +71,7 @@ class Mlflow(Tracker):
     @model_validator(mode="after")
     def _is_installed(self) -> Self:
         for_sql = ("sqlalchemy", "alembic") if self.uri().startswith(_DATABASES) else ()
-        require_packages(install_command("mlflow"), "mlflow", *for_sql)
+        base.require_packages(install_command("mlflow"), "mlflow", *for_sql)
         return self
 
     def uri(self) -> str:
@@ -93,18 +85,18 @@ class Mlflow(Tracker):
 
     def target(self, training: TrainingRun, folder: Path) -> Target:
         uri = self.uri()
-        place = uri if uri.startswith(_SQLITE) else without_credentials(uri).rstrip("/")
+        place = uri if uri.startswith(_SQLITE) else naming.without_credentials(uri).rstrip("/")
         address = {
             "place": place,
             "workspace": os.environ.get("MLFLOW_WORKSPACE", ""),
             "experiment": self.experiment_name,
         }
-        name = shortened(f"{training.name}-eval", _LONGEST_NAME)
+        name = naming.shortened(f"{training.name}-eval", _LONGEST_NAME)
         return Target(address, {"name": name}, f"{self.experiment_name} at {place}")
 
     def secrets(self) -> list[str]:
         named = (os.environ.get(f"MLFLOW_TRACKING_{name}") for name in ("PASSWORD", "TOKEN"))
-        in_uri = [] if self.uri().startswith(_SQLITE) else credentials_in(self.uri())
+        in_uri = [] if self.uri().startswith(_SQLITE) else naming.credentials_in(self.uri())
         return [*filter(None, named), *in_uri]
 
     def connect(self, folder: Path) -> "_Client":

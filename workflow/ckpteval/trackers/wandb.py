@@ -18,23 +18,8 @@ from pydantic import AfterValidator, model_validator
 from ckpteval.core.errors import UserError
 from ckpteval.core.files import read_if_present
 from ckpteval.core.settings import Strings
-from ckpteval.trackers.base import (
-    Point,
-    RunDeleted,
-    Secret,
-    Target,
-    Tracker,
-    TrainingRun,
-    require_packages,
-)
-from ckpteval.trackers.naming import (
-    Template,
-    credentials_in,
-    fill,
-    is_constant,
-    shortened,
-    without_credentials,
-)
+from ckpteval.trackers import base, naming
+from ckpteval.trackers.base import Point, RunDeleted, Secret, Target, Tracker, TrainingRun
 
 AXIS = "checkpoint_step"
 
@@ -65,7 +50,7 @@ _QUIET = {
 def _project_name(name: str) -> str:
     if not name.strip():
         raise ValueError("the project's name is empty; name one, or remove the `wandb` section")
-    if is_constant(name) and (re.search(r"[/\\#?%:]", name) or len(name) > _LONGEST_NAME):
+    if naming.is_constant(name) and (re.search(r"[/\\#?%:]", name) or len(name) > _LONGEST_NAME):
         raise ValueError(
             f'W&B refuses the project name "{name}"; '
             f"use at most {_LONGEST_NAME} characters, and none of / \\ # ? % :"
@@ -85,11 +70,11 @@ class Wandb(Tracker):
 
     TITLE: ClassVar[str] = "W&B"
 
-    project: Annotated[Template, AfterValidator(_project_name)]
-    entity: Template | None = None
+    project: Annotated[naming.Template, AfterValidator(_project_name)]
+    entity: naming.Template | None = None
     """The team or user. Default: the key's own."""
-    group: Template = "{{ run }}"
-    run_name: Template = "{{ run }}-eval"
+    group: naming.Template = "{{ run }}"
+    run_name: naming.Template = "{{ run }}-eval"
     tags: Annotated[Strings, AfterValidator(_tags)] = []  # noqa: RUF012
     offline: bool = False
     """Write files under `output`, to be uploaded later with `wandb sync`."""
@@ -98,7 +83,7 @@ class Wandb(Tracker):
 
     @model_validator(mode="after")
     def _is_installed(self) -> Self:
-        require_packages("pip install wandb", "wandb")
+        base.require_packages("pip install wandb", "wandb")
         return self
 
     def switched_off(self) -> str | None:
@@ -109,13 +94,17 @@ class Wandb(Tracker):
     def target(self, training: TrainingRun, folder: Path) -> Target:
         preferred = _preferences()
         try:
-            project = _project_name(fill(self.project, training, "wandb.project"))
+            project = _project_name(naming.fill(self.project, training, "wandb.project"))
         except ValueError as error:
             raise UserError(f'wandb.project, for the run "{training.name}": {error}') from None
-        entity = fill(self.entity or "", training, "wandb.entity") or preferred["entity"]
+        entity = naming.fill(self.entity or "", training, "wandb.entity") or preferred["entity"]
         labels = {
-            "name": shortened(fill(self.run_name, training, "wandb.run_name"), _LONGEST_NAME),
-            "group": shortened(fill(self.group, training, "wandb.group"), _LONGEST_NAME),
+            "name": naming.shortened(
+                naming.fill(self.run_name, training, "wandb.run_name"), _LONGEST_NAME
+            ),
+            "group": naming.shortened(
+                naming.fill(self.group, training, "wandb.group"), _LONGEST_NAME
+            ),
             "tags": self.tags,
         }
         address = {"project": project, "entity": entity}
@@ -125,7 +114,7 @@ class Wandb(Tracker):
                 f"To upload W&B's offline files: wandb sync {shlex.quote(str(folder / 'offline'))}"
             )
             return Target(address | {"server": "offline"}, labels, f"{shown} (offline)", advice)
-        server = without_credentials(preferred["base_url"]).rstrip("/")
+        server = naming.without_credentials(preferred["base_url"]).rstrip("/")
         return Target(
             address | {"server": server}, labels, f"{shown} at {server}" if server else shown
         )
@@ -135,7 +124,7 @@ class Wandb(Tracker):
 
     def secrets(self) -> list[str]:
         keys = (self.key.get_secret_value() if self.key else "", os.environ.get("WANDB_API_KEY"))
-        return [*filter(None, keys), *credentials_in(_preferences()["base_url"])]
+        return [*filter(None, keys), *naming.credentials_in(_preferences()["base_url"])]
 
     def connect(self, folder: Path) -> "_Client":
         return _Client(self, folder)

@@ -9,7 +9,7 @@ import torch
 import yaml
 
 from ckpteval.core.errors import some_of
-from ckpteval.core.files import write_atomically, write_if_changed
+from ckpteval.core.files import remove_folder, write_atomically, write_if_changed
 from ckpteval.formats.arguments import RUN_FILES
 from ckpteval.formats.manifest import MANIFEST, Manifest
 from ckpteval.training import folders
@@ -243,7 +243,7 @@ class Checkpointer:
             )
             (draft / MANIFEST).write_bytes(manifest.to_json())
         for step in folders.saved_steps(self.run_dir)[: -self._keep] if self._keep else ():
-            folders.remove(folders.folder_of(self.run_dir, step))
+            remove_folder(folders.folder_of(self.run_dir, step))
 
     def _amend(self, folder: Path, ranks: list[dict[str, Any]], evaluate: bool) -> None:
         """Update a step that is already saved, since a command may have changed its state."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from ckpteval.core.errors import UserError
-from ckpteval.core.files import names_in, partial_path
+from ckpteval.core.files import names_in, partial_path, remove_folder
 from ckpteval.formats.manifest import MANIFEST, Manifest
 
 IF_DAMAGED = "restore it from a backup; or move it away, to go on from the one before"
@@ -55,7 +55,7 @@ def staged(folder: Path) -> Iterator[Path]:
             # safetensors makes its files private, and an evaluation may run as someone else.
             path.chmod(draft.stat().st_mode & (0o7777 if path.is_dir() else 0o666))
             _flush(path)
-        remove(folder)
+        remove_folder(folder)
         os.rename(draft, folder)
         _flush(folder.parent)
     finally:
@@ -72,11 +72,6 @@ def staged_file(path: Path) -> Iterator[Path]:
         os.replace(draft / path.name, path)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-
-
-def remove(folder: Path) -> None:
-    if folder.exists():
-        shutil.rmtree(folder.rename(partial_path(folder)), ignore_errors=True)
 
 
 def clear_leftovers(run_dir: Path) -> None:

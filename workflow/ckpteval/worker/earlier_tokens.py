@@ -9,11 +9,11 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ckpteval.core.files import read_json_object
 from ckpteval.core.records import Location, PlannedCheckpoint, TokenFindings, TokenQuestion
 from ckpteval.core.settings import Resources
 from ckpteval.tasks import TASK_TYPES
@@ -104,14 +104,10 @@ class _Comparison:
             yield "start" if isinstance(request, Document) else "boundary"
 
 
-def _settings(folder: str | None, name: str) -> dict[str, Any]:
-    path = Path(folder or "", name)
-    return dict(json.loads(path.read_bytes())) if folder and path.is_file() else {}
-
-
 def _end_texts(tokenizer: Any, folder: str) -> list[str]:
     """Return the texts of the end tokens that decoding does not leave out."""
-    settings = _settings(folder, "generation_config.json") or _settings(folder, "config.json")
+    settings = read_json_object(f"{folder}/generation_config.json")
+    settings = settings or read_json_object(f"{folder}/config.json")
     ends = settings.get("eos_token_id")
     others = set([ends] if isinstance(ends, int) else ends or ()) - {tokenizer.eos_token_id}
     return [text for end in others if (text := tokenizer.decode([end], skip_special_tokens=True))]
@@ -124,7 +120,9 @@ def answer(question: TokenQuestion) -> TokenFindings:
     runtime = Runtime(Resources(), contextlib.nullcontext)
     tokenizer = MODEL_TYPES[question.model_type](planned, files, runtime, dict).load_tokenizer()
     folder = question.parts.get("config")
-    is_seq2seq = bool(_settings(folder, "config.json").get("is_encoder_decoder"))
+    is_seq2seq = bool(
+        folder and read_json_object(f"{folder}/config.json").get("is_encoder_decoder")
+    )
     comparison, causes = _Comparison(tokenizer, is_seq2seq=is_seq2seq), {}
     for name, (settings, examples) in question.tasks.items():
         task = TASK_TYPES[settings["type"]].model_validate(settings)

@@ -1,8 +1,5 @@
 """What a watcher shows: a line for each event, and on a terminal a table below them."""
 
-from collections import defaultdict
-from typing import Self
-
 from rich.console import Group
 from rich.live import Live
 from rich.text import Text
@@ -11,7 +8,7 @@ from ckpteval.control.terminal.states import activity, runs_table, totals
 from ckpteval.core.console import announce, console
 from ckpteval.core.errors import count, some_of
 from ckpteval.planning.status import CheckpointStatus, State
-from ckpteval.results.table import MetricTable
+from ckpteval.results.table import MetricTable, grouped
 
 _MOST_LINES = 10
 _MOST_RUNS = 15
@@ -20,20 +17,8 @@ _WORST_FIRST = (State.FAILED, State.PENDING, State.LOST, State.STALE, State.INCO
 
 class LiveView:
     def __init__(self) -> None:
-        out = console(stderr=True)
-        self._live = (
-            Live(console=out, auto_refresh=False, transient=True) if out.is_terminal else None
-        )
+        self.live = Live(console=console(stderr=True), auto_refresh=False, transient=True)
         self._states: dict[tuple[str, int], State] | None = None
-
-    def __enter__(self) -> Self:
-        if self._live:
-            self._live.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._live:
-            self._live.stop()
 
     def update(self, table: MetricTable, jobs: int) -> None:
         statuses = table.statuses
@@ -42,19 +27,14 @@ class LiveView:
         if self._states is None:
             announce(f"Results: {totals(statuses)}")
         else:
-            changes = defaultdict(list)
-            for status, (key, state) in zip(known, states.items(), strict=True):
-                if self._states.get(key) != state:
-                    changes[state].append(status)
-            for state, changed in changes.items():
+            news = (each for each in known if self._states.get(each.key) != states[each.key])
+            for state, changed in grouped(news, _overall).items():
                 _report(table, state, changed)
         self._states = states
-        if self._live:
-            now = activity(statuses) or (
-                "waiting for the queue" if jobs else "waiting for checkpoints"
-            )
+        if self.live.console.is_terminal:
+            now = activity(statuses) or f"waiting for {'the queue' if jobs else 'checkpoints'}"
             footer = Text(f"{count(jobs, 'job')}; {now}", style="dim")
-            self._live.update(Group(Text(), runs_table(statuses, _MOST_RUNS), footer), refresh=True)
+            self.live.update(Group(Text(), runs_table(statuses, _MOST_RUNS), footer), refresh=True)
 
 
 def _overall(status: CheckpointStatus) -> State:
@@ -72,9 +52,8 @@ def _report(table: MetricTable, state: State, changed: list[CheckpointStatus]) -
         return
     for status in changed:
         if state == State.DONE:
-            detail = some_of(
-                (f"{name} {value:.4g}" for name, value in table.values(status).items()), 4
-            )
+            values = table.values(status).items()
+            detail = some_of((f"{name} {value:.4g}" for name, value in values), 4)
         else:
             task = status.tasks_in(state)[0]
             detail = f"{task}: {status.outcomes[task].reason}"

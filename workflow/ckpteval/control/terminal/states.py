@@ -1,7 +1,6 @@
 """How the results stand, and what went wrong."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from rich.console import Console
 from rich.table import Table
@@ -12,7 +11,7 @@ from ckpteval.core.console import new_table
 from ckpteval.core.errors import count, did_you_mean, some_of
 from ckpteval.core.store import PROBLEMS
 from ckpteval.planning.status import CheckpointStatus, State, outcomes_in, tally
-from ckpteval.results.table import MetricTable
+from ckpteval.results.table import grouped
 
 _COLOURS = {State.FAILED: "red", State.LOST: "yellow", State.STALE: "yellow", State.DONE: "green"}
 _MOST_REASONS = 8
@@ -29,9 +28,7 @@ def activity(statuses: list[CheckpointStatus]) -> str:
 
 
 def runs_table(statuses: list[CheckpointStatus], most: int | None = None) -> Table:
-    by_run = defaultdict(list)
-    for status in statuses:
-        by_run[status.run.name].append(status)
+    by_run = grouped(statuses, lambda status: status.run.name)
     states = sorted(tally(statuses), key=list(State).index)
     table = new_table("run", "checkpoints", "steps", *states)
     busiest = sorted(by_run, key=lambda name: -tally(by_run[name])[State.PENDING])[:most]
@@ -45,22 +42,15 @@ def runs_table(statuses: list[CheckpointStatus], most: int | None = None) -> Tab
 
 def print_problems(out: Console, snapshot: Snapshot) -> None:
     store, statuses = snapshot.project.store, snapshot.statuses
-    for text in (*snapshot.warnings, *notices(snapshot)):
+    for text in (*snapshot.warnings, *notices(snapshot), *_unknown_arguments(snapshot)):
         out.print(f"warning: {text}", style="yellow")
-    _print_unknown_arguments(out, snapshot.table)
     for state in (State.INCOMPLETE, State.LOST, State.STALE, State.FAILED):
         print_grouped(out, statuses, state)
-    cut = defaultdict(list)
-    for status in statuses:
-        for task, result in status.results().items():
-            if result.truncated:
-                cut[task].append(result.truncated)
-    for task, counts in cut.items():
-        most = count(max(counts), "input")
-        where = count(len(counts), "checkpoint")
-        out.print(
-            f"warning: {task}: {most} truncated to fit the window, in {where}", style="yellow"
-        )
+    cut = ((task, r) for s in statuses for task, r in s.results().items() if r.truncated)
+    for task, pairs in grouped(cut, lambda pair: pair[0]).items():
+        most = count(max(result.truncated for _, result in pairs), "input")
+        where = f"to fit the window, in {count(len(pairs), 'checkpoint')}"
+        out.print(f"warning: {task}: {most} truncated {where}", style="yellow")
     if stale := tally(statuses)[State.STALE]:
         out.print(f"{count(stale, 'stale result')}: see {store.table_file('stale')}")
     if first := next(outcomes_in(statuses, State.FAILED), None):
@@ -70,21 +60,17 @@ def print_problems(out: Console, snapshot: Snapshot) -> None:
 
 
 def print_grouped(out: Console, statuses: list[CheckpointStatus], state: State) -> None:
-    groups: dict[str, tuple[dict[str, None], dict[str, None]]] = defaultdict(lambda: ({}, {}))
-    for status, task, outcome in outcomes_in(statuses, state):
-        labels, tasks = groups[outcome.reason]
-        labels[status.label] = tasks[task] = None
-    for reason, (labels, tasks) in list(groups.items())[:_MOST_REASONS]:
+    groups = grouped(outcomes_in(statuses, state), lambda each: each[2].reason)
+    for reason, outcomes in list(groups.items())[:_MOST_REASONS]:
+        labels = dict.fromkeys(status.label for status, _, _ in outcomes)
+        tasks = dict.fromkeys(task for _, task, _ in outcomes)
         line = f"{state}: {some_of(labels, 8)} ({some_of(tasks)})"
         out.print(f"{line}: {reason}" if reason else line, style=_COLOURS.get(state))
     if len(groups) > _MOST_REASONS:
         out.print(f"{state}: {len(groups) - _MOST_REASONS} more reasons are in status.csv")
 
 
-def _print_unknown_arguments(out: Console, table: MetricTable) -> None:
-    if names := table.config.group_by:
-        known = {"run"}.union(*table.arguments.values())
-        for name in names:
-            if name not in known:
-                problem = f'group_by: no run has the argument "{name}"; {did_you_mean(name, known)}'
-                out.print(f"warning: {problem}", style="yellow")
+def _unknown_arguments(snapshot: Snapshot) -> Iterator[str]:
+    for name in snapshot.project.config.group_by or ():
+        if name not in (known := {"run"}.union(*snapshot.table.arguments.values())):
+            yield f'group_by: no run has the argument "{name}"; {did_you_mean(name, known)}'

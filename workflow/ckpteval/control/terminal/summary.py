@@ -17,7 +17,7 @@ from ckpteval.core.console import console, new_table
 from ckpteval.core.errors import abridged, did_you_mean, some_of
 from ckpteval.core.store import Store
 from ckpteval.planning.status import CheckpointStatus
-from ckpteval.results.table import Curve, MetricTable
+from ckpteval.results.table import Curve, MetricTable, grouped
 
 _TABLES = ("summary", "metrics", "best", "leaderboard", "references", "status", "stale")
 _COLUMNS = 4
@@ -49,10 +49,7 @@ def print_summary(snapshot: Snapshot, hold: Hold, warnings: Iterable[str] = ()) 
 
 def _newest(statuses: list[CheckpointStatus]) -> list[CheckpointStatus]:
     """The last few checkpoints of the runs that got results most recently."""
-    by_run = defaultdict(list)
-    for status in statuses:
-        if status.results():
-            by_run[status.run.name].append(status)
+    by_run = grouped((status for status in statuses if status.results()), lambda s: s.run.name)
 
     def last_finished(run: str) -> str:
         return max(result.provenance.finished for result in by_run[run][-1].results().values())

@@ -20,7 +20,7 @@ from lm_eval.tasks import TaskManager
 
 from ckpteval.core.digest import digest
 from ckpteval.core.errors import UserError, count, did_you_mean, some_of
-from ckpteval.core.files import read_if_present, write_atomically
+from ckpteval.core.files import read_json_object, write_atomically
 from ckpteval.tasks.base import Example
 
 HarnessSettings = dict[str, Any]
@@ -110,8 +110,8 @@ def _shipped_index() -> dict[str, list[str]]:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     installation = digest([str(_SHIPPED), _SHIPPED.stat().st_mtime_ns, lm_eval.__version__])
     file = home / f"ckpteval/harness-{installation[:16]}.json"
-    with contextlib.suppress(ValueError):
-        return dict(json.loads(read_if_present(file) or b""))
+    if cached := read_json_object(file):
+        return cached
     entries, index = TaskManager().task_index, dict[str, list[str]]()
     for name, entry in entries.items():
         paths = (

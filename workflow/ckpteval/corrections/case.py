@@ -1,21 +1,25 @@
-"""Asking the tokenizer of an earlier result whether the corrections change that result's tokens."""
+"""A stored result of an earlier revision, and what its tokenizer says about the corrections."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from ckpteval.checkpoints.catalog import Catalog, Run
+from ckpteval.checkpoints.catalog import Catalog, Checkpoint, Run
 from ckpteval.checkpoints.model_files import FILES_OF
 from ckpteval.checkpoints.parts import Parts, parts_in
 from ckpteval.config.project import Project
 from ckpteval.core.console import warn
 from ckpteval.core.files import changed_files
-from ckpteval.core.records import ABSENT, Result, TokenFindings, TokenQuestion
+from ckpteval.core.records import ABSENT, PlannedTask, Result, TokenFindings, TokenQuestion
 from ckpteval.core.settings import ModelSettings
 from ckpteval.corrections.log import CorrectionLog
+from ckpteval.tasks.base import Example, Task
 from ckpteval.tasks.perplexity import Perplexity
 from ckpteval.tasks.prompted import PromptedTask
 
@@ -32,17 +36,47 @@ class _Copy(NamedTuple):
     model: ModelSettings
 
 
-def token_findings(
-    project: Project, catalog: Catalog, log: CorrectionLog, result: Result
-) -> TokenFindings | None:
-    """None if no tokenizer like the result's is left, or it cannot be loaded."""
-    known = log.token_findings
+@dataclass
+class Case:
+    project: Project
+    catalog: Catalog
+    log: CorrectionLog
+    checkpoint: Checkpoint
+    result: Result
+    planned: PlannedTask
+    is_guess: bool = False
+    """Whether something that would have settled it is gone."""
+
+    @property
+    def task(self) -> Task:
+        return self.project.config.tasks[self.planned.name]
+
+    @property
+    def examples(self) -> list[Example]:
+        return self.project.examples[self.planned.name]
+
+    @cached_property
+    def samples(self) -> list[dict[str, Any]]:
+        with contextlib.suppress(OSError, ValueError):
+            return self.project.store.samples(self.result)
+        return []
+
+    @property
+    def tokens(self) -> TokenFindings | None:
+        """None if no tokenizer like the result's is left, or it cannot be loaded."""
+        findings = _token_findings(self)
+        self.is_guess |= findings is None
+        return findings
+
+
+def _token_findings(case: Case) -> TokenFindings | None:
+    known, catalog, result = case.log.token_findings, case.catalog, case.result
     tokenizer, template, config = map(result.inputs.get, ("tokenizer", "chat_template", "config"))
     if (key := (tokenizer, template, config)) not in known:
         known[key] = None
         if copy := next(_copies(catalog, result, "tokenizer"), None):
             of_config = next(_copies(catalog, result, "config"), None)
-            known[key] = _ask(_question(project, copy, of_config))
+            known[key] = _ask(_question(case.project, copy, of_config))
             # The answer serves the tasks that use this copy's template, and those that use none.
             for other in (None, copy.parts.digests.get("chat_template")):
                 known[tokenizer, other, config] = known[key]
