@@ -10,10 +10,9 @@ import transformers
 import yaml
 
 from ckpteval.config.project import Project
-from ckpteval.control.look import statuses_of
+from ckpteval.control.look import lookup
 from ckpteval.core.errors import UserError
 from ckpteval.results.analysis.flips import flips_between
-from ckpteval.results.analysis.lookup import Lookup
 from support.engine import assert_parts_equal_the_whole
 from support.inprocess import CONFIG, evaluate
 from support.models import SENTENCES, VOCABULARY, hub_model, save_model, tiny_tokenizer
@@ -131,7 +130,7 @@ def test_every_request_type_and_a_group_equal_the_harness(project, tasks, peer):
     assert written == [sample["resps"][0][0] for sample in theirs["samples"]["write"]]
 
     loaded = Project.load(CONFIG)
-    (curve,) = Lookup(loaded, statuses_of(loaded)).curves_named("h.write/exact_match.letter", ["a"])
+    (curve,) = lookup(loaded).curves_named("h.write/exact_match.letter", ["a"])
     scores = np.zeros(len(ROWS)), np.ones(len(ROWS))
     text = flips_between(loaded, curve.points, scores, 2)[1].text
     assert (text["prompt"], text["a answered"]) == (ROWS[1]["start"], written[1])

@@ -133,7 +133,7 @@ def test_a_template_that_is_slow_on_every_row(project, impatient, monkeypatch):
 
 @pytest.mark.parametrize("more", [{"prompt": "{{ q * 100 }}"}, {"fewshot": {"count": 90}}])
 def test_much_text_from_a_small_file(project, monkeypatch, more):
-    monkeypatch.setattr(limits, "LARGEST_FILE", 1 << 20)
+    monkeypatch.setattr("ckpteval.core.notes.LARGEST_FILE", 1 << 20)
     project.write_rows("d.jsonl", [{"q": f"{i:200}", "a": "y"} for i in range(100)])
     project.configure(tasks={"t": PAIRS | {"data": "d.jsonl"} | more})
     with pytest.raises(UserError, match="texts come to more than the limit of 1 MiB"):

@@ -8,9 +8,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from ckpteval.config.project import Project
-from ckpteval.control.look import statuses_of
+from ckpteval.control.look import lookup
 from ckpteval.results.analysis.compare import compare
-from ckpteval.results.analysis.lookup import Lookup
 from ckpteval.tasks.requests import Continuation, Document
 from ckpteval.worker.engine.tokenization import Encoder
 from support.inprocess import CONFIG, evaluate
@@ -108,6 +107,6 @@ def test_compare_goes_by_the_tokens_and_not_by_the_tokenizers_files(project, cap
     evaluate()
     for run, is_noted in (("resaved", False), ("other", True)):
         loaded = Project.load(CONFIG)
-        lookup = Lookup(loaded, statuses_of(loaded))
-        compare(lookup, ("a@1", f"{run}@1"), [], as_json=False, flips=0)
+        found = lookup(loaded)
+        compare(found, ("a@1", f"{run}@1"), [], as_json=False, flips=0)
         assert ("different tokenizers" in capsys.readouterr().err) == is_noted

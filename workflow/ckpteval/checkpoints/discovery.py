@@ -85,7 +85,6 @@ def _discover(source: Source, discovery: Discovery) -> Iterator[Found]:
 
 
 def _reference(source: Reference) -> Found:
-    """A reference model is a run of its own, with only the step 0."""
     path, search = os.path.expanduser(source.path), Search(source, {})
     if not os.path.isfile(path):
         path = local_folder(path, "the model", weights=True)

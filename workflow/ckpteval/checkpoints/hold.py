@@ -204,7 +204,6 @@ class Hold:
         self._held[checkpoint.key] = _Held(entry, folder)
 
     def copy(self, checkpoint: Checkpoint, run_dir: str, tasks: list[str], *, is_new: bool) -> None:
-        """Copy its files in the background. `failed_copies` reports the outcome."""
         entry, source, folder = self._describe(checkpoint, run_dir, tasks)
         copying = self._copiers["new" if is_new else "backlog"].submit(
             _copy_checkpoint, source, folder, entry

@@ -210,13 +210,12 @@ def as_configured(contents: Contents, file_names: Collection[str], source: Sourc
 
 def _without_needless_guesses(found: list[Found]) -> list[Found]:
     """A guessed step counts only in a run whose names give nothing better."""
-    has_better = any(i.reading.step is not None or i.reading.epoch is not None for i in found)
-    return list(map(_without_guess, found)) if has_better else found
-
-
-def _without_guess(item: Found) -> Found:
-    reading = item.reading
-    return item if reading.guess is None else replace(item, reading=replace(reading, guess=None))
+    if all(i.reading.step is None and i.reading.epoch is None for i in found):
+        return found
+    return [
+        i if i.reading.guess is None else replace(i, reading=replace(i.reading, guess=None))
+        for i in found
+    ]
 
 
 def _is_placed(whole: _Whole) -> bool:

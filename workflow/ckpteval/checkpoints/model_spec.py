@@ -9,12 +9,7 @@ from ckpteval.checkpoints.history import CheckpointRecord
 from ckpteval.checkpoints.hub import local_folder
 from ckpteval.checkpoints.listing import list_folder
 from ckpteval.checkpoints.model_files import FILES_OF
-from ckpteval.checkpoints.parts import (
-    Parts,
-    RunArgs,
-    arguments_of,
-    parts_in,
-)
+from ckpteval.checkpoints.parts import Parts, RunArgs, arguments_of, parts_in
 from ckpteval.core.digest import digest, digest_files
 from ckpteval.core.errors import UserError
 from ckpteval.core.files import Stamp, stamp
@@ -24,7 +19,6 @@ from ckpteval.core.stamp_cache import cached_by_stamp
 from ckpteval.formats.arguments import RUN_FILES
 from ckpteval.layouts import mistral
 from ckpteval.layouts.base import Candidate, Incomplete
-from ckpteval.layouts.tensor_files import sample_digest
 from ckpteval.layouts.weight_sets import weights_of
 from ckpteval.tasks.user_code import UserFunction
 
@@ -174,13 +168,6 @@ class ModelFinder:
             return str(UserError(f"the base model {reference} is unusable: {error}", remedy)), None
         weights = {f"{folder}/{name}": files[name] for name in names}
         return Base(weights=weights, stamp=digest(weights)), parts_in(folder)
-
-
-def base_sketch(base: Base) -> str:
-    return _sample_digest(base.weights)
-
-
-_sample_digest = cached_by_stamp(64)(sample_digest)
 
 
 def _stated_inputs(settings: ModelSettings) -> tuple[dict[str, Stamp], dict[str, str]]:

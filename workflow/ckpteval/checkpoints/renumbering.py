@@ -24,7 +24,6 @@ class Misread(NamedTuple):
 
     reason: str
     step: int | None = None
-    """The one that the checkpoint has now."""
 
 
 def epoch_of(reading: ParsedName, contents: Contents) -> float | None:

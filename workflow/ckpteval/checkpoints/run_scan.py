@@ -8,12 +8,15 @@ from ckpteval.checkpoints.catalog import Checkpoint, Run
 from ckpteval.checkpoints.history import CheckpointRecord, History
 from ckpteval.checkpoints.hold import Hold
 from ckpteval.checkpoints.inspection import Inspection, as_configured
-from ckpteval.checkpoints.model_spec import ModelFinder, ModelSpec, base_sketch
+from ckpteval.checkpoints.model_spec import ModelFinder, ModelSpec
 from ckpteval.config.sources import Source
 from ckpteval.core.records import ABSENT, Base
+from ckpteval.core.stamp_cache import cached_by_stamp
 from ckpteval.core.store import Store
+from ckpteval.layouts.tensor_files import sample_digest
 
 _FROM_THE_CONFIG = ("weight_names", "model_code")
+_sketch = cached_by_stamp(64)(sample_digest)
 
 
 @dataclass(frozen=True)
@@ -94,8 +97,8 @@ class RunScan:
         if base:
             bases = self.history.bases
             if base.stamp not in bases and (found := self.store.weights_digest(base.stamp)):
-                bases[base.stamp] = bases[base_sketch(base)] = found
-            known = bases.get(base.stamp if is_readable else base_sketch(base))
+                bases[base.stamp] = bases[_sketch(base.weights)] = found
+            known = bases.get(base.stamp if is_readable else _sketch(base.weights))
             self.history.update(step, base_weights=known)
 
     def _is_held(self, step: int, is_present: bool) -> bool:

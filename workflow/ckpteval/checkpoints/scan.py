@@ -22,7 +22,6 @@ from ckpteval.core.result_reader import Reading
 from ckpteval.core.store import Store
 
 _MOST_NAMED = 8
-
 Readings = Callable[[str, int], list[Reading]]
 
 

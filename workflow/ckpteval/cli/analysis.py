@@ -1,28 +1,17 @@
 """The subcommands that answer questions about the results."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from ckpteval.cli.app import PASS_ON, ConfigFile, app, load_project
 from ckpteval.core.errors import printable
 
-if TYPE_CHECKING:
-    from ckpteval.results.analysis.lookup import Lookup
-
 _CHECKPOINT = "RUN@STEP, RUN@best, RUN@latest or a reference's name."
 
 RunName = Annotated[str, typer.Option("--run", metavar="RUN", help="The run's name in the tables.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
-
-def _lookup(config: Path) -> "Lookup":
-    from ckpteval.control.look import statuses_of
-    from ckpteval.results.analysis.lookup import Lookup
-
-    project = load_project(config)
-    return Lookup(project, statuses_of(project))
 
 
 @app.command()
@@ -43,9 +32,11 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Test whether two checkpoints differ on the same examples. Differences are B less A."""
+    from ckpteval.control.look import lookup
     from ckpteval.results.analysis.compare import compare
 
-    compare(_lookup(config), (a, b), tasks or [], as_json=as_json, flips=limit * flips)
+    found = lookup(load_project(config))
+    compare(found, (a, b), tasks or [], as_json=as_json, flips=limit * flips)
 
 
 @app.command()
@@ -57,9 +48,10 @@ def export(
     metric: Annotated[str, typer.Option("--metric", metavar="METRIC", help="The metric's name.")],
 ) -> None:
     """Write a metric's per-example scores as a matrix of checkpoints by examples."""
+    from ckpteval.control.look import lookup
     from ckpteval.results.analysis.export import export
 
-    exported = export(_lookup(config), run, f"{task}/{metric}", file)
+    exported = export(lookup(load_project(config)), run, f"{task}/{metric}", file)
     print(printable(f"Wrote {file}: {exported}."))
 
 
@@ -109,8 +101,9 @@ def plot(
     ] = False,
 ) -> None:
     """Draw a metric against the step, with its 95% interval, as a figure."""
+    from ckpteval.control.look import lookup
     from ckpteval.results.report.plot import PlotOptions, plot
 
     options = PlotOptions(log_steps, log_values, by_setting)
-    plot(_lookup(config), file, metrics or [], runs or [], options)
+    plot(lookup(load_project(config)), file, metrics or [], runs or [], options)
     print(printable(f"Wrote {file}."))

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from ckpteval.config.project import Project
-from ckpteval.control.look import statuses_of
+from ckpteval.control.look import lookup
 from ckpteval.control.on_demand import OnDemand
 from ckpteval.core.console import console, say, warn
 from ckpteval.core.errors import UserError, count, did_you_mean, some_of
 from ckpteval.core.records import Metric
 from ckpteval.planning.status import CheckpointStatus
-from ckpteval.results.analysis.lookup import Lookup
-from ckpteval.results.table import MetricRow, MetricTable
+from ckpteval.results.table import MetricTable
 
 _MOST_FAILURES = 3
 
@@ -71,12 +70,20 @@ def bisect(project: Project, question: Question, options: Sequence[str], *, as_j
     task = _task_for(project, question)
     statuses = _candidates(project, question, task)
 
-    def rows(status: CheckpointStatus) -> list[MetricRow]:
-        return MetricTable(project.config, [status]).rows(status)
+    def metrics_of(status: CheckpointStatus) -> dict[str, Metric]:
+        return {row.name: row.metric for row in MetricTable(project.config, []).rows(status)}
 
-    metrics = {s.step: metric for s in statuses if (metric := _metric_in(rows(s), question.metric))}
+    def measured(status: CheckpointStatus) -> Metric | None:
+        metric = metrics_of(status).get(question.metric)
+        return metric if metric and not math.isnan(metric.value) else None
+
+    def no_such_metric(status: CheckpointStatus) -> UserError:
+        hint = did_you_mean(question.metric, metrics_of(status))
+        return UserError(f"--metric: {status.label} has no {question.metric}", hint)
+
+    metrics = {status.step: metric for status in statuses if (metric := measured(status))}
     if not metrics and (done := next((s for s in statuses if task in s.results()), None)):
-        raise _no_such_metric(done, rows(done), question.metric)
+        raise no_such_metric(done)
     known = {step: metric.value for step, metric in metrics.items()}
     steps = [s.step for s in statuses if s.step in known or task not in s.results()]
     search = Search(steps, known, question.threshold)
@@ -88,12 +95,12 @@ def bisect(project: Project, question: Question, options: Sequence[str], *, as_j
 
     def evaluate(step: int) -> float | None:
         status = evaluator.result(step)
-        if metric := _metric_in(rows(status), question.metric):
+        if metric := measured(status):
             say(f"{status.label}: {_describe(metric)}")
             metrics[step] = metric
             return metric.value
         if task in status.results() and not metrics:
-            raise _no_such_metric(status, rows(status), question.metric)
+            raise no_such_metric(status)
         outcome = status.outcomes.get(task)
         why = f"{outcome.state}: {outcome.reason}" if outcome and outcome.reason else "no value"
         warn(f"passing over {status.label} ({why})")
@@ -114,14 +121,13 @@ def _task_for(project: Project, question: Question) -> str:
 
 def _candidates(project: Project, question: Question, task: str) -> list[CheckpointStatus]:
     """The checkpoints that have the result or can get it, whatever the selection."""
-    lookup = Lookup(project, statuses_of(project))
-    run = lookup.statuses(question.run)[0].run
-    last = math.inf if question.last is None else question.last
+    known = lookup(project).statuses(question.run)
+    run, last = known[0].run, math.inf if question.last is None else question.last
     if run.sources and task not in run.tasks(project.config):
         raise UserError(f"the source of {run.name} leaves out {task}", "add it to its `tasks`")
     statuses = [
         status
-        for status in lookup.statuses(run.name)
+        for status in known
         if question.first <= status.step <= last and not status.checkpoint.superseded
         if task in status.results() or (run.sources and status.checkpoint.is_readable)
     ]
@@ -132,17 +138,6 @@ def _candidates(project: Project, question: Question, task: str) -> list[Checkpo
             "widen --from and --to" if question.first or question.last is not None else "",
         )
     return statuses
-
-
-def _metric_in(rows: list[MetricRow], name: str) -> Metric | None:
-    named = (row.metric for row in rows if row.name == name)
-    return next((metric for metric in named if not math.isnan(metric.value)), None)
-
-
-def _no_such_metric(status: CheckpointStatus, rows: list[MetricRow], name: str) -> UserError:
-    return UserError(
-        f"--metric: {status.label} has no {name}", did_you_mean(name, [row.name for row in rows])
-    )
 
 
 def _describe(metric: Metric) -> str:
@@ -166,9 +161,8 @@ def _answer(
     rises = metrics[after].value >= threshold
     if as_json:
         answer = {"run": question.run, "metric": name, "threshold": threshold, "rises": rises}
-        print(
-            json.dumps(answer | {"before": before, "after": after, "evaluated": search.evaluated})
-        )
+        answer |= {"before": before, "after": after, "evaluated": search.evaluated}
+        print(json.dumps(answer))
     else:
         verb = "reaches" if rises else "falls below"
         console().print(f"{name} {verb} {threshold:g} at {question.run}@{after}")

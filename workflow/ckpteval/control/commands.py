@@ -42,11 +42,8 @@ def check(project: Project) -> None:
     out.print()
     _print_skipped(out, found)
     if unknown := [name for name, run in found.catalog.runs.items() if not run.has_known_model]:
-        out.print(
-            f"note: the model of {some_of(unknown)} is unknown, so a task that runs it will fail; "
-            "set model.base or model.factory",
-            style="yellow",
-        )
+        problem = f"the model of {some_of(unknown)} is unknown, so a task that runs it will fail"
+        out.print(f"note: {problem}; set model.base or model.factory", style="yellow")
     print_grouped(out, statuses, State.PENDING)
     print_problems(out, found)
     _print_misfits(out, project, statuses)

@@ -19,6 +19,7 @@ from ckpteval.corrections.log import CorrectionLog
 from ckpteval.planning.assessment import Assessment, assess
 from ckpteval.planning.selection import select
 from ckpteval.planning.status import CheckpointStatus, Stored
+from ckpteval.results.analysis.lookup import Lookup
 from ckpteval.results.table import MetricTable
 
 _MOST_NAMED = 20
@@ -29,7 +30,6 @@ class Snapshot:
     project: Project
     catalog: Catalog
     statuses: list[CheckpointStatus]
-    """By run, then by step."""
     requests: set[Key]
     warnings: list[str]
     corrections: dict[tuple[Key, str], str]
@@ -118,7 +118,7 @@ def look(project: Project, extra: Mapping[Key, set[str]] = {}) -> Snapshot:
     return Observer(project).look(project, extra)
 
 
-def statuses_of(project: Project) -> list[CheckpointStatus]:
+def lookup(project: Project) -> Lookup:
     snapshot = look(project)
     snapshot.catalog.require_checkpoints()
-    return snapshot.statuses
+    return Lookup(project, snapshot.statuses)

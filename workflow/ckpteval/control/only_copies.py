@@ -1,7 +1,6 @@
 """Held checkpoints that nothing is known to need, but that may be the only copy."""
 
 import os
-from collections import defaultdict
 
 from ckpteval.checkpoints.catalog import Key
 from ckpteval.checkpoints.held_folders import MARKER, other_links_to
@@ -10,6 +9,7 @@ from ckpteval.checkpoints.mirror import damaged_copies
 from ckpteval.control.look import Snapshot
 from ckpteval.core.errors import some_of
 from ckpteval.planning.status import CheckpointStatus, best_first
+from ckpteval.results.table import grouped
 
 
 def reasons_to_keep(hold: Hold, snapshot: Snapshot, unneeded: set[Key]) -> dict[Key, str]:
@@ -32,15 +32,13 @@ def reasons_to_keep(hold: Hold, snapshot: Snapshot, unneeded: set[Key]) -> dict[
 
 
 def warnings_about(hold: Hold, kept: dict[Key, str]) -> set[str]:
-    folders = defaultdict(list)
-    for key, reason in sorted(kept.items()):
-        folders[reason].append(hold.folder(key))
-    for folder in sorted(hold.strays):
-        folders[f"its {MARKER} is damaged, missing or out of date"].append(folder)
+    reasons = {hold.folder(key): reason for key, reason in sorted(kept.items())}
+    unlisted = f"its {MARKER} is damaged, missing or out of date"
+    reasons |= dict.fromkeys(sorted(hold.strays), unlisted)
     warnings = {
         f"kept {some_of(each)} as a precaution: {reason}\n"
         "  it may be the only copy; delete the folder if you do not need it"
-        for reason, each in folders.items()
+        for reason, each in grouped(reasons, reasons.get).items()
     }
     for run in {run for run, _ in hold.keys()}:  # noqa: SIM118
         if damaged := damaged_copies(hold.run_dir(run)):

@@ -5,7 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +52,9 @@ def announce(text: str) -> None:
 
 def warn(text: str) -> None:
     say(f"warning: {text}", "yellow")
+
+
+warn_once = lru_cache(maxsize=256)(warn)
 
 
 def explain_unfinished(*logs: Path) -> None:

@@ -24,8 +24,6 @@ class DamagedFile(UserError, ValueError):
 
 
 class StoredResult(Result):
-    """What result.json holds."""
-
     checksums: dict[str, str] | None = None
     """The checksums of the other files, by name. The first release stored none."""
 

@@ -12,7 +12,6 @@ from ckpteval.core.result_files import RESULT, StoredResult
 
 class Reading(NamedTuple):
     result: StoredResult | None
-    """The result, or None if result.json is damaged."""
     damaged: list[str]
     stamps: dict[str, files.Stamp | None]
     """The folder is read again when one of these files changes."""

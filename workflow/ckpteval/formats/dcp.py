@@ -28,8 +28,6 @@ class Sharded:
 
 
 class Index:
-    """The content of a `.metadata` file. Raises `Damaged`."""
-
     def __init__(self, path: str) -> None:
         with open(path, "rb") as file:
             metadata = mapping(Unpickler(file).read_all())

@@ -54,7 +54,6 @@ class Number(NamedTuple):
     kind: Kind
     value: float
     word: str
-    """The word before it."""
     scale: int = 1
     """1000 for 2k. The value does not include it."""
     stands_alone: bool = True

@@ -25,8 +25,6 @@ _MOST_CHECKPOINTS = 1000
 
 
 class Timings:
-    """How long a checkpoint will take, going by the results that there are."""
-
     def __init__(self, statuses: Iterable[CheckpointStatus]) -> None:
         seconds = defaultdict(list)
         for status in statuses:

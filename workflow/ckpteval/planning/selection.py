@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ckpteval.checkpoints.catalog import Key, Run
 from ckpteval.config.schema import Config
@@ -17,7 +17,7 @@ _FUZZ = 1e-6  # epochs such as 2.9999999 are meant as 3
 @dataclass(frozen=True)
 class Selection:
     tasks: Mapping[int, set[str]]
-    candidates_for_best: Mapping[str, set[int]] = field(default_factory=dict)
+    candidates_for_best: Mapping[str, set[int]]
     """For each task with `select: {best}`, the steps among which the best are chosen."""
     requested: Collection[int] = ()
     without_epoch: Collection[int] = ()
@@ -29,7 +29,7 @@ def select(
     """A requested checkpoint gets all the run's tasks, and one in `extra` gets those too."""
     requested, all_tasks = {step for name, step in requests if name == run.name}, run.tasks(config)
     if run.is_reference:
-        return Selection({0: all_tasks}, requested=requested)
+        return Selection({0: all_tasks}, {}, requested)
     tasks, candidates = defaultdict[int, set[str]](set), defaultdict[str, set[int]](set)
     for_best, without_epoch = config.tasks_for_best(), set[int]()
     for source in run.sources:

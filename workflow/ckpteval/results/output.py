@@ -99,7 +99,6 @@ def _metric_row(status: CheckpointStatus, row: MetricRow) -> Row:
 
 
 def _measurement(row: MetricRow) -> Row:
-    """The columns from `task` to `n`."""
     each = row.metric
     return row.task, row.metric_name, each.value, each.stderr, each.ci_low, each.ci_high, each.n
 

@@ -42,8 +42,6 @@ class MetricRow:
 
 @dataclass(eq=False)
 class Curve:
-    """One metric of one run. Its points are in the order of their steps."""
-
     run: str
     task: str
     metric: str

@@ -1,22 +1,24 @@
 """Writing a checkpoint's eval-results folder: metrics.json, and a link to each task's result."""
 
 import contextlib
-import json
 import os
 import shutil
-from functools import lru_cache
 from pathlib import Path
 
-from ckpteval.core.console import warn
-from ckpteval.core.files import names_in, partial_path, read_if_present, write_if_changed
+from ckpteval.core.console import warn_once
+from ckpteval.core.files import (
+    names_in,
+    read_if_present,
+    read_json_object,
+    replacing,
+    write_if_changed,
+)
 from ckpteval.core.names import RESULTS_PREFIX, safe_name
 from ckpteval.core.records import FORMAT, indented_json
 from ckpteval.core.result_files import RESULT
 from ckpteval.core.store import METRICS, PROBLEMS, Store
 from ckpteval.planning.status import CheckpointStatus, State
 from ckpteval.results.table import MetricTable
-
-_warn_once = lru_cache(maxsize=256)(warn)
 
 
 def update_view(
@@ -29,7 +31,7 @@ def update_view(
         try:
             _update_view_in_run(store, table, status)
         except OSError as error:
-            _warn_once(f"results_in_run: cannot write in {status.run.folder}: {error.strerror}")
+            warn_once(f"results_in_run: cannot write in {status.run.folder}: {error.strerror}")
     links = {safe_name(task): store.result_link(result) for task, result in results.items()}
     if results or even_if_empty:
         has_changed = write_if_changed(folder / METRICS, _metrics_json(store, table, status))
@@ -51,12 +53,12 @@ def _update_view_in_run(store: Store, table: MetricTable, status: CheckpointStat
     before = read_if_present(folder / METRICS)
     if content == before or not run_dir.is_dir() or folder.resolve() == own.resolve():
         return
-    if before is not None and not _tasks_named_in(before):
-        _warn_once(
-            f"results_in_run: {run_dir} has {RESULTS_PREFIX}* folders of its own, which stay"
-        )
+    # A trainer's own evaluation may use the same folder.
+    tasks_before = read_json_object(folder / METRICS).get("provenance")
+    if before is not None and not (tasks_before and isinstance(tasks_before, dict)):
+        warn_once(f"results_in_run: {run_dir} has {RESULTS_PREFIX}* folders of its own, which stay")
         return
-    for task in _tasks_named_in(before):
+    for task in tasks_before or ():
         shutil.rmtree(folder / safe_name(task), ignore_errors=True)
     for task, result in results.items():
         source = store.result_file(result).parent
@@ -65,14 +67,6 @@ def _update_view_in_run(store: Store, table: MetricTable, status: CheckpointStat
         write_if_changed(folder / METRICS, content)
     else:
         (folder / METRICS).unlink()
-
-
-def _tasks_named_in(metrics_json: bytes | None) -> list[str]:
-    """Return no tasks if the file is not ours: a trainer's evaluation may use the same folder."""
-    try:
-        return list(json.loads(metrics_json or b"")["provenance"])
-    except (ValueError, LookupError, TypeError):
-        return []
 
 
 def _update_problems(log: str, status: CheckpointStatus) -> None:
@@ -124,12 +118,9 @@ def _update_links(store: Store, folder: Path, links: dict[str, str]) -> None:
         if name not in links and store.is_result_link(folder / name):
             (folder / name).unlink()
     for name, target in links.items():
-        partial = partial_path(folder / name)
-        try:
-            os.symlink(target, partial)
+        # On a file system without links, metrics.json still names the folder.
+        with contextlib.suppress(OSError), replacing(folder / name) as link:
+            os.symlink(target, link)
             # Some ways of copying turn a link into a folder, which would keep an old result.
             if not (folder / name).is_symlink() and (folder / name / RESULT).is_file():
                 shutil.rmtree(folder / name)
-            os.replace(partial, folder / name)
-        except OSError:  # no links on this file system; metrics.json names the folder too
-            partial.unlink(missing_ok=True)

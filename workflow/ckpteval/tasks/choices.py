@@ -13,7 +13,6 @@ from ckpteval.tasks.templates import is_constant, names_in_template, render
 class Choices(NamedTuple):
     texts: list[str]
     labels: list[str] | None = None
-    """What the data calls each choice, such as "A" or "3"."""
 
 
 def choices_in(rows: list[Row], setting: str | list[str]) -> list[Choices]:

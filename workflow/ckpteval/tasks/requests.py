@@ -61,7 +61,6 @@ class Reply(NamedTuple):
     messages: tuple[Message, ...]
     turn: int
     options: str = "{}"
-    """The template's other arguments, such as `tools`, as JSON."""
 
 
 Request = Continuation | Document | Reply
@@ -140,7 +139,6 @@ AnyRequest = Request | Generate | Classify | Embed
 
 class Vectors(NamedTuple):
     values: NDArray[Any]
-    """A row for each input."""
     truncated: list[bool]
 
 

@@ -25,7 +25,6 @@ class UserFunction:
     file: Path
     name: str
     module: str | None
-    """Its dotted name, if it was given as a module."""
     root: Path
     """The folder from which its neighbours are imported."""
 

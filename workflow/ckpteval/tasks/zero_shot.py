@@ -60,7 +60,6 @@ class ZeroShot(ImageTask):
         return {"image": first["_path"], "its class": text}
 
     def examples_for(self, prepared: list[Example], checkpoint: CheckpointReader) -> list[Example]:
-        """Embed the classes once, and give every example their vectors."""
         classes, templates = prepared[0]["classes"], prepared[0]["templates"]
         texts = [[_filled(template, name)] for name in classes for template in templates]
         embedded, truncated = checkpoint.embedder().of_texts(texts, self.max_length)

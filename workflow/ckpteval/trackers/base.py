@@ -40,7 +40,6 @@ class TrainingRun:
     folder: str
     arguments: dict[str, Any]
     points: list[Point]
-    """The run's current points, in the order of their steps."""
     best: Best | None
     superseded: set[int]
     """The steps that belong to an earlier training under this name."""

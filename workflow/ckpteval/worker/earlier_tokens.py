@@ -16,17 +16,9 @@ import numpy as np
 from ckpteval.core.files import read_json_object
 from ckpteval.core.records import Location, PlannedCheckpoint, TokenFindings, TokenQuestion
 from ckpteval.core.settings import Resources
-from ckpteval.tasks import TASK_TYPES
+from ckpteval.tasks import TASK_TYPES, requests
 from ckpteval.tasks.base import Example, Task
-from ckpteval.tasks.requests import (
-    Continuation,
-    Document,
-    Generate,
-    Message,
-    Prompt,
-    Reply,
-    Request,
-)
+from ckpteval.tasks.requests import Continuation, Document, Generate, Prompt, Reply, Request
 from ckpteval.worker.engine.tokenization import Encoder, Pair
 from ckpteval.worker.models import MODEL_TYPES
 from ckpteval.worker.models.mistral_tokens import MistralEncoder, MistralTokenizer
@@ -53,7 +45,7 @@ class _EarlierEncoder(Encoder):
     def _join(self, request: Request, pair: Pair, known: dict[str, Any]) -> tuple[Any, int]:
         return super()._join(Document("", as_harness=True), pair, known)
 
-    def _applied(self, messages: Sequence[Message], *, open_reply: bool) -> str:
+    def _applied(self, messages: Sequence[requests.Message], *, open_reply: bool) -> str:
         turns = [{"role": each.role, "content": each.content} for each in messages]
         apply = self.tokenizer.apply_chat_template
         return str(apply(turns, tokenize=False, add_generation_prompt=open_reply))

@@ -32,14 +32,12 @@ def language(loader: Loader, loaded: Any, progress: Progress) -> Backend:
     kind = MistralEncoder if isinstance(tokenizer, MistralTokenizer) else Encoder
     # A self-check's verdict is about inputs that this encoder caches, so the two are kept together.
     encoder, trusts = loader.runtime.keep(
-        "encoder",
-        tokenizer,
-        lambda: (kind(tokenizer), defaultdict[object, Trust](Trust)),
+        "encoder", tokenizer, lambda: (kind(tokenizer), defaultdict[object, Trust](Trust))
     )
     budget = _budget(loader, wrapped.dtype, wrapped.device)
     if model.config.is_encoder_decoder:
         return Seq2SeqEngine(wrapped, encoder, budget, progress)
-    may_be_fast = loader.member.model.fast and not is_bare
+    may_be_fast = loader.planned.model.fast and not is_bare
     trust = trusts[_architecture(loader, wrapped.dtype)] if may_be_fast else None
     return LanguageEngine(wrapped, encoder, budget, trust, progress)
 

@@ -46,7 +46,6 @@ class Runtime:
         self.resources = resources
         self.setup_seconds = 0.0
         self.read_ahead: Callable[[], None] = lambda: None
-        """Starts reading the next checkpoint."""
         self._has_loaded_a_model = False
         self._setting_up = setting_up
         self._precisions: dict[str, tuple[Any, str, bool]] = {}

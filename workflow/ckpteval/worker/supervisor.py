@@ -98,7 +98,6 @@ class _Supervisor:
                 worth_retrying |= self._note_death(work, status)
 
     def _run_worker(self, cursor: Cursor, skipped: set[Work]) -> int | None:
-        """Run one worker and return its exit status, or None if we had to end it."""
 
         def must_end() -> bool:
             return self._told_to_stop or time.monotonic() > cursor.deadline.value

@@ -48,7 +48,6 @@ def print_summary(snapshot: Snapshot, hold: Hold, warnings: Iterable[str] = ()) 
 
 
 def _newest(statuses: list[CheckpointStatus]) -> list[CheckpointStatus]:
-    """The last few checkpoints of the runs that got results most recently."""
     by_run = grouped((status for status in statuses if status.results()), lambda s: s.run.name)
 
     def last_finished(run: str) -> str:

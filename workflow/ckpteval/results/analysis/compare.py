@@ -30,7 +30,6 @@ class Comparison:
     a: MetricRow
     b: MetricRow
     unpaired: str | None
-    """The reason why no test was made, if none was."""
     interval: tuple[float, float] | None = None
     p_value: float | None = None
     flips: list[Flip] | None = None

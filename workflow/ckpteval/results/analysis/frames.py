@@ -2,14 +2,13 @@
 
 import csv
 import io
-import json
 import os
 from pathlib import Path
 
 import pandas as pd
 
 from ckpteval.core.errors import UserError, did_you_mean, some_of
-from ckpteval.core.files import read_if_present, read_whole
+from ckpteval.core.files import read_json_object, read_whole
 from ckpteval.core.records import Result
 from ckpteval.core.store import Store
 from ckpteval.results.csv_file import FORMULA
@@ -67,7 +66,7 @@ def _store(output: str | os.PathLike[str]) -> Store:
 
 def _current_results(store: Store, run: str, step: int) -> dict[str, Result]:
     """Return the current results by task. Without the config, only metrics.json names them."""
-    view = json.loads(read_if_present(store.metrics_file(run, step)) or b"{}")
+    view = read_json_object(store.metrics_file(run, step))
     stored = {
         store.result_link(result): result for result in store.results(run, step, damaged_too=True)
     }

@@ -59,7 +59,6 @@ def p_value(a: Contributions, b: Contributions) -> float:
 
 
 def interval(a: Contributions, b: Contributions) -> tuple[float, float]:
-    """Return the 95% interval of the difference, b minus a."""
     if a.right_or_wrong and b.right_or_wrong:
         gained, lost = _flips(a, b)
         return -_tango_limit(lost, gained, len(a.values)), _tango_limit(gained, lost, len(a.values))

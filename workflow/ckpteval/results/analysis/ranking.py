@@ -30,7 +30,6 @@ class RankedRun(NamedTuple):
     best: MetricRow
     setting: str
     spread: Spread
-    """The spread of the best values over the runs that have this setting."""
 
 
 class Ranking:

@@ -20,7 +20,6 @@ class Backlog:
     folder: Path
     runs: list[tuple[TrainingRun, Target]] = field(default_factory=list)
     behind: list[tuple[TrainingRun, Target]] = field(default_factory=list)
-    """The runs that have unsent values, names or summaries."""
     values: int = 0
     problem: str = ""
 

@@ -1,11 +1,10 @@
 """The ledger records what each tracker was sent. Only the holder of its lock writes it."""
 
-from functools import lru_cache
 from pathlib import Path
 
 from pydantic import BaseModel, JsonValue
 
-from ckpteval.core.console import warn
+from ckpteval.core.console import warn_once
 from ckpteval.core.digest import digest
 from ckpteval.core.files import write_atomically
 from ckpteval.core.locks import Lock
@@ -13,8 +12,6 @@ from ckpteval.core.record_files import read_record
 from ckpteval.core.records import FORMAT
 from ckpteval.trackers.base import Point, Target, TrainingRun
 from ckpteval.trackers.naming import run_id
-
-_warn_once = lru_cache(maxsize=256)(warn)
 
 
 class Delivery(BaseModel, defer_build=True):
@@ -24,7 +21,6 @@ class Delivery(BaseModel, defer_build=True):
     """The version and time of the last point that was sent, by step/task."""
     unconfirmed: set[str] = set()
     weights: dict[int, str] = {}
-    """The fingerprint of each step's weights when its points were sent."""
     described: str = ""
     """A digest of the labels, arguments and summary that the tracker has; empty at first."""
     attempts: int = 0
@@ -71,7 +67,6 @@ class RunLedger(BaseModel, defer_build=True):
     arguments: dict[str, JsonValue] = {}
     """The arguments are stored, since they may be deleted together with the checkpoints."""
     accounts: dict[str, Delivery] = {}
-    """Each destination's state, by the digest of its address."""
 
     def delivery(self, training: TrainingRun, target: Target) -> Delivery:
         delivery = self.accounts.setdefault(digest(target.address), Delivery())
@@ -97,7 +92,7 @@ class Ledger:
     def entry(self, training: TrainingRun) -> RunLedger:
         stored = read_record(self._file(training.name), RunLedger)
         if stored is None and self._file(training.name).exists():
-            _warn_once(
+            warn_once(
                 f"{self._file(training.name)} is damaged, so the points of {training.name} are "
                 "sent again, and W&B may show them twice"
             )

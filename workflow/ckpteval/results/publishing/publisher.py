@@ -78,7 +78,7 @@ class Publisher:
         self._states: dict[str, _TrackerState] = {}
 
     def advance(self, project: Project, table: MetricTable) -> None:
-        """SendResult on senders that have ended and start those that are due, without waiting."""
+        """Report on senders that have ended and start those that are due, without waiting."""
         self._collect(project, wait=False)
         trackers = project.config.trackers()
         for name, tracker in trackers.items():
@@ -134,7 +134,7 @@ class Publisher:
         return True
 
     def _collect(self, project: Project, *, wait: bool) -> set[str]:
-        """SendResult on the senders that have ended. Returns the trackers that failed."""
+        """Report on the senders that have ended. Returns the trackers that failed."""
         failed, poll = set(), project.config.watch.poll
         for name, state in self._states.items():
             sender = state.sender

@@ -30,9 +30,7 @@ class SendRequest:
     folder: Path
     runs: list[tuple[TrainingRun, Target]]
     again: bool = False
-    """Whether to send even what the ledger says has arrived."""
     check: bool = False
-    """Whether to open even the runs that are up to date."""
 
 
 class SendResult(Record):

@@ -24,7 +24,6 @@ from ckpteval.core.files import read_json_object, write_atomically
 from ckpteval.tasks.base import Example
 
 HarnessSettings = dict[str, Any]
-"""The fields of a `HarnessTask`."""
 
 _SHIPPED = Path(lm_eval.__file__).parent / "tasks"
 _WHERE_DATA_IS = {"dataset_path", "dataset_kwargs", "metadata", "task_alias", "tag"}

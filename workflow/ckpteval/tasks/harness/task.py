@@ -63,7 +63,6 @@ class HarnessTask(Task):
         return dict(examples[0]["_preview"])
 
     def examples_for(self, prepared: list[Example], checkpoint: CheckpointReader) -> list[Example]:
-        """Make an example of each document of each of the harness's tasks."""
         from ckpteval.tasks.harness.scoring import examples_of
 
         return examples_of(self.model_dump(mode="json"), prepared[0])

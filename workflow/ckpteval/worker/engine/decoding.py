@@ -109,7 +109,6 @@ class _RowCache:
         self._masks: dict[object, torch.Tensor] = {}
 
     def step(self) -> torch.Tensor:
-        """Advance by one token. Return the new tokens' position ids, (rows, 1)."""
         self._filled += 1
         self._masks.clear()
         return self._positions[:, self._shared + self._filled - 1, None]

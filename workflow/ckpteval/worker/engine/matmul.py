@@ -58,7 +58,6 @@ _PACKED = "oneDNN with packed weights"
 
 class Choice(NamedTuple):
     kernel: Kernel
-    """The fastest kernel for unpacked weights."""
     packs: bool
     """Whether oneDNN is faster still with packed weights."""
 

@@ -32,7 +32,6 @@ class TokenScores:
         self._waiting.append((places, scored))
 
     def collected(self) -> Self:
-        """Copy the queued batches into `logprobs` and `greedy`."""
         if self._waiting:
             places = np.concatenate([places for places, _ in self._waiting])
             logprobs, greedy = torch.cat([each for _, each in self._waiting], 1).cpu().numpy()

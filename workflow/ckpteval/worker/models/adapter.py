@@ -43,9 +43,9 @@ class _Resident:
 
 class AdapterLoader(HuggingFaceLoader):
     def model(self, dtype: str | None) -> tuple[Any, str]:
-        if isinstance(self.member.base, str):
-            raise UserError(self.member.base)
-        if self.member.base is None:
+        if isinstance(self.planned.base, str):
+            raise UserError(self.planned.base)
+        if self.planned.base is None:
             return self._with_own_base().model(dtype)
         peft, tensors = self.runtime.library("peft"), self.state_dict()
         config = self._adapter_config(peft)
@@ -97,10 +97,10 @@ class AdapterLoader(HuggingFaceLoader):
         """Handle a folder with both an adapter (its first weights file) and a base (the others)."""
         adapter, *others = self.files.weights
         weights = {path: self.files.stamps[path] for path in others}
-        base = Base(weights=weights, stamp=self.member.weights_stamp)
+        base = Base(weights=weights, stamp=self.planned.weights_stamp)
         return replace(
             self,
-            member=self.member.model_copy(update={"base": base}),
+            planned=self.planned.model_copy(update={"base": base}),
             files=self.files.model_copy(update={"weights": [adapter]}),
         )
 
@@ -132,8 +132,8 @@ class AdapterLoader(HuggingFaceLoader):
     def _resident(
         self, adapter: Any, tensors: dict[str, torch.Tensor], dtype: str | None
     ) -> _Resident:
-        if not isinstance(self.member.base, Base):
-            raise UserError(self.member.base or "the adapter has no base model")
+        if not isinstance(self.planned.base, Base):
+            raise UserError(self.planned.base or "the adapter has no base model")
         config = self.config()
         classes = getattr(self.runtime.transformers, _CLASSES.get(adapter.task_type, ""), {})
         kind = classes[type(config)] if type(config) in classes else self.class_of(config)
@@ -149,7 +149,7 @@ class AdapterLoader(HuggingFaceLoader):
             model, missing, _ = self.build(kind, config, unwrapped(saved), chosen)
             return _Resident(model, chosen, missing)
 
-        key = self.member.base.stamp, self.input("config"), kind, config.num_labels
+        key = self.planned.base.stamp, self.input("config"), kind, config.num_labels
         return self.runtime.resident(key, load, lambda kept: dtype in (None, kept.dtype))
 
 

@@ -25,7 +25,7 @@ class Loader(ABC):
     READS: ClassVar[frozenset[str]] = frozenset()
     """The inputs that go into the model, beyond its weights and its configs."""
 
-    member: PlannedCheckpoint
+    planned: PlannedCheckpoint
     files: Location
     runtime: Runtime
     run_args: Callable[[], dict[str, Any]]
@@ -38,24 +38,24 @@ class Loader(ABC):
         return model
 
     def tensors(self) -> Tensors:
-        settings = self.member.model
+        settings = self.planned.model
         return renamed(open_tensors(self.files.weights, settings), settings.rename)
 
     def state_dict(self) -> dict[str, Any]:
         return read_all(unwrapped(self.tensors()))
 
     def base_tensors(self) -> Tensors:
-        if not isinstance(self.member.base, Base):
-            raise UserError(self.member.base or "this checkpoint is no adapter")
-        settings = ModelSettings(trust_pickle=self.member.model.trust_pickle)
-        return open_tensors(list(self.member.base.weights), settings)
+        if not isinstance(self.planned.base, Base):
+            raise UserError(self.planned.base or "this checkpoint is no adapter")
+        settings = ModelSettings(trust_pickle=self.planned.model.trust_pickle)
+        return open_tensors(list(self.planned.base.weights), settings)
 
     def default_dtype(self, tensors: Tensors) -> str:
         return "float32" if self.runtime.device == "cpu" else main_dtype(tensors)
 
     def input(self, *names: str) -> tuple[str, ...]:
         """Build a cache key from the digests of these inputs, such as "config" and "tokenizer"."""
-        return self.member.model_type, *(self.member.inputs.get(name, ABSENT) for name in names)
+        return self.planned.model_type, *(self.planned.inputs.get(name, ABSENT) for name in names)
 
     def tokenizer(self) -> Any:
         key = self.input("tokenizer", "chat_template", "config")
@@ -67,7 +67,7 @@ class Loader(ABC):
         try:
             tokenizer = self.runtime.transformers.AutoTokenizer.from_pretrained(
                 folder,
-                trust_remote_code=self.member.model.trust_remote_code,
+                trust_remote_code=self.planned.model.trust_remote_code,
                 **({} if has_config else {"config": self.config()}),
             )
         except Exception as error:  # the tokenizers library raises the bare base class
@@ -95,7 +95,7 @@ class Loader(ABC):
                 "set model.base to a folder or Hub id that has one",
             )
         processor = self.runtime.transformers.AutoImageProcessor.from_pretrained(
-            folder, trust_remote_code=self.member.model.trust_remote_code
+            folder, trust_remote_code=self.planned.model.trust_remote_code
         )
         return lambda image: processor(image.convert("RGB"), return_tensors="pt").pixel_values[0]
 
@@ -108,7 +108,7 @@ class Loader(ABC):
             )
         try:
             return self.runtime.transformers.AutoConfig.from_pretrained(
-                folder, trust_remote_code=self.member.model.trust_remote_code
+                folder, trust_remote_code=self.planned.model.trust_remote_code
             )
         except Exception as error:  # validators of every architecture's own
             if "trust_remote_code" in str(error):
@@ -119,10 +119,9 @@ class Loader(ABC):
             raise UserError(f"{folder}/config.json cannot be used: {gist(error)}") from None
 
     def arguments(self, *names: str) -> list[Any]:
-        """Look up these training arguments of the run. A missing one is an error."""
         given = self.run_args()
         if missing := [name for name in names if given.get(name) is None]:
-            kind = self.member.model_type
+            kind = self.planned.model_type
             raise UserError(f"a {kind} checkpoint's arguments must have {', '.join(missing)}")
         return [given[name] for name in names]
 

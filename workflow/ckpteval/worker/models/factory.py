@@ -20,7 +20,7 @@ class FactoryLoader(Loader):
 
     def model(self, dtype: str | None) -> tuple[Any, str]:
         self.runtime.evict_resident()
-        reference = self.member.model.factory
+        reference = self.planned.model.factory
         assert reference is not None
         with contextlib.chdir("."), UserFunction.find(reference).load() as build:
             self.runtime.seed(with_torch=True)
@@ -30,7 +30,7 @@ class FactoryLoader(Loader):
         tensors = self.tensors()
         dtype = dtype or self.default_dtype(tensors)
         _cast(module, getattr(torch, dtype))
-        _load(module, tensors, frozen_are_given=self.member.only_trainable)
+        _load(module, tensors, frozen_are_given=self.planned.only_trainable)
         return module.to(self.runtime.device).eval(), dtype
 
 

@@ -17,8 +17,6 @@ _RUN_BY_HUB_KERNELS = ("fp8", "mxfp8", "mxfp4")
 
 
 class _WeightNames(NamedTuple):
-    """An architecture's weight names, and the source of each tied weight."""
-
     names: list[str]
     tied: dict[str, str]
 
@@ -89,7 +87,7 @@ class HuggingFaceLoader(Loader):
     def class_of(self, config: Any) -> Any:
         transformers = self.runtime.transformers
         own_code = getattr(config, "auto_map", None) or {}
-        if self.member.model.trust_remote_code and (classes := _own_classes(own_code)):
+        if self.planned.model.trust_remote_code and (classes := _own_classes(own_code)):
             from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
             return get_class_from_dynamic_module(classes[0], self.files.parts["config"])

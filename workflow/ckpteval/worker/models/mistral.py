@@ -67,7 +67,7 @@ class MistralLoader(HuggingFaceLoader):
         )
 
     def mapped(self, tensors: Tensors) -> Tensors:
-        if self.member.base is not None:
+        if self.planned.base is not None:
             tensors = self._merged(tensors)
         for name, tensor in tensors.items():
             if name.endswith((".wq.weight", ".wk.weight")):
