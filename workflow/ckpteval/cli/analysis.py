@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ckpteval.cli.app import PASS_ON, ConfigFile, app, load_project
+from ckpteval.cli.app import PASS_ON, ConfigFile, Overrides, app, load_project
 from ckpteval.core.errors import printable
 
 _CHECKPOINT = "RUN@STEP, RUN@best, RUN@latest or a reference's name."
@@ -30,12 +30,13 @@ def compare(
         int, typer.Option(min=1, metavar="N", help="With --flips: the most per metric, each way.")
     ] = 5,
     as_json: AsJson = False,
+    overrides: Overrides = None,
 ) -> None:
     """Test whether two checkpoints differ on the same examples. Differences are B less A."""
     from ckpteval.control.look import lookup
     from ckpteval.results.analysis.compare import compare
 
-    found = lookup(load_project(config))
+    found = lookup(load_project(config, overrides))
     compare(found, (a, b), tasks or [], as_json=as_json, flips=limit * flips)
 
 
@@ -46,12 +47,13 @@ def export(
     run: RunName,
     task: Annotated[str, typer.Option("--task", metavar="TASK", help="The task's name.")],
     metric: Annotated[str, typer.Option("--metric", metavar="METRIC", help="The metric's name.")],
+    overrides: Overrides = None,
 ) -> None:
     """Write a metric's per-example scores as a matrix of checkpoints by examples."""
     from ckpteval.control.look import lookup
     from ckpteval.results.analysis.export import export
 
-    exported = export(lookup(load_project(config)), run, f"{task}/{metric}", file)
+    exported = export(lookup(load_project(config, overrides)), run, f"{task}/{metric}", file)
     print(printable(f"Wrote {file}: {exported}."))
 
 
@@ -67,6 +69,7 @@ def bisect(
         int | None, typer.Option("--to", metavar="STEP", help="Search up to here.")
     ] = None,
     as_json: AsJson = False,
+    overrides: Overrides = None,
 ) -> None:
     """Find where a metric crosses a value, by evaluating about log2(n) of a run's checkpoints.
 
@@ -75,7 +78,7 @@ def bisect(
     from ckpteval.control.bisection import Question, bisect
 
     question = Question(run, metric, threshold, first, last)
-    bisect(load_project(config), question, context.args, as_json=as_json)
+    bisect(load_project(config, overrides), question, context.args, as_json=as_json)
 
 
 @app.command()
@@ -99,11 +102,12 @@ def plot(
     log_values: Annotated[
         bool, typer.Option("--log-values", help="Values on a log scale.")
     ] = False,
+    overrides: Overrides = None,
 ) -> None:
     """Draw a metric against the step, with its 95% interval, as a figure."""
     from ckpteval.control.look import lookup
     from ckpteval.results.report.plot import PlotOptions, plot
 
     options = PlotOptions(log_steps, log_values, by_setting)
-    plot(lookup(load_project(config)), file, metrics or [], runs or [], options)
+    plot(lookup(load_project(config, overrides)), file, metrics or [], runs or [], options)
     print(printable(f"Wrote {file}."))

@@ -1,16 +1,44 @@
 """What all the subcommands share."""
 
+import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
+from typer.core import TyperCommand
 
 import ckpteval
+from ckpteval.core.names import DEFAULT_CONFIG
 
 if TYPE_CHECKING:
+    from ckpteval.config.file import ConfigSource
     from ckpteval.config.project import Project
 
-app = typer.Typer(
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _WithDefaultConfig(TyperCommand):
+    """Makes CONFIG optional. Click cannot do that for an argument that others follow."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        names = [each.name for each in self.params if each.param_type_name == "argument"]
+        if names[:1] == ["config"]:
+            parsed = self.make_parser(ctx).parse_args(list(args))[0]
+            # Where options are passed on to Snakemake, Click takes the first for an argument.
+            given = [each for each in map(parsed.get, names) if isinstance(each, str)]
+            is_complete = len(given) == len(names) and not any(g.startswith("-") for g in given)
+            if not (is_complete or (given and re.match(r"[^-].*\.(ya?ml|json)$", given[0]))):
+                args = [str(DEFAULT_CONFIG), *args]
+        return super().parse_args(ctx, args)
+
+
+class _App(typer.Typer):
+    def command(self, *names: Any, **options: Any) -> Callable[[F], F]:
+        return super().command(*names, cls=_WithDefaultConfig, **options)
+
+
+app = _App(
     help=ckpteval.__doc__,
     no_args_is_help=True,
     add_completion=False,
@@ -18,7 +46,13 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The YAML config file.")]
+ConfigFile = Annotated[
+    Path, typer.Argument(metavar="[CONFIG]", help=f"The config file. Default: {DEFAULT_CONFIG}.")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a key, such as tasks.arc.limit=4."),
+]
 PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
@@ -37,8 +71,13 @@ def _options(
     pass
 
 
-def load_project(config: Path) -> "Project":
+def config_source(config: Path, overrides: list[str] | None) -> "ConfigSource":
     from ckpteval.config.file import ConfigSource
+
+    return ConfigSource([config], assignments=overrides or [])
+
+
+def load_project(config: Path, overrides: list[str] | None) -> "Project":
     from ckpteval.config.project import Project
 
-    return Project.load(ConfigSource([config]))
+    return Project.load(config_source(config, overrides))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ckpteval.cli.app import PASS_ON, ConfigFile, app, load_project
+from ckpteval.cli.app import PASS_ON, ConfigFile, Overrides, app, config_source, load_project
 from ckpteval.core.errors import count, printable
 
 if TYPE_CHECKING:
@@ -14,19 +14,27 @@ if TYPE_CHECKING:
 
 
 @app.command(context_settings=PASS_ON)
-def run(context: typer.Context, config: ConfigFile) -> None:
+def run(
+    context: typer.Context,
+    config: ConfigFile,
+    tasks: Annotated[
+        list[str] | None,
+        typer.Option("--task", metavar="TASK", help="Only this task. It may be repeated."),
+    ] = None,
+    overrides: Overrides = None,
+) -> None:
     """Evaluate what is pending. Other options go to Snakemake: --cores 4, --profile slurm, -n."""
     from ckpteval.control.launch import run_workflow
 
-    run_workflow(config, context.args)
+    run_workflow(config, context.args, overrides or (), tasks or ())
 
 
 @app.command()
-def check(config: ConfigFile) -> None:
+def check(config: ConfigFile, overrides: Overrides = None) -> None:
     """Validate the config, data and templates, and list what would run. Writes nothing."""
     from ckpteval.control import commands
 
-    commands.check(load_project(config))
+    commands.check(load_project(config, overrides))
 
 
 @app.command()
@@ -35,19 +43,20 @@ def status(
     as_json: Annotated[
         bool, typer.Option("--json", help="Print status.csv's rows as JSON.")
     ] = False,
+    overrides: Overrides = None,
 ) -> None:
     """Show the state of every result."""
     from ckpteval.control import commands
 
-    commands.status(load_project(config), as_json=as_json)
+    commands.status(load_project(config, overrides), as_json=as_json)
 
 
 @app.command(context_settings=PASS_ON)
-def retry(context: typer.Context, config: ConfigFile) -> None:
+def retry(context: typer.Context, config: ConfigFile, overrides: Overrides = None) -> None:
     """Try the failed results again. Other options go to Snakemake, as for `run`."""
     from ckpteval.control import commands
 
-    project = load_project(config)
+    project = load_project(config, overrides)
     print(f"{count(commands.forget_failures(project), 'failed result')} will be tried again.")
     _serve(project, config, context.args)
 
@@ -57,11 +66,12 @@ def evaluate(
     context: typer.Context,
     config: ConfigFile,
     checkpoint: Annotated[str, typer.Argument(metavar="RUN@STEP")],
+    overrides: Overrides = None,
 ) -> None:
     """Evaluate one checkpoint, whatever the selection and ahead of the backlog."""
     from ckpteval.control import commands
 
-    project = load_project(config)
+    project = load_project(config, overrides)
     if target := commands.request(project, checkpoint):
         _serve(project, config, [*context.args, "--", str(target)])
     else:
@@ -78,9 +88,9 @@ def watch(
             metavar="DURATION", help="End after this long with nothing to do, such as 2h."
         ),
     ] = None,
+    overrides: Overrides = None,
 ) -> None:
     """Keep evaluating as checkpoints appear. Other options go to Snakemake, as for `run`."""
-    from ckpteval.config.file import ConfigSource
     from ckpteval.control.watcher import Watcher
     from ckpteval.core.settings import parse_duration
 
@@ -88,18 +98,17 @@ def watch(
         seconds = None if until_idle is None else parse_duration(until_idle)
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--until-idle") from None
-    raise typer.Exit(Watcher(ConfigSource([config]), context.args, seconds).run())
+    raise typer.Exit(Watcher(config_source(config, overrides), context.args, seconds).run())
 
 
 @app.command()
-def stop(config: ConfigFile) -> None:
+def stop(config: ConfigFile, overrides: Overrides = None) -> None:
     """End the watcher, once its running jobs have ended."""
-    from ckpteval.config.file import ConfigSource
     from ckpteval.control.requests import Holder
     from ckpteval.core.files import write_atomically
     from ckpteval.core.store import Store
 
-    store = Store(ConfigSource([config]).output())
+    store = Store(config_source(config, overrides).output())
     if (holder := Holder.of(store)) and holder.watching:
         write_atomically(store.stop_file(), b"")
         print(f"The watcher (process {holder.pid} on {holder.host}) ends after its running jobs.")
@@ -113,11 +122,12 @@ def publish(
     again: Annotated[
         bool, typer.Option("--again", help="Send everything, even what was sent before.")
     ] = False,
+    overrides: Overrides = None,
 ) -> None:
     """Send W&B and MLflow the results that they lack. Evaluates nothing."""
     from ckpteval.control import commands
 
-    if not commands.publish(load_project(config), again=again):
+    if not commands.publish(load_project(config, overrides), again=again):
         raise typer.Exit(1)
 
 
@@ -136,5 +146,5 @@ def _serve(project: "Project", config: Path, options: list[str]) -> None:
 
     holder = Holder.of(project.store)
     if holder is None:
-        run_workflow(config, options)
+        run_workflow(config, options, project.source.assignments)
     print(f"Left for {'' if holder.watching else 'the command that follows '}{holder}.")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ckpteval.cli.app import PASS_ON, app
+from ckpteval.cli.app import PASS_ON, ConfigFile, Overrides, app, config_source
 
 demo = typer.Typer(help="Train a small model, to try the pipeline on.", no_args_is_help=True)
 app.add_typer(demo, name="demo")
@@ -41,19 +41,14 @@ def init(
 @app.command(context_settings=PASS_ON)
 def doctor(
     context: typer.Context,
-    config: Annotated[
-        str | None, typer.Argument(metavar="[CONFIG]", help="Default: configs/config.yaml.")
-    ] = None,
+    config: ConfigFile,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print a list of {check, ok, detail}.")
     ] = False,
+    overrides: Overrides = None,
 ) -> None:
     """Send one small job, and say whether this site works. Other options go to Snakemake."""
-    from ckpteval.config.file import DEFAULT_CONFIG, ConfigSource
     from ckpteval.control.doctor import command
 
-    options = context.args
-    if config and config.startswith("-"):  # with no config, click puts the first option here
-        options, config = [config, *options], None
-    source = ConfigSource([Path(config or DEFAULT_CONFIG)])
-    raise typer.Exit(command.doctor(source, options, as_json=as_json))
+    source = config_source(config, overrides)
+    raise typer.Exit(command.doctor(source, context.args, as_json=as_json))

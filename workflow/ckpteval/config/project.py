@@ -29,7 +29,7 @@ class Project:
     @classmethod
     def load(cls, source: ConfigSource, in_use: Store | None = None) -> "Project":
         """`in_use` is the store of a watcher, which a new config must leave as it is."""
-        stamps = {str(file): stamp(file) for file in source.files}
+        stamps = {str(file): stamp(file) for file in source.all_files()}
         config = source.load()
         store = in_use or store_of(config)
         if store_of(config).output != store.output:

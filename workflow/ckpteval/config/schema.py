@@ -17,7 +17,7 @@ from pydantic_core import PydanticCustomError
 
 from ckpteval.config.directions import Direction, direction_of
 from ckpteval.config.sources import AnySource, References, Source
-from ckpteval.core.errors import did_you_mean
+from ckpteval.core.errors import UserError, did_you_mean
 from ckpteval.core.settings import Resources, Seconds, Settings, Strings
 from ckpteval.tasks import TASK_TYPES
 from ckpteval.tasks.base import Task
@@ -76,6 +76,8 @@ else:
 class Config(TrackerSettings):
     """A ckpteval config. Relative paths start at the working directory."""
 
+    include: Strings = Field(default=[])
+    """Other config files, which are merged first. A path starts at this file's folder."""
     output: Annotated[str, Field(min_length=1)] = "results"
     """The folder for results and tables."""
     checkpoints: Annotated[
@@ -157,6 +159,14 @@ class Config(TrackerSettings):
 
     def _no_such_task(self, name: str) -> str:
         return f'there is no task "{name}"; {did_you_mean(name, self.tasks)}'
+
+    def tasks_named(self, names: list[str]) -> set[str]:
+        """The tasks that `--task` names; all, if it is not given."""
+        for name in names:
+            if name not in self.tasks:
+                hint = did_you_mean(name, self.tasks)
+                raise UserError(f'--task: there is no task "{name}"', hint)
+        return set(names or self.tasks)
 
     def resources_for(self, source: Source) -> Resources:
         overrides = source.resources.model_dump(exclude_unset=True) if source.resources else {}

@@ -21,4 +21,5 @@ def connect(workflow: Any, config: dict[str, Any]) -> Rules:
         return PlannedRules(workflow, Store(os.environ[OUTPUT_VARIABLE]), planned.split())
     from ckpteval.control.pipeline import Pipeline
 
+    snakemake_api.hide_chatter(workflow)
     return Pipeline(workflow, config)

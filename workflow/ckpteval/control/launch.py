@@ -27,6 +27,7 @@ from ckpteval.planning.machine import Machine
 # Jobs inherit the environment, and so learn of the output without a path in their wildcards.
 OUTPUT_VARIABLE = "CKPTEVAL_OUTPUT"
 CONFIG_VARIABLE = "CKPTEVAL_CONFIG"
+OPTIONS_VARIABLE = "CKPTEVAL_OPTIONS"
 JOBS_VARIABLE = "CKPTEVAL_JOBS"
 
 WORKFLOW_ROOT = Path(SNAKEFILE).parent
@@ -36,12 +37,27 @@ _SETS_CAPACITY = re.compile(r"--(cores|jobs|profile|executor)(=.*)?|-[a-zA-Z]*[c
 _CHILD = (sys.executable, "-m", snakemake_api.__name__)
 
 
-def run_workflow(config: Path, options: Sequence[str]) -> NoReturn:
+def run_workflow(
+    config: Path, options: Sequence[str], overrides: Sequence[str], tasks: Sequence[str] = ()
+) -> NoReturn:
     """Become Snakemake, so that signals and the exit status are its own."""
     sys.stdout.flush()
     command = [sys.executable, "-m", "snakemake", *Launcher.of(options).arguments]
     # Not --configfile: Snakemake would read the file first, and explain a mistake less well.
-    os.execve(sys.executable, command, os.environ | {CONFIG_VARIABLE: str(config)})
+    ours = {CONFIG_VARIABLE: str(config), OPTIONS_VARIABLE: json.dumps([overrides, tasks])}
+    os.execve(sys.executable, command, os.environ | ours)
+
+
+def _refuse_dotted_config(options: Sequence[str]) -> None:
+    """Snakemake's --config takes only top-level keys, and ends in a traceback on any other."""
+    is_in_config = False
+    for word in options:
+        if word.startswith("-"):
+            is_in_config = bool(re.match(r"--config(=|$)|-C", word))
+            word = re.sub(r"^(--config=?|-C)", "", word)
+        if is_in_config and re.match(r"[\w-]+[.\[][^=]*=", word):
+            key = word.partition("=")[0]
+            raise UserError(f"--config cannot change {key}", f"write --set {key}=VALUE instead")
 
 
 @dataclass(frozen=True)
@@ -67,6 +83,7 @@ class Launcher:
     @classmethod
     def of(cls, options: Sequence[str]) -> "Launcher":
         """For the shipped workflow, with a user's options. Its profiles are found by name."""
+        _refuse_dotted_config(options)
         arguments = []
         for option in options:
             arguments += option.split("=", 1) if option.startswith("--profile=") else [option]

@@ -1,6 +1,7 @@
 """What the rules `all` and `complete` call, in the Snakemake process that the user started."""
 
 import gc
+import json
 import os
 import sys
 from functools import cached_property
@@ -8,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ckpteval.checkpoints.catalog import Key
-from ckpteval.config.file import DEFAULT_CONFIG, ConfigSource
+from ckpteval.config.file import ConfigSource
 from ckpteval.config.project import Project, store_of
 from ckpteval.control import snakemake_api
-from ckpteval.control.launch import CONFIG_VARIABLE, Launcher
+from ckpteval.control.launch import CONFIG_VARIABLE, OPTIONS_VARIABLE, Launcher
 from ckpteval.control.plain_run import PlainRun
 from ckpteval.control.rules import Rules
 from ckpteval.control.session import Session
@@ -20,6 +21,7 @@ from ckpteval.control.terminal.summary import print_summary
 from ckpteval.core.console import errors_in, explain_unfinished, say
 from ckpteval.core.errors import UserError, count, some_of, user_errors
 from ckpteval.core.gpus import visible_gpus
+from ckpteval.core.names import DEFAULT_CONFIG
 from ckpteval.planning.machine import Machine
 from ckpteval.planning.status import CheckpointStatus, State, outcomes_in, tally
 from ckpteval.results.publishing.publisher import Publisher
@@ -34,9 +36,11 @@ _ALLOCATIONS_PER_COLLECTION = 100_000
 class Pipeline(Rules):
     def __init__(self, workflow: Any, config: dict[str, Any]) -> None:
         gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
-        self._source = _config_source(workflow, config)
+        overrides, tasks = json.loads(os.environ.pop(OPTIONS_VARIABLE, "[[], []]"))
+        self._source = _config_source(workflow, config, overrides)
         with user_errors():
             loaded = self._source.load()
+            self._tasks = loaded.tasks_named(tasks)
             super().__init__(workflow, store_of(loaded), loaded.resource_keys())
         self._by_path: set[Key] | None = set()
         """The checkpoints that were asked for by path; None where all were."""
@@ -74,8 +78,14 @@ class Pipeline(Rules):
         }
         return {f"{runs[status.run.name]}@{status.step}": status for status in statuses}
 
+    def _asked(self, statuses: list[CheckpointStatus]) -> list[CheckpointStatus]:
+        """With only the tasks that `run --task` names."""
+        if len(self._tasks) == len(self._session.project.config.tasks):
+            return statuses
+        return [status.only(lambda _, task: task in self._tasks) for status in statuses]
+
     def _plan(self, statuses: list[CheckpointStatus]) -> None:
-        self._jobs |= {job.id: job for job in self._session.plan(statuses)}
+        self._jobs |= {job.id: job for job in self._session.plan(self._asked(statuses))}
         self._session.jobs.hosted = set(self._jobs)
 
     def targets(self, wildcards: Any) -> list[str]:
@@ -150,9 +160,8 @@ class Pipeline(Rules):
             session.close()
         if not session.read_only:
             Publisher().finish(session.project, session.snapshot.table)
-        asked = tally(
-            s for s in session.statuses if self._by_path is None or s.key in self._by_path
-        )
+        statuses = self._asked(session.statuses)
+        asked = tally(s for s in statuses if self._by_path is None or s.key in self._by_path)
         if asked[State.PENDING]:
             say("Some results are still pending: run the same command again.")
         if asked[State.FAILED] or self._controller.dispatcher.backoffs:
@@ -180,7 +189,7 @@ class Pipeline(Rules):
 
         def is_due(key: Key, task: str) -> bool:
             """Later checkpoints are left out, or a run beside a trainer might never end."""
-            return key in self._first_found and (key, task) not in tried
+            return key in self._first_found and task in self._tasks and (key, task) not in tried
 
         pending = outcomes_in(session.statuses, State.PENDING)
         tasks = {task: None for status, task, _ in pending if is_due(status.key, task)}
@@ -191,11 +200,11 @@ class Pipeline(Rules):
             session.publish()
 
 
-def _config_source(workflow: Any, config: dict[str, Any]) -> ConfigSource:
+def _config_source(workflow: Any, config: dict[str, Any], assignments: list[str]) -> ConfigSource:
     files = [Path(os.path.relpath(file)) for file in workflow.overwrite_configfiles or ()]
     if named := os.environ.pop(CONFIG_VARIABLE, None):
         files.insert(0, Path(named))
     overrides = dict(workflow.config_settings.config)
     if not files and "tasks" in config and "tasks" not in overrides:  # given to a Snakemake module
         return ConfigSource([], config)
-    return ConfigSource(files or [DEFAULT_CONFIG], overrides)
+    return ConfigSource(files or [DEFAULT_CONFIG], overrides, assignments)

@@ -13,9 +13,11 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
+from ckpteval import SNAKEFILE
 from ckpteval.core.errors import printable
 
 TARGETS_VARIABLE = "CKPTEVAL_TARGETS"
+_WORKFLOW_FOLDER = os.path.join(os.path.dirname(SNAKEFILE), "workflow")
 
 
 def is_executing(workflow: Any) -> bool:
@@ -99,6 +101,33 @@ def keep_log_printable() -> None:
     for handler in logger.handlers:
         if handler.formatter and not isinstance(handler.formatter, _Printable):
             handler.setFormatter(_Printable(handler.formatter))
+
+
+def hide_chatter(workflow: Any) -> None:
+    """Under our profiles, keep Snakemake's notes about our rules off the terminal.
+
+    They still go to its log file. Its warnings and errors, and a user's own rules, still show.
+    """
+    from snakemake.logging import logger
+
+    settings = workflow.output_settings
+    is_ours = "PROGRESS" in {each.name for each in settings.quiet or ()}
+    if not is_ours or settings.verbose or settings.dryrun or settings.printshellcmds:
+        return
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        if record.levelno > logging.INFO or not is_executing(workflow):
+            return True
+        name = getattr(record, "rule_name", None)
+        return name is not None and not _is_our_rule(workflow.get_rule(name))
+
+    for handler in logger.handlers:
+        if handler.name == "DefaultStreamHandler":
+            handler.addFilter(is_shown)
+
+
+def _is_our_rule(rule: Any) -> bool:
+    return os.path.realpath(rule.snakefile).startswith(os.path.realpath(_WORKFLOW_FOLDER) + "/")
 
 
 def main(arguments: list[str]) -> int:

@@ -8,12 +8,13 @@ from string import Template
 
 from ckpteval.checkpoints.catalog import Catalog, Run
 from ckpteval.checkpoints.scan import Scanner
-from ckpteval.config.file import DEFAULT_CONFIG, ConfigSource
+from ckpteval.config.file import ConfigSource
 from ckpteval.config.project import Project
 from ckpteval.control.launch import WORKFLOW_ROOT
 from ckpteval.core.console import console, new_table
 from ckpteval.core.errors import UserError, count
 from ckpteval.core.files import read_json_object
+from ckpteval.core.names import DEFAULT_CONFIG
 from ckpteval.core.text import what_is_near
 
 _TEMPLATES = Path(__file__).with_name("starter_files")

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 # Control characters but for tab and newline, overrides of the text's direction, and surrogates.
 _STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_NEAR = 0.6
 
 
 class UserError(Exception):
@@ -75,7 +76,7 @@ def user_errors() -> Iterator[None]:
 def did_you_mean(name: object, known: Iterable[str]) -> str:
     """Name the nearest known word, or all of them where none is near."""
     choices = sorted(known)
-    nearest = difflib.get_close_matches(str(name)[:200].lower(), choices, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(str(name)[:200].lower(), choices, n=1, cutoff=_NEAR)
     return f'did you mean "{nearest[0]}"?' if nearest else f"choose from: {some_of(choices, 30)}"
 
 

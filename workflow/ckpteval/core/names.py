@@ -2,9 +2,11 @@
 
 import re
 from functools import cache
+from pathlib import Path
 
 from ckpteval.core.digest import digest
 
+DEFAULT_CONFIG = Path("configs/config.yaml")
 RESULTS_PREFIX = "eval-results-"
 
 # Braces are Snakemake wildcards; the rest trouble shells or other operating systems.

@@ -1,6 +1,7 @@
 """The parts of the config that jobs and tasks need too."""
 
 import re
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -12,12 +13,14 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
     model_validator,
 )
-from pydantic_core import PydanticCustomError
+from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
 
 from ckpteval.core.errors import did_you_mean
 
+_MOST_ERRORS = 100
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _AMOUNT = r"(\d+(?:\.\d+)?)\s*(min|[smhd])\s*"
 
@@ -33,14 +36,23 @@ class Settings(BaseModel):
         defer_build=True,
     )
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _refuse_unknown_keys(cls, data: Any) -> Any:
-        for key in data if isinstance(data, dict) else ():
-            if key not in cls.model_fields:
-                context = {"key": key, "hint": did_you_mean(key, cls.model_fields)}
-                raise PydanticCustomError("unknown_key", "unknown key; {hint}", context)
-        return data
+    def _hint_at_known_keys(cls, data: Any, validate: Callable[[Any], Self]) -> Self:
+        """Keep the other errors too, so that one run names every mistake in the config."""
+        try:
+            return validate(data)
+        except ValidationError as error:
+            errors = [_with_hint(each, cls.model_fields) for each in error.errors()[:_MOST_ERRORS]]
+            raise ValidationError.from_exception_data(error.title, errors) from None
+
+
+def _with_hint(error: ErrorDetails, known: Iterable[str]) -> InitErrorDetails:
+    kind, text = error["type"], error["msg"]
+    if kind in ("extra_forbidden", "invalid_key") and len(error["loc"]) == 1:
+        kind, text = "unknown_key", f"unknown key; {did_you_mean(error['loc'][0], known)}"
+    renewed = PydanticCustomError(kind, "{text}", {**error.get("ctx", {}), "text": text})
+    return {"type": renewed, "loc": error["loc"], "input": error["input"]}
 
 
 def parse_duration(text: str) -> float:
