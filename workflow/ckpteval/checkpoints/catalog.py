@@ -1,5 +1,6 @@
 """The runs and checkpoints that one scan found. Nothing here changes after the scan."""
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,6 +42,10 @@ class Checkpoint:
     """None if the config no longer names its run."""
     inputs: Mapping[str, str] = field(default_factory=dict)
     """The digest of each part that is known. A result is current if it read these."""
+    is_start: bool = False
+    """Whether this is the model that the config's `start` puts at step 0."""
+    members: tuple["Checkpoint", ...] = ()
+    """For an average: the checkpoints of which it is the mean, oldest first."""
 
     @property
     def key(self) -> Key:
@@ -62,6 +67,29 @@ class Checkpoint:
     def is_only_in_hold(self) -> bool:
         """Whether the trainer has deleted it, or is deleting it, so a held copy is the last."""
         return not self.is_present and (self.is_gone or self.incomplete is not None)
+
+    @property
+    def read_from(self) -> tuple["Checkpoint", ...]:
+        """The checkpoints whose files give its weights: itself, or an average's members."""
+        return self.members or (self,)
+
+    @property
+    def current_path(self) -> str | None:
+        """Where its files are now: with the trainer, or else in the hold. An average has none."""
+        record = self.record
+        if self.is_present and not self.members:
+            return record.path
+        # The hold may have released it since the scan.
+        return self.path_in(self.held_in) if self.held_in and os.path.exists(self.held_in) else None
+
+    def path_in(self, folder: str) -> str:
+        """Its path when its files lie in this folder."""
+        path = self.record.path
+        return folder if path == self.record.folder else f"{folder}/{os.path.basename(path)}"
+
+    @property
+    def is_adapter(self) -> bool:
+        return bool(self.model and (self.model.type == "peft" or self.model.base))
 
     @property
     def base(self) -> Base | None:
@@ -93,6 +121,10 @@ class Run:
     arguments_by_digest: Mapping[str, RunArgs] = field(default_factory=dict)
     has_new_weights: bool = False
     """Whether this scan found weights that the same command's previous scan had not."""
+    average_of: "Run | None" = None
+    """For a run that `average` adds: the run whose checkpoints it averages."""
+    average_last: int = 0
+    """How many checkpoints each of those averages has."""
 
     @property
     def model(self) -> ModelSettings:

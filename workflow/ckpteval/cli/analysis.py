@@ -5,10 +5,8 @@ from typing import Annotated
 
 import typer
 
-from ckpteval.cli.app import PASS_ON, ConfigFile, Overrides, app, load_project
+from ckpteval.cli.app import CHECKPOINT, PASS_ON, ConfigFile, Overrides, app, load_project
 from ckpteval.core.errors import printable
-
-_CHECKPOINT = "RUN@STEP, RUN@best, RUN@latest or a reference's name."
 
 RunName = Annotated[str, typer.Option("--run", metavar="RUN", help="The run's name in the tables.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -17,8 +15,8 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 @app.command()
 def compare(
     config: ConfigFile,
-    a: Annotated[str, typer.Argument(metavar="A", help=_CHECKPOINT)],
-    b: Annotated[str, typer.Argument(metavar="B", help=_CHECKPOINT)],
+    a: Annotated[str, typer.Argument(metavar="A", help=CHECKPOINT)],
+    b: Annotated[str, typer.Argument(metavar="B", help=CHECKPOINT)],
     tasks: Annotated[
         list[str] | None,
         typer.Option("--task", metavar="TASK", help="Only this task. It may be repeated."),

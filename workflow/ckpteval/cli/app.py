@@ -53,6 +53,7 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a key, such as tasks.arc.limit=4."),
 ]
+CHECKPOINT = "RUN@STEP, RUN@best, RUN@latest or a reference's name."
 PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 

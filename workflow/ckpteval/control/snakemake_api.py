@@ -127,7 +127,9 @@ def hide_chatter(workflow: Any) -> None:
 
 
 def _is_our_rule(rule: Any) -> bool:
-    return os.path.realpath(str(rule.snakefile)).startswith(os.path.realpath(_WORKFLOW_FOLDER) + "/")
+    return os.path.realpath(str(rule.snakefile)).startswith(
+        os.path.realpath(_WORKFLOW_FOLDER) + "/"
+    )
 
 
 def main(arguments: list[str]) -> int:

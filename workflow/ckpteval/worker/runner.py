@@ -69,7 +69,8 @@ class JobRunner:
             number = len(checkpoints) - len(order)
             log.info("[%d/%d] %s@%s", number, len(checkpoints), planned.run, planned.step)
             self._runtime.read_ahead = partial(self._hasher.read_ahead, following)
-            self._run_tasks(index, planned)
+            with self._runtime.scratch_space(partial(self._store.draft, self._job.id)):
+                self._run_tasks(index, planned)
 
     def _run_tasks(self, index: int, planned: PlannedCheckpoint) -> None:
         with self._store.checkpoint_lock(planned.run, planned.step) as lock:

@@ -8,8 +8,9 @@ import random
 import sys
 import time
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -52,6 +53,19 @@ class Runtime:
         self._kept: dict[str, dict[Hashable, Any]] = {}
         self._resident: tuple[Hashable, Any] | None = None
         self._reusable: tuple[Hashable, list[Any]] | None = None
+        self._new_folder: Callable[[], Path] | None = None
+
+    @contextmanager
+    def scratch_space(self, make: Callable[[], AbstractContextManager[Path]]) -> Iterator[None]:
+        """Within this, `scratch_folder` calls `make`. The folders are removed at the end."""
+        with ExitStack() as folders:
+            self._new_folder = lambda: folders.enter_context(make())
+            yield
+
+    def scratch_folder(self) -> Path:
+        """A new empty folder, which lasts until the job leaves the current checkpoint."""
+        assert self._new_folder, "there is no scratch space between checkpoints"
+        return self._new_folder()
 
     def keep(self, kind: str, key: Hashable, make: Callable[[], T]) -> T:
         """Return the cached value, or make it. Only the few most recent of each kind are kept."""

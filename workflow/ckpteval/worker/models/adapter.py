@@ -6,7 +6,7 @@ import os
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -17,9 +17,11 @@ from ckpteval.core.errors import UserError
 from ckpteval.core.records import Base
 from ckpteval.worker.engine.model import stated_window
 from ckpteval.worker.models import added_tokens
-from ckpteval.worker.models.base import gist
-from ckpteval.worker.models.huggingface import HuggingFaceLoader
+from ckpteval.worker.models.base import Loader, gist
+from ckpteval.worker.models.huggingface import HuggingFaceLoader, quantisation
+from ckpteval.worker.models.merging import merged
 from ckpteval.worker.weights.names import fitted, require_fit, unwrapped
+from ckpteval.worker.weights.reading import main_dtype
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +76,20 @@ class AdapterLoader(HuggingFaceLoader):
         missing = _left_random(model, given, not_loaded)
         require_fit(f"an adapter on {type(base).__name__}", missing=missing, unexpected=unexpected)
         return model.eval(), resident.dtype
+
+    def mean_of(self, members: Sequence[Loader], dtype: str | None) -> tuple[Any, str]:
+        if quantisation(self.config()):
+            raise UserError(
+                "an adapter cannot be merged into a quantised base model",
+                "set model.base to the same model without quantisation",
+            )
+        adapted = [each.model(dtype) for each in members]
+        self.runtime.evict_resident()  # the merged layers then take the place of the base's
+        return merged([model for model, _ in adapted]), adapted[-1][1]
+
+    def saved_dtype(self) -> str:
+        with_base = self._with_own_base() if self.planned.base is None else self
+        return main_dtype(with_base.base_tensors())
 
     def runnable(self, model: Any) -> Any:
         """Return the inner model with PEFT's layers, or a wrapper if PEFT changes the input."""

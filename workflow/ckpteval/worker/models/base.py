@@ -2,8 +2,9 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 from ckpteval.core.errors import InputsChanged, UserError
@@ -30,9 +31,37 @@ class Loader(ABC):
     runtime: Runtime
     run_args: Callable[[], dict[str, Any]]
 
-    @abstractmethod
     def model(self, dtype: str | None) -> tuple[Any, str]:
         """Return the model, on the job's devices and in evaluation mode, and its dtype's name."""
+        return self.plain_model(dtype)
+
+    def plain_model(self, dtype: str | None) -> tuple[Any, str]:
+        """The same as `model`, but with any adapter merged into the weights."""
+        return self.mean_of([self], dtype)
+
+    @abstractmethod
+    def mean_of(self, members: Sequence["Loader"], dtype: str | None) -> tuple[Any, str]:
+        """Build this model with the mean of these checkpoints' weights, the oldest first."""
+
+    def source(self) -> "Loader":
+        """The loader of the files that the model is built from. A converter makes them first."""
+        return self
+
+    def saved_dtype(self) -> str:
+        return main_dtype(self.tensors())
+
+    def has_pretrained_weights(self) -> bool:
+        """Whether `from_pretrained` would read this very model from the weights' own folder."""
+        return False
+
+    def pretrained_folder(self) -> Path | None:
+        """The folder from which transformers loads both this model and its tokenizer, if any."""
+        parts = self.files.parts
+        is_whole = parts.get("tokenizer") == parts.get("config") and self.has_pretrained_weights()
+        return Path(parts["config"]) if is_whole else None
+
+    def has_tokenizer(self) -> bool:
+        return "tokenizer" in self.files.parts
 
     def runnable(self, model: Any) -> Any:
         return model
@@ -40,6 +69,10 @@ class Loader(ABC):
     def tensors(self) -> Tensors:
         settings = self.planned.model
         return renamed(open_tensors(self.files.weights, settings), settings.rename)
+
+    def weights(self) -> Tensors:
+        """The saved tensors, under the names and in the shapes that the model has."""
+        return self.tensors()
 
     def state_dict(self) -> dict[str, Any]:
         return read_all(unwrapped(self.tensors()))

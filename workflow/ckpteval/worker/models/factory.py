@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -11,6 +12,7 @@ from ckpteval.core.errors import UserError
 from ckpteval.tasks.user_code import UserFunction
 from ckpteval.worker.models.base import Loader
 from ckpteval.worker.weights.lazy import LazyTensor
+from ckpteval.worker.weights.mean import mean_tensors
 from ckpteval.worker.weights.names import fitted, require_fit
 from ckpteval.worker.weights.reading import Tensors
 
@@ -18,7 +20,7 @@ from ckpteval.worker.weights.reading import Tensors
 class FactoryLoader(Loader):
     READS: ClassVar = frozenset({"run_args"})
 
-    def model(self, dtype: str | None) -> tuple[Any, str]:
+    def mean_of(self, members: Sequence[Loader], dtype: str | None) -> tuple[Any, str]:
         self.runtime.evict_resident()
         reference = self.planned.model.factory
         assert reference is not None
@@ -27,7 +29,7 @@ class FactoryLoader(Loader):
             module = build(copy.deepcopy(self.run_args()))
         if not isinstance(module, torch.nn.Module):
             raise UserError(f"{reference} returned {module!r:.100}, which is no torch.nn.Module")
-        tensors = self.tensors()
+        tensors = mean_tensors([each.weights() for each in members])
         dtype = dtype or self.default_dtype(tensors)
         _cast(module, getattr(torch, dtype))
         _load(module, tensors, frozen_are_given=self.planned.only_trainable)

@@ -68,5 +68,8 @@ class GrokLoader(HuggingFaceLoader):
             tensors[_POSITIONS] = derived(partial(F.pad, pad=(0, 0, 2, 0)), tensors[_POSITIONS])
         return tensors
 
+    def has_tokenizer(self) -> bool:
+        return True
+
     def load_tokenizer(self) -> Any:
         return word_tokenizer(VOCABULARY, END, END)

@@ -2,7 +2,8 @@
 
 import copy
 import os
-from collections.abc import Collection, Hashable
+import re
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,10 +11,12 @@ import torch
 from ckpteval.core.errors import UserError
 from ckpteval.worker.models.base import Loader
 from ckpteval.worker.models.placement import LazyWeight, SpareWeights, device_map, too_large
+from ckpteval.worker.weights.mean import mean_tensors
 from ckpteval.worker.weights.names import fitted, require_fit, unwrapped
-from ckpteval.worker.weights.reading import Tensors
+from ckpteval.worker.weights.reading import Tensors, main_dtype
 
 _RUN_BY_HUB_KERNELS = ("fp8", "mxfp8", "mxfp4")
+_PRETRAINED = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 
 
 class _WeightNames(NamedTuple):
@@ -24,16 +27,37 @@ class _WeightNames(NamedTuple):
 class HuggingFaceLoader(Loader):
     """Also the base of model types whose weights can be mapped onto a transformers model."""
 
-    def model(self, dtype: str | None) -> tuple[Any, str]:
-        config, tensors = self.config(), self.mapped(unwrapped(self.tensors()))
-        dtype = dtype or self.default_dtype(tensors)
-        kind = self.class_of(config)
-        # Other trainers save the model within a module of their own.
-        tensors = fitted(tensors, self._weight_names(kind, config).names, only_strip=True)
+    def mean_of(self, members: Sequence[Loader], dtype: str | None) -> tuple[Any, str]:
+        config = self.config()
+        if len(members) > 1 and quantisation(config):
+            raise UserError("quantised checkpoints cannot be averaged")
+        tensors = mean_tensors([each.weights() for each in members])
+        kind, dtype = self.class_of(config), dtype or self.default_dtype(tensors)
         model, missing, unexpected = self.build(kind, config, tensors, dtype)
         require_fit(kind.__name__, missing=missing, unexpected=unexpected)
         self.runtime.offer_for_reuse(self._shape_key(kind, dtype), list(model.parameters()))
         return model, dtype
+
+    def weights(self) -> Tensors:
+        config, tensors = self.config(), self.mapped(unwrapped(self.tensors()))
+        names = self._weight_names(self.class_of(config), config).names
+        # Other trainers save the model within a module of their own.
+        return fitted(tensors, names, only_strip=True)
+
+    def saved_dtype(self) -> str:
+        return main_dtype(self.weights())
+
+    def has_pretrained_weights(self) -> bool:
+        settings, folder = self.planned.model, self.files.parts.get("config")
+        is_as_saved = type(self) is HuggingFaceLoader and not (
+            settings.rename or settings.weights_key
+        )
+        paths = [os.path.split(path) for path in self.files.weights]
+        if not is_as_saved or not all(f == folder and _PRETRAINED.fullmatch(n) for f, n in paths):
+            return False
+        config = self.config()
+        names_its_class = config.architectures == [self.class_of(config).__name__]
+        return names_its_class and self.weights().keys() == self.tensors().keys()
 
     def config(self) -> Any:
         if not _may_use_hub_kernels():
@@ -53,7 +77,7 @@ class HuggingFaceLoader(Loader):
         tensors = _without_tied_copies(tensors, self._weight_names(kind, config))
         values = sum(tensor.numel() for tensor in tensors.values())
         # Quantised values may be packed, or widened as they load, so their count gives no size.
-        size = None if _quantisation(config) else values * getattr(torch, dtype).itemsize
+        size = None if quantisation(config) else values * getattr(torch, dtype).itemsize
         spare = SpareWeights(self.runtime.take_for_reuse(self._shape_key(kind, dtype)), tensors)
         _avoid_hub_kernels(config)
         try:
@@ -119,7 +143,7 @@ class HuggingFaceLoader(Loader):
         return self.input("config", *sorted(self.READS)), kind, dtype
 
 
-def _quantisation(config: Any) -> dict[str, Any]:
+def quantisation(config: Any) -> dict[str, Any]:
     owners = (config, config.get_text_config(decoder=True))
     return next(filter(None, (getattr(each, "quantization_config", None) for each in owners)), {})
 
@@ -132,9 +156,9 @@ def _avoid_hub_kernels(config: Any) -> None:
     """Change the saved settings for which transformers would fetch a kernel."""
     if config._attn_implementation not in ("eager", "sdpa"):  # such as FlashAttention
         config._attn_implementation = None
-    quantisation = _quantisation(config)
-    if quantisation.get("quant_method") in _RUN_BY_HUB_KERNELS and not _may_use_hub_kernels():
-        quantisation["dequantize"] = True  # as transformers does by itself on a CPU
+    settings = quantisation(config)
+    if settings.get("quant_method") in _RUN_BY_HUB_KERNELS and not _may_use_hub_kernels():
+        settings["dequantize"] = True  # as transformers does by itself on a CPU
 
 
 def _without_tied_copies(tensors: Tensors, outline: _WeightNames) -> Tensors:

@@ -34,6 +34,8 @@ class LazyTensor:
     """Writes the values into a contiguous tensor of this shape, on any device and of any dtype."""
     fingerprint: Hashable = None
     """Two tensors of one checkpoint with the same fingerprint are equal. None means unknown."""
+    rows: "Callable[[int, int], LazyTensor] | None" = None
+    """Takes a first row and a number of rows, where those can be read without the others."""
 
     def read(
         self, device: torch.device | str = "cpu", dtype: torch.dtype | None = None
@@ -104,8 +106,13 @@ class Reader:
         dtype = getattr(torch, stored.dtype)
         if math.prod(stored.shape) > max(stored.extent().size, _LARGEST_BROADCAST):
             raise Damaged(f"{name} is larger than its storage")
+
+        def rows(first: int, number: int) -> LazyTensor:
+            offset, shape = stored.offset + first * stored.stride[0], (number, *stored.shape[1:])
+            return self.lazy(name, replace(stored, offset=offset, shape=shape))
+
         return LazyTensor(
-            stored.shape, dtype, lambda to: self.copy(stored, to), fingerprint(stored)
+            stored.shape, dtype, lambda to: self.copy(stored, to), fingerprint(stored), rows
         )
 
     def copy(self, stored: StoredTensor, target: torch.Tensor) -> None:

@@ -1,0 +1,56 @@
+"""The process that `ckpteval save` starts, so that the command itself imports no torch.
+
+It reads a `SaveRequest` from standard input, and prints a `SaveReport` as its last line.
+"""
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from ckpteval.core.errors import InputsChanged, UserError
+from ckpteval.core.files import changed_files
+from ckpteval.core.saving import SaveReport, SaveRequest
+from ckpteval.core.settings import Resources
+from ckpteval.worker.devices import JobError
+from ckpteval.worker.runtime import Runtime
+
+
+def answer(request: SaveRequest) -> SaveReport:
+    planned, folder = request.checkpoint, Path(request.folder)
+    location, runtime = planned.location(), Runtime(Resources(), contextlib.nullcontext)
+
+    def run_args() -> dict[str, object]:
+        if isinstance(request.arguments, str):
+            raise UserError(request.arguments)
+        return request.arguments
+
+    @contextlib.contextmanager
+    def scratch() -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(dir=folder.parent) as made:
+            yield Path(made)
+
+    try:
+        from ckpteval.worker.models import MODEL_TYPES
+        from ckpteval.worker.models.pretrained import write_pretrained
+
+        with runtime.scratch_space(scratch):
+            loader = MODEL_TYPES[planned.model_type](planned, location, runtime, run_args)
+            report = SaveReport(**write_pretrained(loader, folder, request.dtype)._asdict())
+        for path in filter(Path.is_file, folder.rglob("*")):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+    except (UserError, InputsChanged, JobError) as error:
+        report = SaveReport(error=str(error))
+    except Exception as error:  # a full disk, or anything in users' code and in the libraries
+        report = SaveReport(error=f"{type(error).__name__}: {error}")
+    if changed := changed_files(location.stamps):
+        return SaveReport(error=f"{min(changed)} was changed or deleted while it was read")
+    return report
+
+
+if __name__ == "__main__":
+    found = answer(SaveRequest.model_validate_json(sys.stdin.buffer.read()))
+    print(f"\n{found.model_dump_json()}")
