@@ -132,6 +132,20 @@ def publish(
 
 
 @app.command()
+def clean(
+    config: ConfigFile,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List what would be removed, and remove nothing.")
+    ] = False,
+    overrides: Overrides = None,
+) -> None:
+    """Remove caches, and old results that newer ones have replaced. The tables lose no row."""
+    from ckpteval.control import clean
+
+    clean.clean(load_project(config, overrides), dry_run=dry_run)
+
+
+@app.command()
 def schema() -> None:
     """Print the config's JSON Schema."""
     from ckpteval.config.schema import Config
