@@ -166,3 +166,20 @@ def test_speech(project):
     assert losses[200] < 0.01 < 0.3 < losses[100]
     said = project.output / "tts/eval-results-200/speech/files/hello.wav"
     assert said.read_bytes() == (project.root / "data/speech/hello.wav").read_bytes()
+
+
+@pytest.mark.slow
+def test_the_demo_shows_models_that_learn(project):
+    from ckpteval.demo.__main__ import main
+
+    example(project, "config", code=False)
+    main(project.root)
+    evaluate()
+    best = {}
+    for run in ("lr-high", "lr-low"):
+        rows = [row for row in project.table("summary") if row["run"] == run]
+        for loss in ("train/loss", "answer/loss"):
+            values = [float(row[loss]) for row in rows]
+            assert len(values) == 6 and values == sorted(values, reverse=True)
+        best[run] = max(float(row["write/exact_match"]) for row in rows)
+    assert best["lr-high"] > best["lr-low"] > 0.5
