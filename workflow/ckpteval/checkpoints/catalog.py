@@ -14,7 +14,7 @@ from ckpteval.config.task_names import TaskNames
 from ckpteval.core.digest import digest
 from ckpteval.core.errors import UserError
 from ckpteval.core.records import Base
-from ckpteval.core.settings import ModelSettings
+from ckpteval.core.settings import Axis, ModelSettings
 
 Key = tuple[str, int]
 """A run's name and a step."""
@@ -46,6 +46,16 @@ class Checkpoint:
     """Whether this is the model that the config's `start` puts at step 0."""
     members: tuple["Checkpoint", ...] = ()
     """For an average: the checkpoints of which it is the mean, oldest first."""
+    tokens: int | None = None
+    """How many tokens training had seen, if that is known."""
+    run_dir: str = ""
+    """Its run's folder. A run that was resumed elsewhere has several."""
+
+    def position(self, axis: Axis) -> float | None:
+        """Its place on this axis, or None if that is unknown."""
+        if axis == "epoch":
+            return 0 if self.record.epoch is None and self.step == 0 else self.record.epoch
+        return self.step if axis == "step" else self.tokens
 
     @property
     def key(self) -> Key:
@@ -125,6 +135,8 @@ class Run:
     """For a run that `average` adds: the run whose checkpoints it averages."""
     average_last: int = 0
     """How many checkpoints each of those averages has."""
+    why_no_tokens: str | None = None
+    """What was wrong with the trainer's count of tokens, or with `tokens_per_step`."""
 
     @property
     def model(self) -> ModelSettings:

@@ -1,9 +1,10 @@
 """Finding the checkpoints that a source names, and the run that each belongs to."""
 
+import fnmatch
 import glob
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -110,6 +111,26 @@ def _contents(folder: str) -> str:
         return some_of(names_in(folder), 10) or "nothing"
     except OSError as error:
         return f"nothing that can be read ({error.strerror})"
+
+
+def covers(source: Source, path: str) -> bool:
+    """Whether the source names a checkpoint at this path, or would if it still existed."""
+    base, pattern = _split(source.path)
+    whole, base = Path(os.path.abspath(path)), Path(os.path.abspath(base))
+    if isinstance(source, Reference) or is_excluded(source, path) or not whole.is_relative_to(base):
+        return False
+    return _starts_like(whole.relative_to(base).parts, Path(pattern).parts)
+
+
+def _starts_like(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    """A pattern may end above the checkpoint, at a folder to search, or at a file within it."""
+    if not parts or not pattern:
+        return True
+    if pattern[0] == "**":
+        return _starts_like(parts, pattern[1:]) or (
+            len(parts) > 1 and _starts_like(parts[1:], pattern)
+        )
+    return fnmatch.fnmatchcase(parts[0], pattern[0]) and _starts_like(parts[1:], pattern[1:])
 
 
 def _split(path: str) -> tuple[Path, str]:

@@ -82,6 +82,8 @@ class CheckpointRecord(BaseModel):
     """Why the hold does not have it, in case it is lost."""
     held_weights: Literal["unproved", "changed"] | None = None
     """Set when the held files get new times: unproved until a job has hashed them again."""
+    tokens_read: bool = False
+    """False in the histories of releases that did not look for the trainer's count of tokens."""
 
     @property
     def folder(self) -> str:
@@ -274,6 +276,7 @@ class History(BaseModel):
             embedded_args=self._add_arguments(contents.run_args),
             versions=before.versions if before else [],
             changed_in=scan,
+            tokens_read=True,
         ).with_other_files_hashed(before)
         if before and before.weights == record.weights:
             kept = ("inputs", "base_weights", "hashed", "changed_in")

@@ -9,6 +9,7 @@ from ckpteval.checkpoints.history import CheckpointRecord, History
 from ckpteval.checkpoints.hold import Hold
 from ckpteval.checkpoints.inspection import Inspection, as_configured
 from ckpteval.checkpoints.model_spec import ModelFinder, ModelSpec
+from ckpteval.checkpoints.tokens import with_recorded_tokens, with_tokens
 from ckpteval.config.sources import Source
 from ckpteval.core.records import ABSENT, Base
 from ckpteval.core.stamp_cache import cached_by_stamp
@@ -40,6 +41,12 @@ class RunScan:
             self.learn_digest(step)
         gone = {step for step in history.steps if _is_gone(history.steps[step], step, on_disk)}
         held = {step for step in history.steps if self._is_held(step, step in on_disk.whole)}
+        for step in [step for step, each in history.steps.items() if not each.tokens_read]:
+            folder = str(self.hold.folder((name, step))) if step in held else None
+            record = history.steps[step]
+            history.steps[step] = with_recorded_tokens(
+                record, record.folder if step in on_disk.whole else folder
+            )
         superseded = self._superseded(on_disk, gone)
         models = dict(self._models(on_disk.whole.keys() | held))
         checkpoints = {}
@@ -66,8 +73,9 @@ class RunScan:
                 asks_for_evaluation=record.contents.evaluate and step not in on_disk.misread,
                 model=models.get(step),
                 inputs=record.current_inputs(dtype, is_readable=is_readable),
+                run_dir=history.run_dir,
             )
-        return Run(
+        run = Run(
             name=name,
             folder=history.run_dir,
             checkpoints=checkpoints,
@@ -78,6 +86,7 @@ class RunScan:
             arguments_by_digest=dict(history.arguments),
             has_new_weights=on_disk.has_new_weights,
         )
+        return with_tokens(run)
 
     def learn_digest(self, step: int) -> None:
         """Copy the digest of the weights into the history, if a job has computed it."""

@@ -96,13 +96,13 @@ def plot(
     by_setting: Annotated[
         bool, typer.Option("--by-setting", help="Mean and standard deviation over the seeds.")
     ] = False,
-    log_steps: Annotated[bool, typer.Option("--log-steps", help="Steps on a log scale.")] = False,
+    log_steps: Annotated[bool, typer.Option("--log-steps", help="A log scale for x.")] = False,
     log_values: Annotated[
         bool, typer.Option("--log-values", help="Values on a log scale.")
     ] = False,
     overrides: Overrides = None,
 ) -> None:
-    """Draw a metric against the step, with its 95% interval, as a figure."""
+    """Draw a metric against `x_axis`, with its 95% interval, as a figure."""
     from ckpteval.control.look import lookup
     from ckpteval.results.report.plot import PlotOptions, plot
 

@@ -18,7 +18,7 @@ from pydantic_core import PydanticCustomError
 from ckpteval.config.directions import Direction, direction_of
 from ckpteval.config.sources import AnySource, References, Source
 from ckpteval.core.errors import UserError, did_you_mean
-from ckpteval.core.settings import Resources, Seconds, Settings, Strings
+from ckpteval.core.settings import Axis, Resources, Seconds, Settings, Strings
 from ckpteval.tasks import TASK_TYPES
 from ckpteval.tasks.base import Task
 from ckpteval.trackers.settings import TrackerSettings
@@ -88,6 +88,8 @@ class Config(TrackerSettings):
     tasks: Annotated[dict[str, AnyTask], Field(min_length=1)]
     primary: str | None = None
     """The task/metric by which a checkpoint is the best."""
+    x_axis: Axis = "step"
+    """What the report, plots and trackers draw against. `tokens` adds a column to the tables."""
     references: References = Field(default={})
     """Fixed models to compare with, by name: a Hub id, a folder, or a mapping with `path`."""
     group_by: Strings | None = None

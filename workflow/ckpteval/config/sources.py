@@ -1,5 +1,6 @@
 """The settings that name checkpoints and fixed reference models."""
 
+import contextlib
 from pathlib import PurePath
 from typing import Annotated, Any
 
@@ -14,6 +15,22 @@ from ckpteval.core.settings import (
     Settings,
     Strings,
 )
+from ckpteval.trackers.naming import is_constant, valid_template
+
+
+def _count_or_template(value: Any) -> int | str:
+    """YAML reads 5e5 as text, and 5.0e+5 as a float."""
+    if isinstance(value, str) and not is_constant(value):
+        return valid_template(value)
+    with contextlib.suppress(ValueError, TypeError, OverflowError):
+        if not isinstance(value, bool) and float(value).is_integer() and float(value) > 0:
+            return int(float(value))
+    raise ValueError(
+        'it must be a whole number above 0, or a template such as "{{ batch * 1024 }}"'
+    )
+
+
+TokensPerStep = Annotated[int | str, BeforeValidator(_count_or_template)]
 
 
 class Source(Settings):
@@ -27,6 +44,8 @@ class Source(Settings):
     """A prefix for the run names."""
     step: Regex | None = None
     """Finds the step in the path, where it is not the number that rises from save to save."""
+    tokens_per_step: TokensPerStep | None = None
+    """Where the trainer does not record tokens: a number, or a template over its arguments."""
     settle: Seconds = 20
     """Seconds without change, only where nothing proves a checkpoint complete."""
     select: Select | None = None

@@ -7,6 +7,7 @@ from itertools import product
 
 from ckpteval.checkpoints.catalog import Catalog, Checkpoint, Key, Run
 from ckpteval.checkpoints.scan import Scanner
+from ckpteval.checkpoints.tokens import missing_positions
 from ckpteval.config.project import Project
 from ckpteval.control.requests import standing_requests
 from ckpteval.core.errors import some_of
@@ -60,8 +61,7 @@ class Observer:
         busy = store.failed_or_locked_checkpoints()
         for run in catalog.runs.values():
             selection = select(run, project.config, requests, extra)
-            if steps := some_of(sorted(selection.without_epoch)):
-                warnings.append(f"`select` goes by epoch, and {run.name} has none at step {steps}")
+            warnings += missing_positions(run, project.config, selection.passed_over)
             stored = {
                 step: self._stored(project, catalog, each, readings(*each.key), busy)
                 for step, each in run.checkpoints.items()

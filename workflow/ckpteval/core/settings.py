@@ -92,6 +92,7 @@ Numbers = Annotated[
     list[float], BeforeValidator(_listed, json_schema_input_type=list[float] | float)
 ]
 Regex = Annotated[str, BeforeValidator(_compiles)]
+Axis = Literal["step", "epoch", "tokens"]
 
 
 class LogSpaced(Settings):
@@ -116,7 +117,7 @@ class Select(Settings):
     """Only the newest few of what the other keys leave."""
     best: PositiveInt | None = None
     """For a task: only each run's best few by `primary`, of what the other keys leave."""
-    by: Literal["step", "epoch"] = "step"
+    by: Axis = "step"
     """What the numbers above count."""
 
     @model_validator(mode="after")

@@ -55,6 +55,8 @@ class Contents(Record):
     """The full model's weight files, if an adapter in the same folder is applied."""
     step: int | None = None
     epoch: float | None = None
+    tokens: int | None = None
+    """The tokens that all ranks together have trained on so far, if the trainer records that."""
     proved: bool = True
     """False if the files cannot show that the save is done. Scans then wait for `settle`."""
     may_link: bool = True

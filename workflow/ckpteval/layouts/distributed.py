@@ -10,12 +10,12 @@ from ckpteval.formats.inert import Damaged
 from ckpteval.layouts.base import Candidate, Contents, Incomplete, Layout
 from ckpteval.layouts.single_file import describe
 from ckpteval.layouts.steps import numbers_in
-from ckpteval.layouts.tensor_files import numbers_among, progress_among, read_saved
+from ckpteval.layouts.tensor_files import TOKEN_KEYS, numbers_among, progress_among, read_saved
 
 META = "meta.pt"
 """Lightning writes all but the tensors to this file, after the shards and their metadata."""
 
-_COUNTERS = ("step", "global_step", "epoch")
+_COUNTERS = ("step", "global_step", "epoch", *TOKEN_KEYS)
 
 
 class Distributed(Layout):
@@ -50,7 +50,7 @@ class Distributed(Layout):
             # In a reused folder, the old metadata stays until the new shards are whole.
             proved=all(files[name][1] <= files[metadata][1] for name in shards),
             may_link=numbers_in(candidate.named_by) != (None, None),
-            **progress_among(_counters(index)),
+            **progress_among(_counters(index)) | {"logged": {}},
         )
         if META in files:
             return _with_meta(candidate, contents)
@@ -76,6 +76,7 @@ def _with_meta(candidate: Candidate, contents: Contents) -> Contents:
             "may_link": contents.may_link,
             "step": contents.step if found.step is None else found.step,
             "epoch": contents.epoch if found.epoch is None else found.epoch,
+            "tokens": found.tokens or contents.tokens,
         }
     )
 

@@ -7,7 +7,7 @@ from typing import Any
 from ckpteval.layouts.accelerate import LAST_FILE
 from ckpteval.layouts.base import Candidate, Contents, Incomplete, Layout, is_for_resuming
 from ckpteval.layouts.naming import WEIGHT_SUFFIXES, series
-from ckpteval.layouts.tensor_files import numbers_among, progress_among
+from ckpteval.layouts.tensor_files import numbers_among, progress_among, tokens_among
 from ckpteval.layouts.weight_sets import PRETRAINED, has_pretrained_files, weights_of
 
 _STEP_FOLDER = re.compile(r"(checkpoint|ckpt|step)[-_]?\d+")
@@ -64,4 +64,6 @@ def _progress(state: dict[str, Any]) -> dict[str, Any]:
     for entry in history if isinstance(history, list) else ():
         if isinstance(entry, dict) and entry.get("step") == numbers.get("global_step"):
             logged |= numbers_among(entry)
-    return progress_among(logged | numbers)
+    return progress_among(logged | numbers) | {
+        "tokens": tokens_among(logged | numbers_among(state))
+    }

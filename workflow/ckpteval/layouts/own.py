@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from ckpteval.formats.manifest import MANIFEST, Manifest
 from ckpteval.layouts.base import Candidate, Contents, Incomplete, Layout
-from ckpteval.layouts.tensor_files import numbers_among
+from ckpteval.layouts.tensor_files import numbers_among, tokens_among
 from ckpteval.layouts.weight_sets import weights_of
 
 
@@ -25,4 +25,5 @@ class OwnLayout(Layout):
                 raise Incomplete(f"{name} is missing or cut off")
         known = manifest.model_dump(include={"step", "epoch", "only_trainable", "evaluate"})
         known["logged"] = numbers_among(manifest.metrics)
+        known["tokens"] = tokens_among(known["logged"])
         return weights_of(candidate).model_copy(update=known)

@@ -17,6 +17,11 @@ from ckpteval.formats.torch_file import CutOff, StoredTensor, TorchFile
 from ckpteval.layouts.base import Incomplete, parse_json
 
 _STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iter_num", "iteration", "iter")
+# Not `tokens`, which may be one batch's, nor torchtitan's `ntokens_seen`, which is one rank's.
+TOKEN_KEYS = (
+    *("num_input_tokens_seen", "tokens_seen", "seen_tokens", "total_tokens_seen"),
+    *("global_train_tokens_seen", "consumed_tokens", "consumed_train_tokens", "trained_tokens"),
+)
 
 
 def require_whole(folder: str, *names: str) -> None:
@@ -55,11 +60,17 @@ def numbers_among(fields: Any) -> dict[str, float]:
 
 
 def progress_among(numbers: dict[str, float]) -> dict[str, Any]:
-    """Sort a trainer's saved numbers into the `step`, `epoch` and `logged` of `Contents`."""
+    """Sort a trainer's saved numbers into the step, epoch, tokens and `logged` of `Contents`."""
     steps = (numbers[key] for key in _STEP_KEYS if key in numbers)
     step = next((int(s) for s in steps if 0 <= s < 1e18 and s == math.floor(s)), None)
     logged = {name: value for name, value in numbers.items() if name not in (*_STEP_KEYS, "epoch")}
-    return {"step": step, "epoch": numbers.get("epoch"), "logged": logged}
+    tokens = tokens_among(numbers)
+    return {"step": step, "epoch": numbers.get("epoch"), "tokens": tokens, "logged": logged}
+
+
+def tokens_among(numbers: dict[str, float]) -> int | None:
+    """Find the count of tokens seen. A trainer that does not keep the count saves 0."""
+    return next((round(numbers[key]) for key in TOKEN_KEYS if numbers.get(key, 0) >= 1), None)
 
 
 def sample_digest(paths: Iterable[str]) -> str:

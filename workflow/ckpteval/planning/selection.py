@@ -1,12 +1,12 @@
 """Choosing the tasks for each of a run's checkpoints, by the config's `select` rules."""
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from ckpteval.checkpoints.catalog import Key, Run
+from ckpteval.checkpoints.catalog import Checkpoint, Key, Run
 from ckpteval.config.schema import Config
 from ckpteval.config.sources import Source
 from ckpteval.core.settings import LogSpaced, Select
@@ -20,7 +20,8 @@ class Selection:
     candidates_for_best: Mapping[str, set[int]]
     """For each task with `select: {best}`, the steps among which the best are chosen."""
     requested: Collection[int] = ()
-    without_epoch: Collection[int] = ()
+    passed_over: Mapping[str, set[int]] = field(default_factory=dict)
+    """The steps that lack the epoch, or the tokens, that a selection goes by."""
 
 
 def select(
@@ -31,13 +32,14 @@ def select(
     if run.is_reference:
         return Selection({0: all_tasks}, {}, requested)
     tasks, candidates = defaultdict[int, set[str]](set), defaultdict[str, set[int]](set)
-    for_best, without_epoch = config.tasks_for_best(), set[int]()
+    for_best, passed_over = config.tasks_for_best(), defaultdict[str, set[int]](set)
     for source in run.sources:
         steps = _Steps(run, source)
         for name in config.tasks if source.tasks is None else source.tasks:
             rules = [rule for rule in (source.select, config.tasks[name].select) if rule]
-            if any(rule.by == "epoch" for rule in rules):
-                without_epoch |= {s for s in steps.available if steps.whole.get(s, 0) is None}
+            for axis in {rule.by for rule in rules if rule.by != "step"}:
+                present = (steps.whole[step] for step in steps.available & steps.whole.keys())
+                passed_over[axis] |= {each.step for each in present if each.position(axis) is None}
             if name in for_best:
                 candidates[name] |= steps.chosen_by(rules)
             else:
@@ -50,43 +52,44 @@ def select(
             tasks[step] = all_tasks - for_best.keys()
         if checkpoint.key in extra:
             tasks[step] |= extra[checkpoint.key]
-    return Selection(dict(tasks), dict(candidates), requested, without_epoch)
+    return Selection(dict(tasks), dict(candidates), requested, dict(passed_over))
 
 
 class _Steps:
-    """The steps of a run among which one source's rules choose, each with its epoch."""
+    """The steps of a run among which one source's rules choose."""
 
     def __init__(self, run: Run, source: Source) -> None:
-        self.available, self.whole = set[int](), dict[int, float | None]()
-        self.incomplete: dict[int, float | None] = {}
+        self.available, self.whole = set[int](), dict[int, Checkpoint]()
+        self.incomplete: dict[int, Checkpoint] = {}
         for step, each in run.checkpoints.items():
             if any(x is source for x in each.sources) or (each.is_held and each.is_only_in_hold):
                 self.available.add(step)
             if (step in self.available or each.is_gone) and not each.superseded:
-                self.whole[step] = each.record.epoch
+                self.whole[step] = each
             if each.incomplete:
-                self.incomplete[step] = each.record.epoch
+                self.incomplete[step] = each
 
     def chosen_by(self, rules: list[Select]) -> set[int]:
         """An incomplete checkpoint may never be finished, so it displaces no whole one."""
         chosen, incomplete = _apply(rules, self.whole, self.available), self.incomplete.keys()
-        if not incomplete or any(rule.by == "epoch" for rule in rules):
-            return chosen | incomplete  # their epochs are not known yet
+        if not incomplete or any(rule.by != "step" for rule in rules):
+            return chosen | incomplete  # their epochs and tokens are not known yet
         if_finished = _apply(rules, self.whole | self.incomplete, self.available | incomplete)
         return chosen | (if_finished & incomplete)
 
 
-def _apply(rules: list[Select], epochs: Mapping[int, float | None], present: set[int]) -> set[int]:
+def _apply(rules: list[Select], known: Mapping[int, Checkpoint], present: set[int]) -> set[int]:
     for rule in rules:
-        epochs = {step: epochs[step] for step in steps_matching(rule, epochs, present)}
-    return set(epochs)
+        positions = {step: each.position(rule.by) for step, each in known.items()}
+        known = {step: known[step] for step in steps_matching(rule, positions, present)}
+    return set(known)
 
 
 def steps_matching(
-    rule: Select, epochs: Mapping[int, float | None], present: Collection[int]
+    rule: Select, known: Mapping[int, float | None], present: Collection[int]
 ) -> set[int]:
-    """The chosen steps. `epochs` has every known step, so that a deletion shifts no choice."""
-    placed = ((step if rule.by == "step" else epoch, step) for step, epoch in epochs.items())
+    """The chosen steps. `known` places deleted steps too, so a deletion shifts no choice."""
+    placed = ((step if rule.by == "step" else position, step) for step, position in known.items())
     ranked = sorted((position, step) for position, step in placed if position is not None)
     if not ranked:
         return set()
@@ -105,13 +108,15 @@ def _matching_places(rule: Select, positions: list[float]) -> set[int]:
     places = set()
     for wanted in rule.steps or ():
         first = bisect_left(positions, wanted - _FUZZ)
-        places |= set(range(first, bisect_left(positions, wanted + _FUZZ)))
+        places |= set(range(first, bisect_right(positions, wanted + _FUZZ)))
     if rule.every:
         intervals = [math.floor((position + _FUZZ) / rule.every) for position in positions]
         before = [0 if positions[0] > 0 else -1, *intervals]
         places |= {i for i, interval in enumerate(intervals) if interval > before[i]}
     if rule.log_spaced:
-        targets = _log_spaced(rule.log_spaced, rule.min or 1, rule.max or positions[-1])
+        # A series from one token would spend most of its marks before the first checkpoint.
+        start = next(filter(None, positions), 1) if rule.by == "tokens" else 1
+        targets = _log_spaced(rule.log_spaced, rule.min or start, rule.max or positions[-1])
         places |= {bisect_left(positions, target - _FUZZ) for target in targets}
     return places - {len(positions)}
 

@@ -32,8 +32,9 @@ Row = tuple[Any, ...]
 def write_tables(project: Project, table: MetricTable) -> None:
     store = project.store
     write_csv(store.table_file("runs"), *_runs(table.arguments))
-    write_csv(store.table_file("metrics"), METRIC_COLUMNS, _metric_rows(table, table.trained))
-    write_csv(store.table_file("summary"), *_summary(table))
+    metrics = METRIC_COLUMNS, _metric_rows(table, table.trained)
+    write_csv(store.table_file("metrics"), *_with_tokens(table, *metrics))
+    write_csv(store.table_file("summary"), *_with_tokens(table, *_summary(table)))
     write_csv(store.table_file("status"), STATUS_COLUMNS, status_rows(table.statuses))
     _write_if_any(store, "stale", (*METRIC_COLUMNS, "reason"), _stale_rows(table))
     _write_if_any(store, "references", METRIC_COLUMNS, _metric_rows(table, table.references))
@@ -59,7 +60,7 @@ def _write_rankings(project: Project, table: MetricTable) -> None:
     if written.get(key()):
         return
     ranking = Ranking(store, table)
-    write_csv(store.table_file("best"), BEST_COLUMNS, _best_rows(ranking))
+    write_csv(store.table_file("best"), *_with_tokens(table, BEST_COLUMNS, _best_rows(ranking)))
     _write_if_any(store, "leaderboard", LEADERBOARD_COLUMNS, _leaderboard_rows(ranking))
     write_if_changed(store.report_file(), page.render(store, ranking))
     written.put(key(), True)
@@ -71,16 +72,27 @@ def _digest_of(table: MetricTable) -> str:
     outcomes = [
         (
             *(status.label, status.run.is_reference, status.epoch, task),
+            status.checkpoint.position(config.x_axis),
             "pending" if each.state in waiting else f"{each.state} {each.reason}",
             each.result and identity(each.result),
         )
         for status in table.statuses
         for task, each in status.outcomes.items()
     ]
-    settings = config.model_dump(include={"output", "primary", "group_by", "report"})
+    settings = config.model_dump(include={"output", "primary", "group_by", "report", "x_axis"})
     settings["for_best"] = sorted(config.tasks_for_best())
     directions = [task.higher_is_better for task in config.tasks.values()]
     return digest([__version__, page.assets(), settings, directions, table.arguments, outcomes])
+
+
+def _with_tokens(
+    table: MetricTable, columns: Sequence[str], rows: Iterable[Row]
+) -> tuple[Sequence[str], Iterable[Row]]:
+    """Under `x_axis: tokens`, add a last column to a table that has `run` and `step`."""
+    if table.config.x_axis != "tokens":
+        return columns, rows
+    run, step = columns.index("run"), columns.index("step")
+    return (*columns, "tokens"), ((*row, table.position(row[run], row[step])) for row in rows)
 
 
 def _metric_rows(table: MetricTable, statuses: list[CheckpointStatus]) -> Iterator[Row]:

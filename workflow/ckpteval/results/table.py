@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
+from ckpteval.checkpoints.catalog import Run
 from ckpteval.config.directions import Direction
 from ckpteval.config.schema import Config
 from ckpteval.core.records import Metric, Result
@@ -96,6 +97,14 @@ class MetricTable:
         if status.key not in self._values:
             self._values[status.key] = {row.name: row.metric.value for row in self.rows(status)}
         return self._values[status.key]
+
+    def position(self, run: str, step: int) -> float | None:
+        """The checkpoint's place on the config's `x_axis`, or None if that is unknown."""
+        return self._runs[run].checkpoints[step].position(self.config.x_axis)
+
+    @cached_property
+    def _runs(self) -> dict[str, Run]:
+        return {status.run.name: status.run for status in self.statuses}
 
     @cached_property
     def arguments(self) -> Arguments:

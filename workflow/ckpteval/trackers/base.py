@@ -21,6 +21,8 @@ class Point(NamedTuple):
     """The version changes when the result is computed again."""
     time: int
     """Milliseconds since 1970. A repeated point keeps its time; a replacement gets a later one."""
+    position: float
+    """The checkpoint's place on the run's `axis`."""
 
 
 class Best(NamedTuple):
@@ -45,6 +47,8 @@ class TrainingRun:
     """The steps that belong to an earlier training under this name."""
     weights: dict[int, str]
     """A fingerprint of the weights at each step that the run has had, or "" if it is unknown."""
+    axis: str = "step"
+    """What the points' positions count: the config's `x_axis`, or a tracker's form of it."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,10 @@ class Tracker(Settings):
     def switched_off(self) -> str | None:
         """Return the reason if the user has switched this tracker off outside the config."""
         return None
+
+    def adapted(self, training: TrainingRun) -> TrainingRun:
+        """Return the run with its points at positions that this tracker can store."""
+        return training
 
     @abstractmethod
     def target(self, training: TrainingRun, folder: Path) -> Target:

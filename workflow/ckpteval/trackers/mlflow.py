@@ -6,6 +6,7 @@ import posixpath
 import re
 import sqlite3
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
@@ -20,6 +21,7 @@ from ckpteval.trackers import base, naming
 from ckpteval.trackers.base import Point, RunDeleted, Secret, Target, Tracker, TrainingRun
 
 ID_TAG = "ckpteval.id"
+AXIS_TAG = "ckpteval.x_axis"
 
 _SQLITE = "sqlite:///"
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
@@ -82,6 +84,13 @@ class Mlflow(Tracker):
             return _SQLITE + os.path.abspath(os.path.expanduser(uri.removeprefix(_SQLITE)))
         is_folder = ":" not in uri and uri != "databricks"
         return os.path.abspath(os.path.expanduser(uri)) if is_folder else uri
+
+    def adapted(self, training: TrainingRun) -> TrainingRun:
+        """MLflow's steps are whole numbers, so fractions of an epoch are sent as thousandths."""
+        if all(abs(point.position - round(point.position)) < 1e-6 for point in training.points):
+            return training
+        points = [point._replace(position=point.position * 1000) for point in training.points]
+        return replace(training, points=points, axis=f"{training.axis} x 1000")
 
     def target(self, training: TrainingRun, folder: Path) -> Target:
         uri = self.uri()
@@ -158,6 +167,8 @@ class _Client:
             return _Run(self, found[0], training)
         if known:
             raise RunDeleted
+        if training.axis != "step":
+            tags[AXIS_TAG] = training.axis
         created = self.api.create_run(experiment, tags=tags, run_name=target.labels["name"])
         return _Run(self, created, training)
 
@@ -172,7 +183,10 @@ class _Run:
         """A database drops a point that it has with the same time, so a repeat does no harm."""
         metrics = [
             self._entities.Metric(
-                accepted_name(name, in_folder=self._in_folder), value, point.time, point.step
+                accepted_name(name, in_folder=self._in_folder),
+                value,
+                point.time,
+                round(point.position),
             )
             for point in points
             for name, value in point.values.items()

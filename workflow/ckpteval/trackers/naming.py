@@ -17,7 +17,7 @@ _URI = re.compile(
 )
 
 
-def _compiles(template: str) -> str:
+def valid_template(template: str) -> str:
     try:
         jinja2.Environment().from_string(template)
     except jinja2.TemplateSyntaxError as error:
@@ -25,7 +25,7 @@ def _compiles(template: str) -> str:
     return template
 
 
-Template = Annotated[str, AfterValidator(_compiles)]
+Template = Annotated[str, AfterValidator(valid_template)]
 
 
 def is_constant(template: str) -> bool:

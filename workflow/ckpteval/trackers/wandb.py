@@ -199,14 +199,22 @@ class _Run:
         self._newest = {k: v for point in training.points for k, v in point.values.items()}
         # W&B drops a `step=` that is lower than an earlier one, so ours is a value like the others.
         # Each init replaces the definitions, also of metrics that it does not log.
-        run.define_metric(AXIS, hidden=True)
+        axis = AXIS if training.axis == "step" else training.axis
+        run.define_metric(axis, hidden=True)
         for name in ("*", *(name for name in self._newest if "*" not in name)):
-            run.define_metric(name, step_metric=AXIS)
+            run.define_metric(name, step_metric=axis)
+
+    def _place_of(self, point: Point) -> dict[str, Any]:
+        place: dict[str, Any] = {AXIS: point.step}
+        if point.epoch is not None:
+            place["epoch"] = point.epoch
+        axis = self._training.axis
+        return place if axis == "step" else place | {axis: point.position}
 
     def log(self, points: Sequence[Point]) -> None:
-        for (step, epoch), group in groupby(points, key=lambda point: (point.step, point.epoch)):
+        for place, group in groupby(points, key=self._place_of):
             values = {name: value for point in group for name, value in point.values.items()}
-            self._run.log({AXIS: step} | ({} if epoch is None else {"epoch": epoch}) | values)
+            self._run.log(place | values)
 
     def close(self) -> None:
         client, settings = self._client, self._run.settings
@@ -224,10 +232,7 @@ class _Run:
     def _summary(self) -> dict[str, Any]:
         """Use the highest step's values. By default, W&B shows those that arrived last."""
         last, best = self._training.points[-1], self._training.best
-        summary: dict[str, Any] = self._newest | {AXIS: last.step}
-        if last.epoch is not None:
-            summary["epoch"] = last.epoch
-        return summary | (best.labelled() if best else {})
+        return self._newest | self._place_of(last) | (best.labelled() if best else {})
 
 
 def _config(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def _backlog(
 ) -> Backlog:
     backlog = Backlog(tracker, project.store.tracker_dir().absolute() / name)
     ledger, refused = Ledger(backlog.folder), {}
-    for training in trainings:
+    for training in map(tracker.adapted, trainings):
         entry = ledger.entry(training)
         training = replace(training, arguments=training.arguments or entry.arguments)
         try:
@@ -85,13 +85,17 @@ def _trainings(table: MetricTable) -> list[TrainingRun]:
             checkpoints = run.checkpoints.items()
             weights = {s: c.record.version.sketch for s, c in checkpoints if c.record.versions}
             superseded = {step for step, each in checkpoints if each.superseded}
+            axis = table.config.x_axis
             trainings.append(
-                TrainingRun(name, folder, run.arguments, points, best, superseded, weights)
+                TrainingRun(name, folder, run.arguments, points, best, superseded, weights, axis)
             )
     return trainings
 
 
 def _points(table: MetricTable, status: CheckpointStatus) -> list[Point]:
+    """A checkpoint has no points until its place on the axis is known."""
+    if (position := status.checkpoint.position(table.config.x_axis)) is None:
+        return []
     return [
         Point(
             step=status.step,
@@ -100,6 +104,7 @@ def _points(table: MetricTable, status: CheckpointStatus) -> list[Point]:
             values={row.name: row.value for row in table.rows(status) if row.stored_as[0] == task},
             version=f"{result.key} {result.provenance.finished}",
             time=round(datetime.fromisoformat(result.provenance.finished).timestamp() * 1000),
+            position=position,
         )
         for task, result in status.results().items()
         if result.metrics

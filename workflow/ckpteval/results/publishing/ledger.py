@@ -16,11 +16,14 @@ from ckpteval.trackers.naming import run_id
 
 class Delivery(BaseModel, defer_build=True):
     generation: int = 1
-    """It rises when the tracker needs a new run, after a deletion or a restart of training."""
+    """It rises when the tracker needs a new run, after a deletion, a restart or a new axis."""
     offered: dict[str, tuple[str, int]] = {}
     """The version and time of the last point that was sent, by step/task."""
     unconfirmed: set[str] = set()
     weights: dict[int, str] = {}
+    axis: str = "step"
+    positions: dict[int, float] = {}
+    """Each step's place on that axis when its points were sent, unless it is the step itself."""
     described: str = ""
     """A digest of the labels, arguments and summary that the tracker has; empty at first."""
     attempts: int = 0
@@ -41,10 +44,18 @@ class Delivery(BaseModel, defer_build=True):
         self.weights |= {point.step: training.weights[point.step] for point in points}
         self.offered |= {_label(point): (point.version, point.time) for point in points}
         self.unconfirmed.update(map(_label, points))
+        self.axis = training.axis
+        self.positions |= {p.step: p.position for p in points if p.position != p.step}
 
     def confirm(self, points: list[Point], described: str) -> None:
         self.unconfirmed.difference_update(map(_label, points))
         self.described, self.attempts = described, 0
+
+    def has_other_positions(self, training: TrainingRun) -> bool:
+        """Whether points that were sent now lie elsewhere, as after a change of `x_axis`."""
+        sent = (point for point in training.points if point.step in self.weights)
+        has_moved = any(self.positions.get(p.step, p.step) != p.position for p in sent)
+        return bool(self.offered) and (has_moved or self.axis != training.axis)
 
     def is_of_earlier_training(self, training: TrainingRun) -> bool:
         """Whether training has restarted since. One step that was saved again does not count."""
@@ -70,8 +81,10 @@ class RunLedger(BaseModel, defer_build=True):
 
     def delivery(self, training: TrainingRun, target: Target) -> Delivery:
         delivery = self.accounts.setdefault(digest(target.address), Delivery())
-        # No tracker takes a point back, and two trainings must not form one curve.
-        return self.start_new_run(target) if delivery.is_of_earlier_training(training) else delivery
+        # No tracker takes a point back, and neither two trainings nor two axes may form one curve.
+        if delivery.is_of_earlier_training(training) or delivery.has_other_positions(training):
+            return self.start_new_run(target)
+        return delivery
 
     def start_new_run(self, target: Target) -> Delivery:
         key = digest(target.address)

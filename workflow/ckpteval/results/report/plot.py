@@ -4,6 +4,7 @@ import io
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from pathlib import Path
 
 import matplotlib
@@ -18,7 +19,7 @@ from ckpteval.core.files import write_atomically
 from ckpteval.results.analysis.lookup import Lookup
 from ckpteval.results.analysis.ranking import Spread
 from ckpteval.results.analysis.seeds import settings_of
-from ckpteval.results.table import Curve, grouped
+from ckpteval.results.table import Curve, MetricRow, MetricTable, grouped
 
 _FORMATS = (".png", ".svg", ".pdf")
 _COLOURS, _STYLES = 10, ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)))
@@ -26,6 +27,7 @@ _MOST_BANDS = 10
 _MOST_MARKERS = 40
 _MOST_INSIDE = 6
 _LEGEND_ROWS = 17
+_REMEDIES = {"tokens": "set `tokens_per_step` on the source", "epoch": "set `x_axis: step`"}
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,8 @@ class PlotOptions:
 @dataclass(frozen=True)
 class _Line:
     label: str
-    points: Sequence[tuple[int, float, float | None, float | None]]
-    """Each point is a step, a value, and the lower and upper edges of the band."""
+    points: Sequence[tuple[float, float, float | None, float | None]]
+    """Each point is a place on the x axis, a value, and the lower and upper edges of the band."""
 
 
 def plot(
@@ -59,22 +61,42 @@ def plot(
         for run in set(runs) - {*fixed, *(curve.run for curve in curves)}:
             warn(f"{run} has no {name}")
         groups = grouped(curves, lambda curve: settings.get(curve.run, curve.run))
-        own = (line for label, group in groups.items() for line in _lines(label, group))
+        own = (line for label, group in groups.items() for line in _lines(table, label, group))
         lines += (replace(line, label=line.label + ending) for line in own)
         levels |= {
             c.run + ending: c.points[0].value for c in table.reference_curves if c.name == name
         }
-    name = ", ".join(names)
+    name, axis = ", ".join(names), table.config.x_axis
+    if not lines and axis != "step":
+        raise UserError(
+            f"x_axis is {axis}, and no checkpoint with {name} has that", _REMEDIES[axis]
+        )
     # Text stays editable text, in fonts that journals accept.
     with matplotlib.rc_context({"svg.fonttype": "none", "pdf.fonttype": 42, "font.size": 9}):
         content = io.BytesIO()
-        figure = _figure(name, lines, levels, options)
+        figure = _figure(name, axis, lines, levels, options)
         figure.savefig(content, format=file.suffix[1:].lower(), dpi=300, bbox_inches="tight")
     write_atomically(file, content.getvalue())
 
 
-def _lines(label: str, curves: list[Curve]) -> list[_Line]:
-    values = grouped((point for curve in curves for point in curve.points), lambda p: p.step)
+def _placed(table: MetricTable, curve: Curve) -> list[tuple[float, MetricRow]]:
+    """The points that have a place on the x axis, each with that place."""
+    places = ((table.position(curve.run, point.step), point) for point in curve.points)
+    placed = [(x, point) for x, point in places if x is not None]
+    if missing := len(curve.points) - len(placed):
+        axis, points = table.config.x_axis, count(missing, "point")
+        warn(f"{curve.run}: left out {points} with no {axis}; {_REMEDIES[axis]}")
+    return placed
+
+
+def _lines(table: MetricTable, label: str, group: list[Curve]) -> list[_Line]:
+    curves = {curve.run: points for curve in group if (points := _placed(table, curve))}
+    if not curves:
+        return []
+    # Of a seed's several checkpoints in one epoch, the mean takes the last.
+    values = grouped(
+        (pair for each in curves.values() for pair in dict(each).items()), itemgetter(0)
+    )
     # The mean uses only steps that every seed has, or it would jump where one seed ends.
     shared = sorted(step for step, each in values.items() if len(each) == len(curves) > 1)
     if len(curves) > 1 and len(shared) < len(values):
@@ -82,18 +104,16 @@ def _lines(label: str, curves: list[Curve]) -> list[_Line]:
         warn(f"{label}: its seeds share {len(shared)} of {len(values)} steps, so {instead}")
     if 2 * len(shared) < len(values):
         return [
-            _Line(c.run, [(p.step, p.value, p.metric.ci_low, p.metric.ci_high) for p in c.points])
-            for c in curves
+            _Line(run, [(x, p.value, p.metric.ci_low, p.metric.ci_high) for x, p in points])
+            for run, points in curves.items()
         ]
-    spreads = ((step, Spread.of([point.value for point in values[step]])) for step in shared)
-    points = [
-        (step, mean, mean - (std or 0), mean + (std or 0)) for step, (_, mean, std) in spreads
-    ]
-    return [_Line(f"{label} ({count(len(curves), 'seed')})", points)]
+    spreads = ((step, Spread.of([point.value for _, point in values[step]])) for step in shared)
+    means = [(step, mean, mean - (std or 0), mean + (std or 0)) for step, (_, mean, std) in spreads]
+    return [_Line(f"{label} ({count(len(curves), 'seed')})", means)]
 
 
 def _figure(
-    name: str, lines: list[_Line], levels: dict[str, float], options: PlotOptions
+    name: str, axis: str, lines: list[_Line], levels: dict[str, float], options: PlotOptions
 ) -> Figure:
     figure = Figure(figsize=(5.5, 3.4))
     axes = figure.add_subplot()
@@ -105,13 +125,14 @@ def _figure(
     if options.log_steps:
         _use_log_steps(axes, {point[0] for line in lines for point in line.points})
     else:
-        axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        marks = MaxNLocator("auto", steps=[1, 2, 5, 10], integer=axis != "epoch")
+        axes.xaxis.set_major_locator(marks)
+    axes.xaxis.set_major_formatter("{x:g}" if axis == "epoch" else EngFormatter(sep=""))
     if options.log_values:
         if any(point[1] <= 0 for line in lines for point in line.points):
             raise UserError(f"--log-values: {name} has values that are not above 0")
         axes.set_yscale("log")
-    axes.set(xlabel="step", ylabel=_literal(name))
+    axes.set(xlabel=axis, ylabel=_literal(name))
     axes.grid(color="0.92")
     axes.set_axisbelow(True)
     axes.spines[["top", "right"]].set_visible(False)
@@ -129,7 +150,7 @@ def _figure(
     return figure
 
 
-def _use_log_steps(axes: Axes, steps: set[int]) -> None:
+def _use_log_steps(axes: Axes, steps: set[float]) -> None:
     """Step 0 has no logarithm, so it is drawn a little before the first step that has."""
     first, last = min(steps - {0}, default=1), max(steps | {1})
     axes.set_xscale("symlog", linthresh=first, linscale=max(0.2, math.log10(last / first) / 8))
