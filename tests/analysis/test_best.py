@@ -46,6 +46,7 @@ def test_best_step_and_its_ties(project):
         "step": "30",
         "value": "0.8",
         "tied_steps": "20 30 40",
+        "checkpoint": "runs/a/checkpoint-30",
     }
     assert best(project)["loss"][1] == "20 30"
     assert best(project)["mse"] == ("20", ""), "a bare number cannot be tested"

@@ -1,5 +1,7 @@
 """Across runs: ranks, seeds and reference models."""
 
+import shutil
+
 import numpy as np
 import pytest
 from scored_runs import WITH_REFERENCE, configure, hits, republished, save
@@ -111,3 +113,19 @@ def test_a_reference_has_a_table_of_its_own(project, capsys):
         assert [row["run"] for row in project.table(name)] == ["a"]
     assert [row["run"] for row in project.table("status")] == ["a", "base"]
     assert "base" not in capsys.readouterr().err
+
+
+def test_the_last_column_follows_the_best_checkpoints_files(project):
+    def paths():
+        evaluate()
+        return {project.table(name)[0]["checkpoint"] for name in ("best", "leaderboard")}
+
+    save(project, 1, acc=hits(90))
+    save(project, 2, acc=hits(10))
+    configure(project, primary="t/acc", hold={"keep_best": 1})
+    assert paths() == {"runs/a/checkpoint-1"}
+    shutil.rmtree("runs/a/checkpoint-1")
+    assert paths() == {held := "results/.ckpteval/hold/a/checkpoint-1"}
+    assert (project.root / held / "model.safetensors").exists()
+    configure(project, primary="t/acc", hold={"keep_best": 0})
+    assert paths() == {""}

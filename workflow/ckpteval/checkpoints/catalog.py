@@ -86,9 +86,8 @@ class Checkpoint:
     @property
     def current_path(self) -> str | None:
         """Where its files are now: with the trainer, or else in the hold. An average has none."""
-        record = self.record
-        if self.is_present and not self.members:
-            return record.path
+        if not (self.members or self.is_only_in_hold):
+            return self.record.path
         # The hold may have released it since the scan.
         return self.path_in(self.held_in) if self.held_in and os.path.exists(self.held_in) else None
 

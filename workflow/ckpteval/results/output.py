@@ -20,10 +20,10 @@ METRIC_COLUMNS = (
     *("stderr", "ci_low", "ci_high", "n", "dtype", "checkpoint"),
 )
 STATUS_COLUMNS = ("run", "step", "task", "state", "reason", "checkpoint")
-BEST_COLUMNS = ("run", "task", "metric", "step", "value", "tied_steps")
+BEST_COLUMNS = ("run", "task", "metric", "step", "value", "tied_steps", "checkpoint")
 LEADERBOARD_COLUMNS = (
     *("rank", "run", "step", "task", "metric", "value", "stderr", "ci_low", "ci_high", "n"),
-    *("setting", "seeds", "mean", "std"),
+    *("setting", "seeds", "mean", "std", "checkpoint"),
 )
 
 Row = tuple[Any, ...]
@@ -69,10 +69,12 @@ def _write_rankings(project: Project, table: MetricTable) -> None:
 
 def _digest_of(table: MetricTable) -> str:
     config, waiting = table.config, (State.PENDING, State.RUNNING)
+    paths = table.current_paths
     outcomes = [
         (
             *(status.label, status.run.is_reference, status.epoch, task),
             status.checkpoint.position(config.x_axis),
+            paths[status.key],
             "pending" if each.state in waiting else f"{each.state} {each.reason}",
             each.result and identity(each.result),
         )
@@ -119,12 +121,14 @@ def _best_rows(ranking: Ranking) -> Iterator[Row]:
     for curve in ranking.table.curves:
         if best := curve.best:
             tied = " ".join(map(str, ranking.significance[curve].tied))
-            yield curve.run, curve.task, curve.metric, best.step, best.value, tied
+            path = ranking.table.current_paths[curve.run, best.step]
+            yield curve.run, curve.task, curve.metric, best.step, best.value, tied, path
 
 
 def _leaderboard_rows(ranking: Ranking) -> Iterator[Row]:
     for rank, curve, best, setting, spread in ranking.runs_by(ranking.table.config.primary):
-        yield rank, curve.run, best.step, *_measurement(best), setting, *spread
+        path = ranking.table.current_paths[curve.run, best.step]
+        yield rank, curve.run, best.step, *_measurement(best), setting, *spread, path
 
 
 def _summary(table: MetricTable) -> tuple[Sequence[str], list[Row]]:

@@ -107,6 +107,11 @@ class MetricTable:
         return {status.run.name: status.run for status in self.statuses}
 
     @cached_property
+    def current_paths(self) -> dict[tuple[str, int], str | None]:
+        """Where each checkpoint's files are now, by run and step. None if they are gone."""
+        return {status.key: status.checkpoint.current_path for status in self.statuses}
+
+    @cached_property
     def arguments(self) -> Arguments:
         runs = {status.run.name: status.run for status in self.trained}
         return {name: flattened(run.arguments) for name, run in runs.items()}
