@@ -8,10 +8,9 @@ import pytest
 import scipy.optimize
 import scipy.stats
 
-from ckpteval.results.analysis import paired
-from ckpteval.results.analysis.paired import Contributions
-from ckpteval.tasks import estimates
+from ckpteval.tasks import estimates, paired
 from ckpteval.tasks.estimates import FORMULAS
+from ckpteval.tasks.paired import Contributions
 
 
 def of(formula, *columns):

@@ -68,7 +68,7 @@ CASES = {
 
 def test_every_type_is_tested_in_parts_or_goes_whole():
     whole = {name for name, kind in TASK_TYPES.items() if issubclass(kind, WholeTask)}
-    assert whole == {"python", "command", "logged", "retrieval"}
+    assert whole == {"python", "command", "logged", "retrieval", "composite"}
     assert TASK_TYPES.keys() - whole == {*CASES, "lm_eval"}  # test_harness_tasks.py has lm_eval
 
 

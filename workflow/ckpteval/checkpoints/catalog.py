@@ -156,8 +156,7 @@ class Run:
         return all(model.type != "hf" or "config" in model.parts for model in models)
 
     def tasks(self, config: Config) -> set[str]:
-        named = (config.tasks if source.tasks is None else source.tasks for source in self.sources)
-        return set[str]().union(*named)
+        return set[str]().union(*map(config.tasks_of, self.sources))
 
     def failure_state(self, checkpoint: Checkpoint) -> str:
         """A digest of all that could turn a failure into a success. A failure stands until then."""

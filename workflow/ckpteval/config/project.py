@@ -12,6 +12,7 @@ from ckpteval.core.notes import Notes, collected
 from ckpteval.core.records import PlannedTask
 from ckpteval.core.store import Store
 from ckpteval.tasks.base import Example
+from ckpteval.tasks.composite import Composite
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Project:
                 with collected() as notes[name]:
                     examples[name] = task.prepare()
                 stamps |= {file: stamp(file) for file in task.files_named_in(examples[name])}
+                if isinstance(task, Composite):  # it takes no job
+                    continue
                 tasks[name] = PlannedTask(
                     name=name,
                     settings=task.model_dump(mode="json", exclude_defaults=True),

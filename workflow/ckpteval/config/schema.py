@@ -15,8 +15,10 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
+from ckpteval.config.composites import definition_of, mistakes_in_composites, with_parts
 from ckpteval.config.directions import Direction, direction_of
 from ckpteval.config.sources import AnySource, References, Source
+from ckpteval.core.definitions import Definition
 from ckpteval.core.errors import UserError, did_you_mean
 from ckpteval.core.settings import Axis, Resources, Seconds, Settings, Strings
 from ckpteval.tasks import TASK_TYPES
@@ -122,6 +124,8 @@ class Config(TrackerSettings):
             for metric in stated if isinstance(stated, dict) else ():
                 if problem := self.why_no_metric(f"{name}/{metric}"):
                     raise _at(("tasks", name, "higher_is_better"), problem)
+        for mistake in mistakes_in_composites(self):
+            raise _at(*mistake)
         if self.primary is not None and (problem := self.why_no_metric(self.primary)):
             raise _at(("primary",), problem)
         return self
@@ -136,7 +140,7 @@ class Config(TrackerSettings):
             if self.primary is None or not self._can_rank_by(shown, metric):
                 needs = "`higher_is_better` on the primary task" if self.primary else "`primary`"
                 raise _at(place, f"to tell which is best, it needs {needs}")
-            if place[:2] == ("tasks", self.task_behind(shown)):
+            if place[0] == "tasks" and place[1] in self.definition(self.primary).tasks:
                 raise _at(place, "the primary task chooses the best, so it cannot wait for that")
         return self
 
@@ -163,12 +167,20 @@ class Config(TrackerSettings):
         return f'there is no task "{name}"; {did_you_mean(name, self.tasks)}'
 
     def tasks_named(self, names: list[str]) -> set[str]:
-        """The tasks that `--task` names; all, if it is not given."""
+        """The tasks that `--task` names, with a composite's parts; all, if it is not given."""
         for name in names:
             if name not in self.tasks:
                 hint = did_you_mean(name, self.tasks)
                 raise UserError(f'--task: there is no task "{name}"', hint)
-        return set(names or self.tasks)
+        return set(with_parts(self, names or self.tasks))
+
+    def tasks_of(self, source: Source) -> list[str]:
+        """The tasks of a source's checkpoints, with a composite's parts."""
+        return with_parts(self, self.tasks if source.tasks is None else source.tasks)
+
+    def definition(self, name: str) -> Definition:
+        """The stored metrics behind a task/metric of the tables."""
+        return definition_of(self, name)
 
     def resources_for(self, source: Source) -> Resources:
         overrides = source.resources.model_dump(exclude_unset=True) if source.resources else {}

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from ckpteval.config.project import Project
-from ckpteval.control.look import lookup
+from ckpteval.control.candidates import candidates, has_all, no_such_metric, tasks_for, why_no_value
 from ckpteval.control.on_demand import OnDemand
 from ckpteval.core.console import console, say, warn
-from ckpteval.core.errors import UserError, count, did_you_mean, some_of
+from ckpteval.core.errors import UserError, count, some_of
 from ckpteval.core.records import Metric
 from ckpteval.planning.status import CheckpointStatus
 from ckpteval.results.table import MetricTable
@@ -67,25 +67,22 @@ class Search:
 
 
 def bisect(project: Project, question: Question, options: Sequence[str], *, as_json: bool) -> None:
-    task = _task_for(project, question)
-    statuses = _candidates(project, question, task)
-
-    def metrics_of(status: CheckpointStatus) -> dict[str, Metric]:
-        return {row.name: row.metric for row in MetricTable(project.config, []).rows(status)}
+    if not math.isfinite(question.threshold):
+        raise UserError(f"--threshold must be a finite number, not {question.threshold}")
+    tasks = tasks_for(project, question.metric)
+    span = question.first, question.last
+    statuses = candidates(project, question.run, tasks, span, needed_by="a search")
 
     def measured(status: CheckpointStatus) -> Metric | None:
-        metric = metrics_of(status).get(question.metric)
+        rows = MetricTable(project.config, []).rows(status)
+        metric = next((row.metric for row in rows if row.name == question.metric), None)
         return metric if metric and not math.isnan(metric.value) else None
 
-    def no_such_metric(status: CheckpointStatus) -> UserError:
-        hint = did_you_mean(question.metric, metrics_of(status))
-        return UserError(f"--metric: {status.label} has no {question.metric}", hint)
-
     metrics = {status.step: metric for status in statuses if (metric := measured(status))}
-    if not metrics and (done := next((s for s in statuses if task in s.results()), None)):
-        raise no_such_metric(done)
+    if not metrics and (done := next((s for s in statuses if has_all(s, tasks)), None)):
+        raise no_such_metric(project, done, question.metric)
     known = {step: metric.value for step, metric in metrics.items()}
-    steps = [s.step for s in statuses if s.step in known or task not in s.results()]
+    steps = [s.step for s in statuses if s.step in known or not has_all(s, tasks)]
     search = Search(steps, known, question.threshold)
     say(
         f"Searching {count(len(steps), 'checkpoint')} of {question.run}, {len(known):,} of them "
@@ -99,45 +96,14 @@ def bisect(project: Project, question: Question, options: Sequence[str], *, as_j
             say(f"{status.label}: {_describe(metric)}")
             metrics[step] = metric
             return metric.value
-        if task in status.results() and not metrics:
-            raise no_such_metric(status)
-        outcome = status.outcomes.get(task)
-        why = f"{outcome.state}: {outcome.reason}" if outcome and outcome.reason else "no value"
-        warn(f"passing over {status.label} ({why})")
+        if has_all(status, tasks) and not metrics:
+            raise no_such_metric(project, status, question.metric)
+        warn(f"passing over {status.label} ({why_no_value(status, tasks)})")
         return None
 
-    with closing(OnDemand(project, question.run, task, options)) as evaluator:
+    with closing(OnDemand(project, question.run, tasks, options)) as evaluator:
         search.run(evaluate)
     _answer(question, search, metrics, as_json=as_json)
-
-
-def _task_for(project: Project, question: Question) -> str:
-    if problem := project.config.why_no_metric(question.metric):
-        raise UserError(f"--metric: {problem}")
-    if not math.isfinite(question.threshold):
-        raise UserError(f"--threshold must be a finite number, not {question.threshold}")
-    return project.config.task_behind(question.metric.partition("/")[0])
-
-
-def _candidates(project: Project, question: Question, task: str) -> list[CheckpointStatus]:
-    """The checkpoints that have the result or can get it, whatever the selection."""
-    known = lookup(project).statuses(question.run)
-    run, last = known[0].run, math.inf if question.last is None else question.last
-    if run.sources and task not in run.tasks(project.config):
-        raise UserError(f"the source of {run.name} leaves out {task}", "add it to its `tasks`")
-    statuses = [
-        status
-        for status in known
-        if question.first <= status.step <= last and not status.checkpoint.superseded
-        if task in status.results() or (run.sources and status.checkpoint.is_readable)
-    ]
-    if len(statuses) < 2:
-        raise UserError(
-            f"a search needs two checkpoints that have {task} or can still be read, "
-            f"and {run.name} has {len(statuses)}",
-            "widen --from and --to" if question.first or question.last is not None else "",
-        )
-    return statuses
 
 
 def _describe(metric: Metric) -> str:

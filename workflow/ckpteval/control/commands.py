@@ -31,7 +31,11 @@ def check(project: Project) -> None:
     out, found = console(), look(project)
     for name, task in project.config.tasks.items():
         examples = project.examples[name]
-        size = "" if task.RUNS_USER_CODE else f", {count(len(examples), 'example')}"
+        size = (
+            ""
+            if task.RUNS_USER_CODE or name not in project.tasks
+            else f", {count(len(examples), 'example')}"
+        )
         out.print(f"{name} ({task.type}{size})", style="bold")
         for label, text in task.preview(examples).items():
             _print_field(out, label, text)

@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ckpteval.checkpoints.catalog import Catalog
+from ckpteval.config.composites import composites_in, disagreement
 from ckpteval.config.project import Project
 from ckpteval.control.look import Snapshot
-from ckpteval.core.errors import some_of
+from ckpteval.core.errors import did_you_mean, some_of
 from ckpteval.planning.status import CheckpointStatus
 from ckpteval.tasks.generation import Generation
 
@@ -15,7 +16,11 @@ from ckpteval.tasks.generation import Generation
 def notices(snapshot: Snapshot) -> list[str]:
     project, statuses = snapshot.project, snapshot.statuses
     of_data = dict.fromkeys(text for notes in project.notes.values() for text in notes.warnings)
-    of_results = (*_blank_lines(project, statuses), *_replaced(snapshot))
+    of_results = (
+        *_blank_lines(project, statuses),
+        *_unfit_parts(project, statuses),
+        *_replaced(snapshot),
+    )
     return [*of_data, *_unread_arguments(snapshot.catalog), *of_results]
 
 
@@ -44,6 +49,24 @@ def _blank_lines(project: Project, statuses: list[CheckpointStatus]) -> Iterator
             f"{name}: {what}, as `stop` is not set; "
             'set `stop: []` to let the model end its turn, or `stop: ["\\n\\n"]` to keep this'
         )
+
+
+def _unfit_parts(project: Project, statuses: list[CheckpointStatus]) -> Iterator[str]:
+    """Some tasks name their metrics and directions only in their results."""
+    config = project.config
+    for name, composite in composites_in(config).items():
+        for part, weighting in composite.of.items():
+            shown, _, metric = part.partition("/")
+            task, stored = config.stored_as(shown, metric)
+            newest = next(filter(None, (s.results().get(task) for s in reversed(statuses))), None)
+            if newest and stored not in newest.metrics:
+                hint = did_you_mean(stored, newest.metrics)
+                where = f"{newest.run}@{newest.step}"
+                yield f"{name} has no score at {where}, which lacks {part}; {hint}"
+            elif newest:
+                direction = config.direction(shown, metric, newest.higher_is_better.get(stored))
+                if problem := disagreement(direction, weighting.weight):
+                    yield f"{name} has no score, because of {part}: {problem}"
 
 
 def _replaced(snapshot: Snapshot) -> Iterator[str]:

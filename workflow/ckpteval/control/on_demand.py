@@ -11,7 +11,7 @@ from ckpteval.control.look import Snapshot, look
 from ckpteval.control.requests import Holder, Request
 from ckpteval.control.session import Session
 from ckpteval.core.console import say
-from ckpteval.core.errors import UserError
+from ckpteval.core.errors import UserError, some_of
 from ckpteval.planning.status import CheckpointStatus
 
 _SHORTEST_PAUSE = 0.3
@@ -20,14 +20,14 @@ _SHORTEST_PAUSE = 0.3
 class OnDemand:
     """Asks the watcher, if there is one. Otherwise it is the controller until it is closed."""
 
-    def __init__(self, project: Project, run: str, task: str, options: Sequence[str]) -> None:
+    def __init__(self, project: Project, run: str, tasks: set[str], options: Sequence[str]) -> None:
         self._project, self._store = project, project.store
-        self._run, self._task, self._launcher = run, task, Launcher.of(options)
+        self._run, self._tasks, self._launcher = run, tasks, Launcher.of(options)
         self._controller: Controller | None = None
         self._awaited: Holder | None = None
 
     def result(self, step: int) -> CheckpointStatus:
-        """The checkpoint, once the task is done there or cannot be."""
+        """The checkpoint, once the tasks are done there or cannot be."""
         while self._controller is None:
             holder = Holder.of(self._store)
             if holder is None:
@@ -48,7 +48,7 @@ class OnDemand:
             self._controller.session.close()
 
     def _status(self, snapshot: Snapshot, key: Key) -> CheckpointStatus:
-        return snapshot.by_key[key].only(lambda _, task: task == self._task)
+        return snapshot.by_key[key].only(lambda _, task: task in self._tasks)
 
     def _from_watcher(self, step: int) -> CheckpointStatus | None:
         """None if the watcher ends first."""
@@ -58,12 +58,13 @@ class OnDemand:
         try:
             while (holder := Holder.of(self._store)) and holder.watching:
                 started, served = time.monotonic(), not request.exists()
-                status = self._status(look(self._project, {key: {self._task}}), key)
+                status = self._status(look(self._project, {key: self._tasks}), key)
                 if not status.has_work:
                     return status
                 if served:
                     raise UserError(
-                        f"the watcher has served {status.label}, but not with this {self._task}",
+                        f"the watcher has served {status.label}, but not with this "
+                        f"{some_of(sorted(self._tasks))}",
                         "use the config file that it uses, or end it with `ckpteval stop`",
                     )
                 time.sleep(max(_SHORTEST_PAUSE, 4 * (time.monotonic() - started)))
@@ -73,8 +74,8 @@ class OnDemand:
                 request.unlink(missing_ok=True)
 
     def _from_own_job(self, controller: Controller, key: Key) -> CheckpointStatus:
-        controller.session.extra_tasks = {key: {self._task}}
-        controller.compute(lambda *result: result == (key, self._task))
+        controller.session.extra_tasks = {key: self._tasks}
+        controller.compute(lambda each, task: each == key and task in self._tasks)
         if (status := self._status(controller.session.snapshot, key)).has_work:
             raise UserError(f"{status.label} got no result; the results so far are kept")
         return status

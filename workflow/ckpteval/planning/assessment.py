@@ -26,9 +26,9 @@ def assess(
     if not (selection.candidates_for_best and config.primary):
         return list(statuses.values())
     # A task with `select: {best}` waits until no result of the primary task is still to come.
-    primary = config.task_behind(config.primary.partition("/")[0])
+    primary = config.definition(config.primary).tasks
     ranked = [status.step for status in best_first(config, statuses.values())]
-    outcomes = (status.outcomes.get(primary) for status in statuses.values())
+    outcomes = (status.outcomes.get(task) for status in statuses.values() for task in primary)
     is_decided = not any(outcome.work for outcome in outcomes if outcome)
     for task, candidates in selection.candidates_for_best.items():
         for step in [s for s in ranked if s in candidates][: config.tasks_for_best()[task]]:

@@ -35,7 +35,7 @@ def select(
     for_best, passed_over = config.tasks_for_best(), defaultdict[str, set[int]](set)
     for source in run.sources:
         steps = _Steps(run, source)
-        for name in config.tasks if source.tasks is None else source.tasks:
+        for name in config.tasks_of(source):
             rules = [rule for rule in (source.select, config.tasks[name].select) if rule]
             for axis in {rule.by for rule in rules if rule.by != "step"}:
                 present = (steps.whole[step] for step in steps.available & steps.whole.keys())

@@ -98,18 +98,22 @@ class CheckpointStatus:
         )
 
 
-def best_first(config: Config, statuses: Iterable[CheckpointStatus]) -> list[CheckpointStatus]:
-    """The checkpoints that have `primary`, ranked by it. Empty if its direction is unknown."""
-    if config.primary is None:
+def best_first(
+    config: Config, statuses: Iterable[CheckpointStatus], metric: str | None = None
+) -> list[CheckpointStatus]:
+    """The checkpoints that have this task/metric, or else `primary`, ranked by it.
+
+    The list is empty if the metric's direction is unknown.
+    """
+    if (name := metric or config.primary) is None:
         return []
-    shown, _, metric = config.primary.partition("/")
-    task, name = config.stored_as(shown, metric)
-    done = ((status, status.results().get(task)) for status in statuses)
-    scored = [(status, result) for status, result in done if result and name in result.metrics]
-    told = scored[0][1].higher_is_better.get(name) if scored else None
-    if (direction := config.direction(shown, metric, told)) is None:
+    definition = config.definition(name)
+    scored = [(s, value) for s in statuses if (value := definition.value(s.results())) is not None]
+    part = definition.parts[0]
+    told = scored[0][0].results()[part.task].higher_is_better.get(part.metric) if scored else None
+    if (direction := config.direction(*name.partition("/")[::2], told)) is None:
         return []
-    return [s for s, _ in direction.ranked(scored, lambda pair: pair[1].metrics[name].value)]
+    return [status for status, _ in direction.ranked(scored, lambda pair: pair[1])]
 
 
 def tally(statuses: Iterable[CheckpointStatus]) -> Counter[State]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ckpteval import __version__
+from ckpteval.config.composites import composites_in
 from ckpteval.config.project import Project
 from ckpteval.core.cache import Cache
 from ckpteval.core.digest import digest
@@ -11,9 +12,10 @@ from ckpteval.core.files import stamp, write_if_changed
 from ckpteval.core.store import Store
 from ckpteval.planning.status import CheckpointStatus, State
 from ckpteval.results.analysis.ranking import Ranking
+from ckpteval.results.analysis.signal import Signal, signal_of
 from ckpteval.results.csv_file import write_csv
 from ckpteval.results.report import page
-from ckpteval.results.table import Arguments, MetricRow, MetricTable, identity
+from ckpteval.results.table import Arguments, MetricRow, MetricTable, grouped, identity
 
 METRIC_COLUMNS = (
     *("run", "step", "epoch", "task", "metric", "value"),
@@ -21,6 +23,7 @@ METRIC_COLUMNS = (
 )
 STATUS_COLUMNS = ("run", "step", "task", "state", "reason", "checkpoint")
 BEST_COLUMNS = ("run", "task", "metric", "step", "value", "tied_steps", "checkpoint")
+SIGNAL_COLUMNS = ("run", "task", "metric", *Signal._fields)
 LEADERBOARD_COLUMNS = (
     *("rank", "run", "step", "task", "metric", "value", "stderr", "ci_low", "ci_high", "n"),
     *("setting", "seeds", "mean", "std", "checkpoint"),
@@ -39,6 +42,7 @@ def write_tables(project: Project, table: MetricTable) -> None:
     _write_if_any(store, "stale", (*METRIC_COLUMNS, "reason"), _stale_rows(table))
     _write_if_any(store, "references", METRIC_COLUMNS, _metric_rows(table, table.references))
     _write_rankings(project, table)
+    table.composite_metrics.save()
 
 
 def status_rows(statuses: list[CheckpointStatus]) -> Iterator[Row]:
@@ -49,9 +53,9 @@ def status_rows(statuses: list[CheckpointStatus]) -> Iterator[Row]:
 
 
 def _write_rankings(project: Project, table: MetricTable) -> None:
-    """Write best.csv, leaderboard.csv and the report, unless they and their inputs are the same."""
+    """Write the tables that rank, and the report, unless they and their inputs are the same."""
     store, inputs = project.store, _digest_of(table)
-    files = (store.table_file("best"), store.table_file("leaderboard"), store.report_file())
+    files = (*map(store.table_file, ("best", "leaderboard", "signal")), store.report_file())
 
     def key() -> str:
         return digest([inputs, list(map(stamp, files))])
@@ -62,6 +66,7 @@ def _write_rankings(project: Project, table: MetricTable) -> None:
     ranking = Ranking(store, table)
     write_csv(store.table_file("best"), *_with_tokens(table, BEST_COLUMNS, _best_rows(ranking)))
     _write_if_any(store, "leaderboard", LEADERBOARD_COLUMNS, _leaderboard_rows(ranking))
+    write_csv(store.table_file("signal"), SIGNAL_COLUMNS, _signal_rows(table))
     write_if_changed(store.report_file(), page.render(store, ranking))
     written.put(key(), True)
     written.save()
@@ -83,6 +88,7 @@ def _digest_of(table: MetricTable) -> str:
     ]
     settings = config.model_dump(include={"output", "primary", "group_by", "report", "x_axis"})
     settings["for_best"] = sorted(config.tasks_for_best())
+    settings["composites"] = {name: t.model_dump() for name, t in composites_in(config).items()}
     directions = [task.higher_is_better for task in config.tasks.values()]
     return digest([__version__, page.assets(), settings, directions, table.arguments, outcomes])
 
@@ -129,6 +135,14 @@ def _leaderboard_rows(ranking: Ranking) -> Iterator[Row]:
     for rank, curve, best, setting, spread in ranking.runs_by(ranking.table.config.primary):
         path = ranking.table.current_paths[curve.run, best.step]
         yield rank, curve.run, best.step, *_measurement(best), setting, *spread, path
+
+
+def _signal_rows(table: MetricTable) -> Iterator[Row]:
+    """Each run's metrics, from the clearest to the noisiest, and then those that are too short."""
+    for run, curves in grouped(table.curves, lambda curve: curve.run).items():
+        signals = [(curve, signal_of(curve)) for curve in curves]
+        signals.sort(key=lambda each: 1 if each[1].snr is None else -each[1].snr)
+        yield from ((run, curve.task, curve.metric, *signal) for curve, signal in signals)
 
 
 def _summary(table: MetricTable) -> tuple[Sequence[str], list[Row]]:

@@ -1,16 +1,21 @@
 """MetricTable: the one source of the CSVs, statistics, report, plots, trackers and metrics.json."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 from ckpteval.checkpoints.catalog import Run
+from ckpteval.config.composites import composites_in
 from ckpteval.config.directions import Direction
+from ckpteval.config.project import store_of
 from ckpteval.config.schema import Config
+from ckpteval.core.definitions import Component, Definition
+from ckpteval.core.digest import digest
 from ckpteval.core.records import Metric, Result
 from ckpteval.formats.arguments import flattened
 from ckpteval.planning.status import CheckpointStatus, State
+from ckpteval.results.composites import CompositeMetrics
 from ckpteval.tasks import TASK_TYPES
 
 T = TypeVar("T")
@@ -29,8 +34,21 @@ class MetricRow:
     metric_name: str
     metric: Metric
     result: Result
+    """For a composite, which has none of its own, this is the newest of its parts' results."""
     stored_as: tuple[str, str]
     """The task's name in the config and the metric's name in the result: `h`, `arc_easy/acc`."""
+    parts: "tuple[tuple[Component, MetricRow], ...]" = ()
+    """What a composite is made of. It is empty for a stored metric."""
+
+    @property
+    def stored_rows(self) -> "list[MetricRow]":
+        """The rows of a composite's parts, or else this row."""
+        return [row for _, row in self.parts] or [self]
+
+    @property
+    def identity(self) -> str:
+        """A cache key that changes when the row's result, or a composite's weights, do."""
+        return _identity_of(self.parts) if self.parts else identity(self.result)
 
     @property
     def name(self) -> str:
@@ -87,8 +105,40 @@ class MetricTable:
     def rows(self, status: CheckpointStatus) -> list[MetricRow]:
         """The checkpoint's current metrics. A row that is added here appears in every output."""
         if status.key not in self._rows:
-            self._rows[status.key] = list(_stored_rows(status, State.DONE))
+            stored = list(_stored_rows(status, State.DONE))
+            self._rows[status.key] = [*stored, *self._composite_rows(status, stored)]
         return self._rows[status.key]
+
+    @cached_property
+    def composite_metrics(self) -> CompositeMetrics:
+        return CompositeMetrics(store_of(self.config))
+
+    @cached_property
+    def _composites(self) -> dict[str, Definition]:
+        config = self.config
+        return {name: config.definition(f"{name}/score") for name in composites_in(config)}
+
+    def _composite_rows(
+        self, status: CheckpointStatus, stored: list[MetricRow]
+    ) -> Iterator[MetricRow]:
+        rows = {row.stored_as: row for row in stored} if self._composites else {}
+        for name, definition in self._composites.items():
+            if (value := definition.value(status.results())) is not None:
+                parts = tuple((part, rows[part.task, part.metric]) for part in definition.parts)
+                results = {part.task: row.result for part, row in parts}
+                newest = max(results.values(), key=lambda result: result.provenance.finished)
+                metric = self.composite_metrics.metric(
+                    definition, value, results, _identity_of(parts)
+                )
+                yield replace(
+                    parts[0][1],
+                    task=name,
+                    metric_name="score",
+                    metric=metric,
+                    result=newest,
+                    stored_as=(name, "score"),
+                    parts=parts,
+                )
 
     def stale_rows(self, status: CheckpointStatus) -> Iterator[MetricRow]:
         return _stored_rows(status, State.STALE)
@@ -134,7 +184,7 @@ class MetricTable:
         primary = {curve.run: curve for curve in curves if curve.name == config.primary}
         for_best = config.tasks_for_best()
         for curve in curves:
-            if curve.points[0].stored_as[0] in for_best:
+            if any(row.stored_as[0] in for_best for row in curve.points[0].stored_rows):
                 curve.chosen_by = primary.get(curve.run) or Curve(curve.run, "", "", None)
         return curves
 
@@ -161,6 +211,10 @@ def has_subtasks(result: Result) -> bool:
     """The result's own task type decides, since a stale result's may differ from the config's."""
     kind = TASK_TYPES.get(str(result.provenance.definition.get("type")))
     return kind is not None and kind.HAS_SUBTASKS
+
+
+def _identity_of(parts: Iterable[tuple[Component, MetricRow]]) -> str:
+    return digest([(part.metric, part.factor, part.examples, row.identity) for part, row in parts])
 
 
 def identity(result: Result) -> str:

@@ -5,6 +5,7 @@ from ckpteval.tasks.base import Task
 from ckpteval.tasks.classification import Classification
 from ckpteval.tasks.command import CommandTask
 from ckpteval.tasks.completion import Completion
+from ckpteval.tasks.composite import Composite
 from ckpteval.tasks.generation import Generation
 from ckpteval.tasks.harness.task import HarnessTask
 from ckpteval.tasks.logged import Logged
@@ -27,4 +28,5 @@ TASK_TYPES: dict[str, type[Task]] = {
     "logged": Logged,
     "python": PythonTask,
     "command": CommandTask,
+    "composite": Composite,
 }

@@ -14,11 +14,11 @@ from ckpteval.core.errors import UserError, did_you_mean, printable, some_of
 from ckpteval.core.records import Result, indented_json
 from ckpteval.core.store import Store
 from ckpteval.planning.status import CheckpointStatus
-from ckpteval.results.analysis import paired
 from ckpteval.results.analysis.flips import Flip, flips_between, print_flips
 from ckpteval.results.analysis.lookup import Lookup
 from ckpteval.results.analysis.pairing import TermReader, why_unpaired
 from ckpteval.results.table import Curve, MetricRow
+from ckpteval.tasks import paired
 
 _LEVEL = 0.05
 _WIDTH_FOR_WORDS = 100
@@ -90,7 +90,7 @@ def _compare(
     a = curve.points[0]
     if reason := why_unpaired(a, b):
         return Comparison(curve, a, b, reason)
-    first, second = paired.contributions(reader, a), paired.contributions(reader, b)
+    first, second = reader.contributions(a), reader.contributions(b)
     if first is None or second is None:
         return Comparison(curve, a, b, "no usable per-example scores")
     found = Comparison(
@@ -104,12 +104,15 @@ def _compare(
 def _caveats(
     store: Store, comparisons: list[Comparison], labels: tuple[str, str], primary: str | None
 ) -> list[str]:
+    rows = (zip(c.a.stored_rows, c.b.stored_rows, strict=True) for c in comparisons)
+    results = [(a.result, b.result) for pairs in rows for a, b in pairs]
+
     def differs(name: str) -> bool:
-        return any(c.a.result.inputs.get(name) != c.b.result.inputs.get(name) for c in comparisons)
+        return any(a.inputs.get(name) != b.inputs.get(name) for a, b in results)
 
     notes = {
         "they have different tokenizers, so figures per token do not compare": any(
-            _tokenizers_differ(store, c.a.result, c.b.result) for c in comparisons
+            _tokenizers_differ(store, a, b) for a, b in results
         ),
         "with few flips the exact test is more cautious than the interval; go by the test": any(
             c.interval and c.interval[0] * c.interval[1] > 0 and (c.p_value or 0) >= _LEVEL

@@ -1,15 +1,24 @@
 """Which stored results can be compared example by example, and reading their scores."""
 
+import math
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from ckpteval.core.store import Store
 from ckpteval.results.table import MetricRow
 from ckpteval.tasks.estimates import FORMULAS, Terms
 
+if TYPE_CHECKING:
+    from ckpteval.tasks.paired import Contributions
+
 _FILES_KEPT = 2
 
 
 def why_unpaired(a: MetricRow, b: MetricRow) -> str | None:
+    if a.parts:
+        pairs = zip(a.stored_rows, b.stored_rows, strict=True)
+        return next(filter(None, (why_unpaired(*pair) for pair in pairs)), None)
     if a.metric.formula not in FORMULAS or b.metric.formula not in FORMULAS:
         return "no per-example scores"
     if len({(row.metric.n, row.result.task_key, row.result.examples_key) for row in (a, b)}) > 1:
@@ -34,3 +43,16 @@ class TermReader:
         self._recent = dict([*self._recent.items(), (id(point.result), stored)][-_FILES_KEPT:])
         rows = stored.get(point.stored_as[1])
         return np.array(rows, float) if rows else None
+
+    def contributions(self, point: MetricRow) -> "Contributions | None":
+        """Return None unless the metric, or each part of a composite, has finite scores."""
+        from ckpteval.tasks.paired import Contributions, combined  # SciPy is slow to import
+
+        if point.parts:
+            parts = [(part, own) for part, row in point.parts if (own := self.contributions(row))]
+            is_whole = len(parts) == len(point.parts) and math.isfinite(point.value)
+            return combined(parts) if is_whole else None
+        terms, formula = self.terms(point), point.metric.formula
+        if terms is None or formula is None or not np.isfinite(terms).all():
+            return None
+        return Contributions.of(formula, terms)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from ckpteval.core.cache import Cache
 from ckpteval.core.digest import digest
 from ckpteval.core.store import Store
 from ckpteval.results.analysis.pairing import TermReader, why_unpaired
-from ckpteval.results.table import Curve, MetricRow, grouped, identity
+from ckpteval.results.table import Curve, MetricRow, grouped
 
 _LEVEL = 0.05
 _CACHE = "p-values-1"  # rename this whenever the statistical tests change
@@ -69,7 +69,7 @@ def _tied(curve: Curve, p_values: dict[Pair, float]) -> list[int]:
 def _p_values(store: Store, run: str, pairs: dict[Pair, Curve]) -> dict[Pair, float]:
     cache = Cache(store.cache_file(f"{_CACHE}/{digest(run)}.json"))
     keys = {
-        (a, b): f"{identity(a.result)} {identity(b.result)} {curve.name}"
+        (a, b): f"{a.identity} {b.identity} {curve.name}"
         for (a, b), curve in pairs.items()
         if not why_unpaired(a, b)
     }
@@ -82,9 +82,9 @@ def _p_values(store: Store, run: str, pairs: dict[Pair, Curve]) -> dict[Pair, fl
 
 def _test(store: Store, pairs: list[Pair], curves: int) -> dict[Pair, float]:
     """Test in step order, so that memory holds only each curve's best point and the last two."""
-    from ckpteval.results.analysis.paired import contributions, p_value  # SciPy is slow to import
+    from ckpteval.tasks.paired import p_value  # SciPy is slow to import
 
-    read, found = lru_cache(4 * curves)(partial(contributions, TermReader(store))), {}
+    read, found = lru_cache(4 * curves)(TermReader(store).contributions), {}
     for a, b in sorted(pairs, key=lambda pair: (pair[1].result.task_key, pair[1].step)):
         if (first := read(a)) and (second := read(b)):
             found[a, b] = p_value(first, second)

@@ -96,16 +96,17 @@ def _points(table: MetricTable, status: CheckpointStatus) -> list[Point]:
     """A checkpoint has no points until its place on the axis is known."""
     if (position := status.checkpoint.position(table.config.x_axis)) is None:
         return []
-    return [
-        Point(
+    points = []
+    for task, rows in grouped(table.rows(status), lambda row: row.stored_as[0]).items():
+        first, finished = rows[0], rows[0].result.provenance.finished
+        point = Point(
             step=status.step,
             epoch=status.epoch,
             task=task,
-            values={row.name: row.value for row in table.rows(status) if row.stored_as[0] == task},
-            version=f"{result.key} {result.provenance.finished}",
-            time=round(datetime.fromisoformat(result.provenance.finished).timestamp() * 1000),
+            values={row.name: row.value for row in rows},
+            version=first.identity if first.parts else f"{first.result.key} {finished}",
+            time=round(datetime.fromisoformat(finished).timestamp() * 1000),
             position=position,
         )
-        for task, result in status.results().items()
-        if result.metrics
-    ]
+        points.append(point)
+    return points
