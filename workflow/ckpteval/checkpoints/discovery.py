@@ -51,10 +51,11 @@ def discover_all(project: Project) -> Discovery:
             raise UserError(f"{project.source.locate(place)}: {error}") from None
         for item in found:
             folder = real(item.run_dir)
-            if folders.setdefault(item.run, folder) != folder:
+            is_joined = source.run and item.run not in project.config.references
+            if not is_joined and folders.setdefault(item.run, folder) != folder:
                 raise UserError(
                     f'two folders give the run name "{item.run}": {folders[item.run]} and {folder}',
-                    "give one of their sources a `name`",
+                    "give one of their sources a `name`; or, if they are one run, the same `run`",
                 )
             parent, name = os.path.split(item.candidate.path)
             if (path := f"{real(parent)}/{name}") in output:
@@ -78,9 +79,8 @@ def _discover(source: Source, discovery: Discovery) -> Iterator[Found]:
     for candidate in search.candidates(base, pattern):
         run, run_dir = run_of(os.path.dirname(candidate.named_by))
         if not is_excluded(source, run):
-            name = f"{source.name}/{run}" if source.name else run
             reading = parse_name(candidate.named_by, source.step)
-            yield Found(candidate, name, run_dir, reading, (source,))
+            yield Found(candidate, source.run_name(run), run_dir, reading, (source,))
     discovery.missed |= search.missed
     discovery.skipped |= search.missed
 

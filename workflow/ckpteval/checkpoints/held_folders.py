@@ -26,6 +26,8 @@ class Entry(Record):
     """The stamps that copies have on the hold's file system. A link has its original's."""
     beside: list[str] = Field(default=[])
     """The run's files that lay beside a loose file, which here has a folder to itself."""
+    within: str = ""
+    """In a run that has several folders: the hold's subfolder for the one that it came from."""
     tasks: list[str] = Field(default=[])
     was_best: bool | None = None
     """Whether `keep_best` has ever chosen it. None where that was not recorded."""

@@ -6,10 +6,11 @@ import os
 import time
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, PrivateAttr
 
+from ckpteval.checkpoints.discovery import Found
 from ckpteval.checkpoints.other_files import digest_of_other_files, training_state
 from ckpteval.checkpoints.parts import PART_FILES, Parts, RunArgs, parts_among
 from ckpteval.core.digest import digest
@@ -52,6 +53,8 @@ class CheckpointRecord(BaseModel):
 
     path: str
     run_dir: str
+    job_dir: str = ""
+    """In a run that `run` has joined: the folder that it was found in."""
     layout: str
     epoch: float | None
     files: dict[str, Stamp]
@@ -214,6 +217,20 @@ class CheckpointRecord(BaseModel):
         return self.model_copy(update={"versions": [*older, current]})
 
 
+class Save(NamedTuple):
+    """A whole checkpoint that a folder has had, whether or not its run goes by it."""
+
+    path: str
+    stamp: str
+    sketch: str
+    saved_at: int
+
+
+class JobFolder(BaseModel):
+    saves: dict[int, Save] = {}
+    is_left_out: bool = False
+
+
 class History(BaseModel):
     """Only the scanner changes a history, and it does so by replacing whole records."""
 
@@ -232,6 +249,10 @@ class History(BaseModel):
     passed_over: list[str] = []
     """The series of files that have lost a step to another."""
     steps: dict[int, CheckpointRecord] = {}
+    folders: dict[str, JobFolder] | None = None
+    """For a run that `run` has joined: its folders, in the order of their last saves."""
+    moved: dict[str, str] = {}
+    """The paths that now belong to another run, each with that run's name."""
     arguments: dict[str, RunArgs] = {}
     """The trainer's arguments, without secrets, by their digests."""
     bases: dict[str, str] = {}
@@ -240,6 +261,9 @@ class History(BaseModel):
 
     def update(self, step: int, **changes: Any) -> None:
         self.steps[step] = self.steps[step].updated(**changes)
+
+    def folder_of(self, record: CheckpointRecord) -> str:
+        return record.job_dir or self.run_dir
 
     def unchanged_for(self, candidate: Candidate, *, is_rescan: bool) -> float:
         """Seconds since this process saw it change. The file server's clock may be off."""
@@ -250,9 +274,9 @@ class History(BaseModel):
         return time.monotonic() - since
 
     def observe(
-        self, step: int, epoch: float | None, candidate: Candidate, contents: Contents, scan: int
+        self, step: int, epoch: float | None, item: Found, contents: Contents, scan: int
     ) -> None:
-        before = self.steps.get(step)
+        before, candidate = self.steps.get(step), item.candidate
         files = candidate.files | candidate.nested
         names = set(files)
         # What was left out stays so while the trainer deletes the files one by one.
@@ -264,7 +288,8 @@ class History(BaseModel):
             self.arguments[own.digests["run_args"]] = own.run_args
         record = CheckpointRecord(
             path=candidate.path,
-            run_dir=os.path.abspath(self.run_dir),
+            run_dir=os.path.abspath(self.run_dir if self.folders is None else item.run_dir),
+            job_dir="" if self.folders is None else item.run_dir,
             layout=candidate.layout,
             epoch=epoch,
             files=candidate.files,
@@ -278,7 +303,7 @@ class History(BaseModel):
             changed_in=scan,
             tokens_read=True,
         ).with_other_files_hashed(before)
-        if before and before.weights == record.weights:
+        if before and (before.weights, before.job_dir) == (record.weights, record.job_dir):
             kept = ("inputs", "base_weights", "hashed", "changed_in")
             self.steps[step] = record.updated(**{name: getattr(before, name) for name in kept})
             return
@@ -306,15 +331,15 @@ class History(BaseModel):
                 found = describe(read_saved(f"{held_in}/{META}")[0], [META]).run_args
                 self.update(step, embedded_args=self._add_arguments(found))
 
-    def superseded(self, present: Collection[int], misread: Collection[int] = ()) -> dict[int, int]:
+    def superseded(self, steps: Collection[int], present: Collection[int]) -> dict[int, int]:
         """The steps of an earlier training, each with the step at which the run started over.
 
         The sign is new weights at a step, saved later than a higher step that is now gone.
-        The `misread` steps are none of the run's, so they are no sign.
+        Only `steps` are compared.
         """
         older: dict[int, int] = {}
         newest: tuple[int, Version] | None = None
-        for step in sorted(self.steps.keys() - set(misread)):
+        for step in sorted(steps):
             version = self.steps[step].version
             if newest is not None and newest[1].follows(version):
                 older[step] = newest[0]

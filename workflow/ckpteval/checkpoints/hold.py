@@ -91,6 +91,14 @@ class Hold:
     def run_dir(self, run: str) -> Path:
         return self.root / run_folder(run)
 
+    def mirror_of(self, key: Key) -> Path:
+        """The folder with the copies of the small files that lay in the checkpoint's run folder."""
+        return self.run_dir(key[0]) / (self._held[key].entry.within if key in self._held else "")
+
+    def mirrors(self) -> dict[Path, Key]:
+        """Each such folder, with one of the checkpoints that need it."""
+        return {self.mirror_of(key): key for key in sorted(self._held)}
+
     def folder(self, key: Key) -> Path:
         return self._held[key].folder
 
@@ -138,22 +146,20 @@ class Hold:
     def reclaim(self, history: History) -> None:
         """Give entries to the run's folders that have lost theirs. Their files are checked next."""
         for step, record in history.steps.items() if self.strays else ():
-            key = history.run, step
-            folder = self._folder_for(key, record, history.run_dir)
+            key, run_dir = (history.run, step), history.folder_of(record)
+            folder = self._folder_for(key, record, run_dir)
             within = {each for each in self.strays if each.is_relative_to(folder)}
             if within and record.layout and key not in self._held:
                 self.strays -= within
-                self._held[key], self._owners[folder] = (
-                    _Held(_entry(key, record, history.run_dir), folder),
-                    key,
-                )
+                self._held[key] = _Held(_entry(key, record, run_dir), folder)
+                self._owners[folder] = key
                 self._revise(key, was_best=None)
 
     def copy_of(self, key: Key) -> HeldCopy:
-        held, stamps = self._held[key], mirrored_stamps(self.run_dir(key[0]))
+        held, stamps = self._held[key], mirrored_stamps(self.mirror_of(key))
         for name, copy in held.actual.copies.items():
             stamps[os.path.abspath(held.folder / name), held.entry.files[name]] = copy
-        return HeldCopy(str(held.folder), str(self.run_dir(key[0])), stamps)
+        return HeldCopy(str(held.folder), str(self.mirror_of(key)), stamps)
 
     def renumber(self, run: str, moves: dict[int, int]) -> None:
         """Give held checkpoints their new steps. `prepare` writes that down."""
@@ -256,10 +262,9 @@ class Hold:
                     break
                 parent.rmdir()
 
-    def forget_empty_runs(self, runs: set[str]) -> None:
-        """Remove the small files of those of these runs that have nothing held any more."""
-        for run in sorted(runs - {run for run, _ in self._held}, reverse=True):
-            folder = self.run_dir(run)
+    def forget_unused(self, mirrors: Collection[Path]) -> None:
+        """Remove the small files in those of these folders that no held checkpoint needs."""
+        for folder in sorted(set(mirrors) - self.mirrors().keys(), reverse=True):
             if any(each.is_relative_to(folder) for each in self.strays):
                 continue
             with contextlib.suppress(OSError):
@@ -300,7 +305,7 @@ class Hold:
         # A path that is written again and again needs a name for each step.
         has_step = step in map(int, re.findall(r"\d+", str(place)))
         name = place.name if has_step else f"{place.stem}-{step}"
-        parent = self.run_dir(run) / place.parent
+        parent = self.run_dir(run) / _within(record) / place.parent
         while self._is_anothers(folder := parent / safe_name(name), key):
             name = f"{name}-{step}"
         return folder
@@ -308,7 +313,13 @@ class Hold:
 
 def _entry(key: Key, record: CheckpointRecord, run_dir: str) -> Entry:
     beside = list(run_files(run_dir)) if record.folder == run_dir else []
-    return Entry(run=key[0], step=key[1], files=record.needed_files, beside=beside)
+    files, within = record.needed_files, _within(record)
+    return Entry(run=key[0], step=key[1], files=files, beside=beside, within=within)
+
+
+def _within(record: CheckpointRecord) -> str:
+    """A run's folders may have different tokenizers or arguments, so the hold keeps them apart."""
+    return record.job_dir and safe_name(f"{record.job_dir}/")
 
 
 def _require_unchanged(changed: Collection[str]) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ckpteval.checkpoints.discovery import Found
 from ckpteval.checkpoints.history import History
 from ckpteval.checkpoints.renumbering import Misread, epoch_of, step_of
+from ckpteval.checkpoints.resumes import Overlaps, note_saves
 from ckpteval.checkpoints.same_step import outranked, precedence, series_of
 from ckpteval.config.sources import Source
 from ckpteval.core.errors import some_of
@@ -66,6 +67,8 @@ class Inspection:
         wholes, others = self._open_all(history, found, is_rescan=is_rescan)
         if history.counts is None and (placed := [w for w in wholes if _is_placed(w)]):
             history.counts = "step" if any(w.step is not None for w in placed) else "epoch"
+        if history.folders is not None:
+            wholes, others = self._without_replaced(history, found, wholes, others)
         for whole in wholes:
             try:
                 self._place(history, whole, scan)
@@ -110,12 +113,45 @@ class Inspection:
             earlier = candidate
         return wholes, others
 
+    def _without_replaced(
+        self,
+        history: History,
+        found: list[Found],
+        wholes: list[_Whole],
+        others: list[tuple[Found, str]],
+    ) -> tuple[list[_Whole], list[tuple[Found, str]]]:
+        """Of several folders that have had one step, only the latest supplies it."""
+        steps = [step_of(each.item.reading, each.contents, history.counts) for each in wholes]
+        saves = (
+            (step, item, contents)
+            for step, (item, contents, _) in zip(steps, wholes, strict=True)
+            if step is not None and series_of(item.candidate) not in history.passed_over
+        )
+        note_saves(history, saves, found, self.misread)
+        overlaps = Overlaps(history)
+        self.warnings += overlaps.warnings()
+        for step, (item, _, _) in zip(steps, wholes, strict=True):
+            if step is not None and (owner := overlaps.owners.get(step)) not in (
+                None,
+                item.run_dir,
+            ):
+                self.skipped[item.candidate.path] = f"{owner} was saved later, with the same step"
+        for item, _ in others:
+            step = item.reading.step
+            if step is not None and (why := overlaps.why_superseded(item.run_dir, step)):
+                self.skipped[item.candidate.path] = why
+        return (
+            [each for each in wholes if each.item.candidate.path not in self.skipped],
+            [each for each in others if each[0].candidate.path not in self.skipped],
+        )
+
     def _pass_over(self, history: History, ordered: list[Found]) -> None:
         """Note the series of files that are not to be used, such as moving averages."""
         averaged = {
             step
             for step, each in history.steps.items()
-            if is_averaged(each.path) and is_averaged(os.path.relpath(each.path, history.run_dir))
+            if is_averaged(each.path)
+            and is_averaged(os.path.relpath(each.path, history.folder_of(each)))
         }
         if self.misread or averaged:  # a series may have lost to one that should not have won
             history.passed_over = list(filter(is_averaged, history.passed_over))
@@ -142,7 +178,7 @@ class Inspection:
             self.missed[path] = "its run goes by files of another name; see `path`"
         else:
             if whole.known_as != step:
-                history.observe(step, whole.epoch, candidate, whole.contents, scan)
+                history.observe(step, whole.epoch, whole.item, whole.contents, scan)
             self.whole[step] = whole.item.sources
             self.misread.pop(step, None)
 

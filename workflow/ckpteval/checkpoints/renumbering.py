@@ -52,7 +52,7 @@ def reread(
     """
     if not sources or isinstance(sources[0], Reference):
         return found, {}
-    names = {step: _named_by(each, history.run_dir) for step, each in history.steps.items()}
+    names = {step: _named_by(r, history.folder_of(r)) for step, r in history.steps.items()}
     known = {step: name for step, name in names.items() if name is not None}
     times = {item.candidate.named_by: item.candidate.last_change for item in found}
     times |= {name: history.steps[step].version.saved_at for step, name in known.items()}
@@ -91,17 +91,21 @@ def renumber(
 def moved_to_other_runs(
     history: History, sources: Sequence[Source], runs: Mapping[str, list[Found]]
 ) -> dict[int, Misread]:
-    if not is_step_folder(os.path.basename(history.run_dir)):
-        return {}  # only such a folder can have been taken for a run
+    """The history remembers them, or they would come back when the trainer deletes them."""
+    may_have_moved = is_step_folder(os.path.basename(history.run_dir)) or history.folders
+    if not (may_have_moved or history.moved or any(source.run for source in sources)):
+        return {}
     ours, steps = set(map(id, sources)), {each.path: s for s, each in history.steps.items()}
     for item in runs.get(history.run, ()):
         steps.pop(item.candidate.path, None)
     elsewhere = (item for name in sorted(runs, reverse=True) if steps for item in runs[name])
-    return {
-        steps[path]: Misread(f"{path} now belongs to the run {item.run}")
+    history.moved = {path: run for path, run in history.moved.items() if path in steps} | {
+        path: item.run
         for item in elsewhere
         if (path := item.candidate.path) in steps and not ours.isdisjoint(map(id, item.sources))
     }
+    moved = history.moved.items()
+    return {steps[path]: Misread(f"{path} now belongs to the run {run}") for path, run in moved}
 
 
 def _misread(history: History, readings: dict[int, ParsedName]) -> dict[int, Misread]:

@@ -1,14 +1,17 @@
 """Turning what was found in one run's folder, and its history, into a frozen `Run`."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 
 from ckpteval.checkpoints.catalog import Checkpoint, Run
 from ckpteval.checkpoints.history import CheckpointRecord, History
 from ckpteval.checkpoints.hold import Hold
 from ckpteval.checkpoints.inspection import Inspection, as_configured
 from ckpteval.checkpoints.model_spec import ModelFinder, ModelSpec
+from ckpteval.checkpoints.resumes import Overlaps
 from ckpteval.checkpoints.tokens import with_recorded_tokens, with_tokens
 from ckpteval.config.sources import Source
 from ckpteval.core.records import ABSENT, Base
@@ -73,7 +76,7 @@ class RunScan:
                 asks_for_evaluation=record.contents.evaluate and step not in on_disk.misread,
                 model=models.get(step),
                 inputs=record.current_inputs(dtype, is_readable=is_readable),
-                run_dir=history.run_dir,
+                run_dir=history.folder_of(record),
             )
         run = Run(
             name=name,
@@ -129,13 +132,19 @@ class RunScan:
 
     def _superseded(self, on_disk: Inspection, gone: set[int]) -> Mapping[int, str]:
         """The steps of an earlier training, and those that were misread, each with the reason."""
-        history, restarts = self.history, {}
+        history, restarts, overlaps = self.history, dict[int, int](), Overlaps(self.history)
+        by_folder, reasons = defaultdict[str, list[int]](list), {}
+        for step in history.steps.keys() - on_disk.misread.keys():
+            by_folder[folder := history.steps[step].job_dir].append(step)
+            if folder and (reason := overlaps.why_superseded(folder, step)):
+                reasons[step] = reason
         if all(source.detect_restarts for source in self.sources):
             here = os.path.abspath(history.run_dir)
-            in_place = {step for step, each in history.steps.items() if each.run_dir == here}
+            in_place = {s for s, r in history.steps.items() if r.run_dir == here or r.job_dir}
             present = (in_place - gone) | on_disk.whole.keys()
-            restarts = history.superseded(present, on_disk.misread)
-        reasons = {step: f"the run started over at step {at}" for step, at in restarts.items()}
+            for steps in by_folder.values():
+                restarts |= history.superseded(steps, present)
+        reasons |= {step: f"the run started over at step {at}" for step, at in restarts.items()}
         return reasons | {step: each.reason for step, each in on_disk.misread.items()}
 
     def _models(self, readable: set[int]) -> Iterator[tuple[int, ModelSpec]]:
@@ -143,10 +152,14 @@ class RunScan:
         history = self.history
         if not self.sources:
             return
-        exists = os.path.isdir(history.run_dir)
-        run_dir = history.run_dir if exists else str(self.hold.run_dir(history.run))
-        finder = ModelFinder(self.sources[0].model, run_dir, history.arguments)
+        exists = cache(os.path.isdir)
+        finder_in = cache(lambda at: ModelFinder(self.sources[0].model, at, history.arguments))
+        if exists(history.run_dir):
+            finder_in(history.run_dir)  # it checks the config, also before the first checkpoint
         for step in history.steps:
+            if not exists(run_dir := history.folder_of(history.steps[step])):
+                run_dir = str(self.hold.mirror_of((history.run, step)))
+            finder = finder_in(run_dir)
             # A tokenizer that is saved when training ends says nothing of checkpoints now gone.
             if step in readable:
                 history.update(step, run_offered=finder.parts_of_run)

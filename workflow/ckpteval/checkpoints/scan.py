@@ -11,6 +11,7 @@ from ckpteval.checkpoints.history import CheckpointRecord, History
 from ckpteval.checkpoints.hold import Hold
 from ckpteval.checkpoints.inspection import Inspection
 from ckpteval.checkpoints.renumbering import moved_to_other_runs, renumber, reread
+from ckpteval.checkpoints.resumes import join, leave_out
 from ckpteval.checkpoints.run_scan import RunScan
 from ckpteval.config.project import Project
 from ckpteval.config.sources import Reference, Source
@@ -54,6 +55,7 @@ class Scanner:
         for name in sorted({*discovery.runs, *stored, *earlier}):
             history = earlier.get(name) or _load_history(store, name, stored.get(name), lasting)
             found = discovery.runs.get(name, [])
+            join(history, found)
             sources = _update_sources(history, found, project.config.sources())
             on_disk = self._inspect(history, found, sources, discovery.runs)
             dtype = self._dtype_of(history, readings or store.readings)
@@ -114,6 +116,7 @@ class Scanner:
         found, misread = reread(history, found, sources)
         misread = renumber(history, found, misread, self._store, self.hold)
         misread |= moved_to_other_runs(history, sources, all_runs)
+        leave_out(history, sources, all_runs)
         on_disk = Inspection(history, found, misread, is_rescan=self._histories is not None)
         for step in [s for s in on_disk.misread if not self._store.readings(history.run, s)]:
             del history.steps[step], on_disk.misread[step]
@@ -156,7 +159,14 @@ def _update_sources(
     """The sources that name this run. The history notes them, for when its folder is gone."""
     if found:
         finders = {id(source) for item in found for source in item.sources}
-        sources = tuple(source for source in configured if id(source) in finders)
+        # A joined run keeps the source of an earlier job, whose checkpoints may all be gone.
+        earlier = history.sources if history.folders else ()
+        sources = tuple(
+            source
+            for source in configured
+            if id(source) in finders
+            or (source.path in earlier and (not source.run or source.run_name("") == history.run))
+        )
         history.run_dir = found[0].run_dir
         if (paths := sorted({source.path for source in sources})) != history.sources:
             history.sources, history.passed_over = paths, []
@@ -183,7 +193,7 @@ def _check_results_in_run(run: Run) -> None:
         if each.record.contents.owns_run_folder and any(s.results_in_run for s in each.sources):
             raise UserError(
                 f"results_in_run: the trainer of {run.name} would take a folder in "
-                f"{run.folder} for a checkpoint, and delete it or resume from it",
+                f"{each.run_dir} for a checkpoint, and delete it or resume from it",
                 "leave it out: the same files are under `output`",
             )
 

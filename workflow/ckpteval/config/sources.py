@@ -42,6 +42,8 @@ class Source(Settings):
     """Globs of paths or run names to leave out."""
     name: str | None = None
     """A prefix for the run names."""
+    run: Annotated[str, Field(min_length=1)] | None = None
+    """Makes all that this source finds one run of this name, however many folders it lies in."""
     step: Regex | None = None
     """Finds the step in the path, where it is not the number that rises from save to save."""
     tokens_per_step: TokensPerStep | None = None
@@ -57,7 +59,11 @@ class Source(Settings):
     results_in_run: bool = False
     """Also write <run folder>/eval-results-<step>."""
     detect_restarts: bool = True
-    """Switch off where checkpoints are copied in out of order and then deleted."""
+    """Switch off where checkpoints are copied in out of order, so that their times mislead."""
+
+    def run_name(self, folder_name: str) -> str:
+        """Name the run of the checkpoints in a folder that has this name below `path`."""
+        return "/".join(filter(None, (self.name, self.run or folder_name)))
 
 
 class Reference(Source):

@@ -7,6 +7,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
+from ckpteval.checkpoints.run_hints import resumed_runs
 from ckpteval.config.project import Project
 from ckpteval.control.look import Snapshot, look
 from ckpteval.control.requests import Holder, Request
@@ -48,6 +49,8 @@ def check(project: Project) -> None:
     if unknown := [name for name, run in found.catalog.runs.items() if not run.has_known_model]:
         problem = f"the model of {some_of(unknown)} is unknown, so a task that runs it will fail"
         out.print(f"note: {problem}; set model.base or model.factory", style="yellow")
+    for note in resumed_runs(found.catalog):
+        out.print(f"note: {note}", style="yellow")
     print_grouped(out, statuses, State.PENDING)
     print_problems(out, found)
     _print_misfits(out, project, statuses)

@@ -40,8 +40,8 @@ def warnings_about(hold: Hold, kept: dict[Key, str]) -> set[str]:
         "  it may be the only copy; delete the folder if you do not need it"
         for reason, each in grouped(reasons, reasons.get).items()
     }
-    for run in {run for run, _ in hold.keys()}:  # noqa: SIM118
-        if damaged := damaged_copies(hold.run_dir(run)):
+    for folder in hold.mirrors():
+        if damaged := damaged_copies(folder):
             warnings.add(f"damaged or missing in the hold: {some_of(damaged)}")
     return warnings
 

@@ -41,6 +41,7 @@ def update_hold(hold: Hold, snapshot: Snapshot) -> HoldUpdate:
     config, runs, update = snapshot.project.config, snapshot.catalog.runs, HoldUpdate()
     hold.prepare(config.hold.dir)
     before, best = hold.keys(), best_checkpoints(config, snapshot.statuses)
+    mirrors = hold.mirrors()
     saving = {name for name, run in runs.items() if _is_saving(run)}
     needed = sorted(_needed(snapshot.statuses, best, saving), key=lambda n: (n[0], -n[1].step))
     precautions = reasons_to_keep(hold, snapshot, before - {status.key for _, status in needed})
@@ -72,9 +73,10 @@ def update_hold(hold: Hold, snapshot: Snapshot) -> HoldUpdate:
     for key in best & hold.keys():
         hold.mark_best(key)
     hold.save()
-    for name in {name for name, _ in hold.keys()} & runs.keys():  # noqa: SIM118
-        mirror(runs[name].folder, hold.run_dir(name))
-    hold.forget_empty_runs({name for name, _ in before})
+    for folder, (name, step) in hold.mirrors().items():
+        if name in runs and step in runs[name].checkpoints:
+            mirror(runs[name].checkpoints[step].run_dir, folder)
+    hold.forget_unused(mirrors)
     for each in snapshot.catalog.checkpoints():
         if hold.has(each.key, each.record) and (each.is_held or each.key not in precautions):
             update.held.add(each.key)
@@ -126,13 +128,13 @@ def _take(hold: Hold, status: CheckpointStatus, mode: str, is_at_risk: bool) -> 
     tasks = [name for name, outcome in status.outcomes.items() if outcome.work]
     if mode == "auto" and checkpoint.record.contents.may_link:
         try:
-            hold.link(checkpoint, run.folder, tasks)
+            hold.link(checkpoint, checkpoint.run_dir, tasks)
             return None
         except OSError as error:
             problem = f"it could not be linked ({error.strerror or error})"
     if mode != "copy" and not is_at_risk:
         return "its run seemed to have ended, so it was not copied (see hold.mode)"
-    hold.copy(checkpoint, run.folder, tasks, is_new=run.has_new_weights)
+    hold.copy(checkpoint, checkpoint.run_dir, tasks, is_new=run.has_new_weights)
     return problem
 
 

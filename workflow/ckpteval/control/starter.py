@@ -7,6 +7,7 @@ from pathlib import Path
 from string import Template
 
 from ckpteval.checkpoints.catalog import Catalog, Run
+from ckpteval.checkpoints.run_hints import resumed_runs
 from ckpteval.checkpoints.scan import Scanner
 from ckpteval.config.file import ConfigSource
 from ckpteval.config.project import Project
@@ -74,6 +75,8 @@ def _describe(runs: list[Run], found: Catalog) -> None:
     out.print(f"\nFound {total} in {count(len(runs), 'run')}{skipped}.")
     if not all(run.has_known_model for run in runs):
         out.print("For a model that is unknown, set model.base or model.factory.")
+    for note in resumed_runs(found):
+        out.print(f"{note}.")
     out.print()
 
 

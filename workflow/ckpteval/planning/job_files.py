@@ -12,7 +12,7 @@ def planned_checkpoint(status: CheckpointStatus, held: HeldCopy | None) -> Plann
     run, checkpoint = status.run, status.checkpoint
     record, model = checkpoint.record, checkpoint.model
     pending = {task: status.outcomes[task].work for task in status.tasks_in(State.PENDING)}
-    locations = [_location(status, record.folder, run.folder)]
+    locations = [_location(status, record.folder, checkpoint.run_dir)]
     if held:
         copy = _location(status, held.folder, held.run_dir)
         stamps = {path: held.stamps.get((path, each), each) for path, each in copy.stamps.items()}
@@ -48,7 +48,7 @@ def _location(status: CheckpointStatus, folder: str, run_dir: str) -> Location:
     weights = {f"{folder}/{name}": stamp for name, stamp in record.weights.items()}
     stamps, parts = weights | (model.code if model else {}), {}
     for name, supplier in model.parts.items() if model else ():
-        elsewhere = run_dir if supplier.folder == status.run.folder else supplier.folder
+        elsewhere = run_dir if supplier.folder == status.checkpoint.run_dir else supplier.folder
         if supplier is record.own or supplier is record.inner:
             elsewhere = os.path.join(folder, os.path.relpath(supplier.folder, record.folder))
         there = supplier.at(os.path.abspath(elsewhere))

@@ -31,7 +31,8 @@ def update_view(
         try:
             _update_view_in_run(store, table, status)
         except OSError as error:
-            warn_once(f"results_in_run: cannot write in {status.run.folder}: {error.strerror}")
+            run_dir = status.checkpoint.run_dir
+            warn_once(f"results_in_run: cannot write in {run_dir}: {error.strerror}")
     links = {safe_name(task): store.result_link(result) for task, result in results.items()}
     if results or even_if_empty:
         has_changed = write_if_changed(folder / METRICS, _metrics_json(store, table, status))
@@ -46,7 +47,7 @@ def update_view(
 
 def _update_view_in_run(store: Store, table: MetricTable, status: CheckpointStatus) -> None:
     """Copy the results into the run's folder, so that it can be archived or moved with them."""
-    run_dir, results = Path(status.run.folder), status.results()
+    run_dir, results = Path(status.checkpoint.run_dir), status.results()
     folder = run_dir / f"{RESULTS_PREFIX}{status.step}"
     own = store.results_dir(status.run.name, status.step)
     content = _metrics_json(store, table, status) if results else None

@@ -4,6 +4,7 @@ output: results
 
 checkpoints:
   - path: $path
+    # run: main                      # if these folders are the jobs of one resumed run
     # select: {every: 1000}          # or steps, min, max, latest, log_spaced
     # model:
     #   base: EleutherAI/pythia-70m  # an adapter's base, or the architecture of bare weights

@@ -66,7 +66,7 @@ class Delivery(BaseModel, defer_build=True):
             (self.weights[step], training.weights[step]) for step in sent & training.weights.keys()
         ]
         if any(then == now or not (then and now) for then, now in pairs):
-            return False
+            return sum(bool(then and now) and then != now for then, now in pairs) > 1
         return len(sent) > 1 or len(pairs) < len(sent)
 
 
