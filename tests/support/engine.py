@@ -11,11 +11,12 @@ import torch
 
 from ckpteval.core.records import Metric
 from ckpteval.tasks.requests import Continuation, Document
-from ckpteval.worker import evaluation
+from ckpteval.worker.computation import Computation
 from ckpteval.worker.engine.budget import Budget
 from ckpteval.worker.engine.language import LanguageEngine, Trust
 from ckpteval.worker.engine.model import LanguageModel
 from ckpteval.worker.engine.tokenization import Encoder
+from ckpteval.worker.evaluation import TaskRequests
 from support import inprocess
 from support.models import SENTENCES, tiny_model, tiny_tokenizer
 
@@ -142,21 +143,22 @@ def assert_scores_right(engine, batch, tolerance=2e-4):
 
 def assert_parts_equal_the_whole(project, monkeypatch):
     """Run the project's one task whole, then in two shuffled parts that are stored as JSON."""
-    evaluate_whole, outcomes = evaluation.evaluate, []
+    divide, outcomes = Computation.divided, []
 
-    def evaluate_twice(task, prepared, checkpoint):
-        whole, stored = evaluate_whole(task, prepared, checkpoint), {}
-        examples = task.examples_for(prepared, checkpoint)
-        order = random.Random(0).sample(range(len(examples)), len(examples))
-        for part in (order[: len(order) // 3], order[len(order) // 3 :]):
-            samples = evaluation.score_examples(task, examples, part, checkpoint)
+    def evaluate_twice(computation, planned, task, prepared, checkpoint):
+        requests = TaskRequests(task, task.examples_for(prepared, checkpoint))
+        total, stored = len(requests.examples), {}
+        whole = task.summarize(prepared, list(requests.score(range(total), checkpoint).values()))
+        order = random.Random(0).sample(range(total), total)
+        for part in (order[: total // 3], order[total // 3 :]):
+            samples = requests.score(part, checkpoint)
             assert list(samples) == part
             stored |= {index: json.dumps(sample) for index, sample in samples.items()}
-        joined = task.summarize(prepared, [json.loads(stored[i]) for i in range(len(examples))])
+        joined = task.summarize(prepared, [json.loads(stored[i]) for i in range(total)])
         outcomes.extend([whole, joined])
-        return whole
+        return divide(computation, planned, task, prepared, checkpoint)
 
-    monkeypatch.setattr(evaluation, "evaluate", evaluate_twice)
+    monkeypatch.setattr(Computation, "divided", evaluate_twice)
     inprocess.evaluate()
     assert len(outcomes) == 2, project.table("status")
     whole, joined = (dict(_leaves(dataclasses.asdict(scores))) for scores in outcomes)

@@ -19,9 +19,10 @@ from ckpteval.core.records import Failure
 from ckpteval.planning.assessment import assess
 from ckpteval.planning.machine import Machine
 from ckpteval.planning.memory import Weights
-from ckpteval.planning.packing import Pending, Timings, pack
+from ckpteval.planning.packing import Pending, pack
 from ckpteval.planning.selection import select
 from ckpteval.planning.status import State, Stored
+from ckpteval.planning.timings import Timings
 from support.inprocess import CONFIG, evaluate, open_session, run_jobs
 from support.project import probe_task, snapshot
 

@@ -19,6 +19,10 @@ RELIED_ON = {
         r"self\._onsuccess\(",
         r"self\._onerror\(",
     ],
+    "snakemake.scheduling.job_scheduler:JobScheduler._handle_error": [
+        r"job\.restart_times > job\.attempt - 1",
+        r"job\.attempt \+= 1",
+    ],
     "snakemake.dag:DAG": [r"self\.forcefiles = set\(\)", r"self\.forcefiles\.isdisjoint\("],
     "snakemake.settings.types:ExecutionSettings": [r"use_threads"],
     "snakemake.settings.types:SchedulingSettings": [r"max_jobs_per_timespan"],

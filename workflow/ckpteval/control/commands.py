@@ -1,6 +1,7 @@
 """The commands that look at a project without running it."""
 
 import json
+import math
 from collections import defaultdict
 from pathlib import Path
 
@@ -13,19 +14,19 @@ from ckpteval.control.look import Snapshot, look
 from ckpteval.control.requests import Holder, Request
 from ckpteval.control.terminal.states import print_grouped, print_problems, runs_table, totals
 from ckpteval.core.console import console
-from ckpteval.core.errors import UserError, abridged, count, did_you_mean, some_of
+from ckpteval.core.errors import UserError, abridged, count, did_you_mean, duration, some_of
 from ckpteval.core.gpus import visible_gpus
 from ckpteval.planning.machine import Machine
 from ckpteval.planning.memory import weights_of, why_it_cannot_fit
-from ckpteval.planning.packing import Timings, source_of
+from ckpteval.planning.packing import source_of
 from ckpteval.planning.status import CheckpointStatus, State, outcomes_in, tally
+from ckpteval.planning.timings import outlook
 from ckpteval.results.output import STATUS_COLUMNS, status_rows
 from ckpteval.results.publishing.backlog import backlogs
 from ckpteval.results.publishing.publisher import Publisher
 
 _LONGEST_PREVIEW = 1500
 _MOST_SKIPPED = 10
-_START_UP = 20  # seconds of a job, which no result counts
 
 
 def check(project: Project) -> None:
@@ -71,6 +72,7 @@ def status(project: Project, *, as_json: bool) -> None:
         out.print(runs_table(statuses))
         out.print()
         print_grouped(out, statuses, State.RUNNING)
+        print_grouped(out, list(map(_begun, statuses)), State.PENDING)
         print_problems(out, found)
         _print_outlook(out, found, statuses)
         _print_unpublished(out, found)
@@ -132,25 +134,23 @@ def _print_unpublished(out: Console, found: Snapshot) -> None:
             out.print(f"warning: {backlog.problem}", style="yellow")
 
 
+def _begun(status: CheckpointStatus) -> CheckpointStatus:
+    return status.only(lambda _, task: bool(status.outcomes[task].parts))
+
+
 def _print_outlook(out: Console, found: Snapshot, statuses: list[CheckpointStatus]) -> None:
     holder = Holder.of(found.project.store)
     out.print(f"In use by {holder}." if holder else "No watcher or run is active.")
     if unsaved := [f"{run}@{step}" for run, step in sorted(found.requests - found.by_key.keys())]:
         out.print(f"Requested, but not saved yet: {some_of(unsaved)}")
     if backlog := [s for s in statuses if s.has_work]:
-        estimates = list(map(Timings(statuses).seconds, backlog))
-        jobs = min(len(backlog), holder.slots if holder else 1)
-        outlook = "its time is unknown until each task has run once"
-        if None not in estimates:
-            time = _duration(_START_UP + sum(filter(None, estimates)) / jobs)
-            outlook = f"about {time} with {count(jobs, 'job')} at a time, queueing aside"
-        out.print(f"Backlog: {count(len(backlog), 'checkpoint')}; {outlook}.")
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{max(1, seconds):.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+        ahead = outlook(statuses, holder.slots if holder else 1)
+        time = "its time is unknown until each task has been timed"
+        if ahead.seconds_left is not None:
+            jobs = count(ahead.jobs, "job")
+            time = f"about {duration(ahead.seconds_left)} with {jobs} at a time, queueing aside"
+        out.print(f"Backlog: {count(len(backlog), 'checkpoint')}; {time}.")
+        out.print(f"{math.floor(100 * ahead.done)}% of all the work is done.")
 
 
 def _print_field(out: Console, label: str, text: str) -> None:

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 from ckpteval.checkpoints.catalog import Key
 from ckpteval.control.launch import Batch, Launcher
@@ -10,6 +11,7 @@ from ckpteval.core.console import announce, explain_unfinished
 from ckpteval.core.errors import count, some_of
 from ckpteval.core.files import write_atomically
 from ckpteval.core.records import Job
+from ckpteval.planning.job_files import checkpoints_in
 from ckpteval.planning.memory import most_needed, weights_of
 from ckpteval.planning.status import CheckpointStatus, State
 
@@ -53,22 +55,45 @@ class Dispatcher:
         """Explain each job that has ended with its work undone, and put that work off."""
         pending = {status.key: status for status in self._session.statuses if status.has_work}
         self.backoffs = {key: each for key, each in self.backoffs.items() if key in pending}
-        for job_id in self._batch_of.keys() - {job.id for job in self.active}:
-            batch, stuck = self._batch_of.pop(job_id), []
-            job = next(job for job in batch.jobs if job.id == job_id)
-            for planned in job.checkpoints:
-                if status := pending.get((planned.run, planned.step)):
-                    state, keys = work = self._work_of(status)
-                    given = {job.tasks[name].key for name in (*planned.tasks, *planned.hash_for)}
-                    # A watcher's checkpoint may have got further tasks, which are worth a job now.
-                    is_undone = keys <= given if self._retries else keys & given
-                    if state == planned.state and is_undone:
-                        stuck.append((status.label, self._back_off(status.key, work)))
+        active = {job.id for job in self.active}
+        for job_id in sorted(self._batch_of.keys() - active):
+            if (batch := self._batch_of.get(job_id)) is None:
+                continue
+            # The jobs that share a checkpoint are judged together, once the last has ended.
+            jobs = _with_its_group(batch, job_id)
+            if any(job.id in active for job in jobs):
+                continue
+            for job in jobs:
+                self._batch_of.pop(job.id, None)
+            stuck = [
+                (status.label, self._back_off(status.key, self._work_of(status)))
+                for key in checkpoints_in(jobs)
+                if (status := pending.get(key)) and self._is_undone(status, jobs)
+            ]
             if stuck and not self._is_cancelled:
-                explain_unfinished(self._store.log_file(job.id), batch.log)
+                explain_unfinished(*self._logs_of(jobs), batch.log)
                 if self._retries:
                     labels = some_of(label for label, _ in stuck)
                     announce(f"{labels} will be tried again in {stuck[0][1]:g} s")
+
+    def _is_undone(self, status: CheckpointStatus, jobs: list[Job]) -> bool:
+        """Whether these jobs have left their work on a checkpoint, and stored no part of it."""
+        ids, (state, keys) = {job.id for job in jobs}, self._work_of(status)
+        parts = (part for outcome in status.outcomes.values() for part in outcome.parts)
+        if any(part.provenance.job in ids for part in parts):
+            return False
+        planned = [c for job in jobs for c in job.checkpoints if (c.run, c.step) == status.key]
+        given = {jobs[0].tasks[name].key for c in planned for name in (*c.tasks, *c.hash_for)}
+        # A watcher's checkpoint may have got further tasks, which are worth a job now.
+        return state == planned[0].state and (
+            keys <= given if self._retries else bool(keys & given)
+        )
+
+    def _logs_of(self, jobs: list[Job]) -> list[Path]:
+        """Those of the jobs that failed come first. They have kept an attempt's log."""
+        log_of = self._store.log_file
+        ranked = sorted(jobs, key=lambda job: not log_of(f"{job.id}-attempt1").exists())
+        return [log_of(job.id) for job in ranked]
 
     def has_fresh_work(self) -> bool:
         """Whether any job is more than another try at what has not worked before."""
@@ -87,7 +112,7 @@ class Dispatcher:
             self.batches.append(batch := self._launcher.start(self._store, jobs))
             self.active += jobs
             self._batch_of |= {job.id: batch for job in jobs}
-            checkpoints = count(sum(len(job.checkpoints) for job in jobs), "checkpoint")
+            checkpoints = count(len(checkpoints_in(jobs)), "checkpoint")
             announce(f"Starting {count(len(jobs), 'job')} for {checkpoints}")
 
     def _is_ready(self, status: CheckpointStatus) -> bool:
@@ -113,9 +138,20 @@ class Dispatcher:
     def _make_way(self, ready: list[CheckpointStatus]) -> None:
         """For a request that no job will serve, one job ends after its present checkpoint."""
         store, session = self._store, self._session
-        if not any(status.is_requested and not session.job_of(status) for status in ready):
+        if not any(status.is_requested and not session.jobs_of(status.key) for status in ready):
             return
         running = [job for job in self.active if store.job_lock(job.id).holder() is not None]
         if running and not any(store.give_way_file(job.id).exists() for job in running):
             write_atomically(store.give_way_file(running[0].id), b"", durable=False)
-            self._batch_of.pop(running[0].id, None)
+            if not running[0].checkpoints[0].share:  # such a job has no later checkpoint to leave
+                self._batch_of.pop(running[0].id, None)
+
+
+def _with_its_group(batch: Batch, job_id: str) -> list[Job]:
+    """A job, and the others that share its checkpoint."""
+
+    def group_of(job: Job) -> str:
+        return next((each.share.group for each in job.checkpoints if each.share), job.id)
+
+    group = next(group_of(job) for job in batch.jobs if job.id == job_id)
+    return [job for job in batch.jobs if group_of(job) == group]

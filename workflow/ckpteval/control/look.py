@@ -58,7 +58,7 @@ class Observer:
         requests, readings = standing_requests(store, warnings), cache(store.readings)
         catalog = self.scanner.scan(project, readings)
         warnings += (*catalog.warnings, *self.log.warnings)
-        busy = store.failed_or_locked_checkpoints()
+        busy = store.busy_checkpoints()
         for run in catalog.runs.values():
             selection = select(run, project.config, requests, extra)
             warnings += missing_positions(run, project.config, selection.passed_over)
@@ -80,7 +80,7 @@ class Observer:
     def look_at(self, snapshot: Snapshot, run: Run, step: int, tasks: set[str]) -> CheckpointStatus:
         """One checkpoint as it is now, with these tasks selected, and without a new scan."""
         project, catalog, store = snapshot.project, snapshot.catalog, snapshot.project.store
-        checkpoint, busy = self.scanner.after_job(run, step), store.failed_or_locked_checkpoints()
+        checkpoint, busy = self.scanner.after_job(run, step), store.busy_checkpoints()
         stored = self._stored(project, catalog, checkpoint, store.readings(run.name, step), busy)
         return Assessment(project, catalog.task_names, run, checkpoint, stored).status(tasks)
 
@@ -109,7 +109,8 @@ class Observer:
             },
             corrected={case.result.key: why for case in cases if (why := why_outdated(case))},
             failures=store.failures(*key) if is_busy else {},
-            activity=store.checkpoint_lock(*key).holder() if is_busy else None,
+            activities=store.activities(*key) if is_busy else (),
+            parts=store.parts(*key) if is_busy else (),
         )
 
 

@@ -22,6 +22,7 @@ from ckpteval.core.console import errors_in, explain_unfinished, say
 from ckpteval.core.errors import UserError, count, some_of, user_errors
 from ckpteval.core.gpus import visible_gpus
 from ckpteval.core.names import DEFAULT_CONFIG
+from ckpteval.planning.job_files import checkpoints_in
 from ckpteval.planning.machine import Machine
 from ckpteval.planning.status import CheckpointStatus, State, outcomes_in, tally
 from ckpteval.results.publishing.publisher import Publisher
@@ -92,12 +93,12 @@ class Pipeline(Rules):
         session, self._by_path = self._session, None
         with user_errors():
             self._plan(session.statuses)
-        planned = [each for job in self._jobs.values() for each in job.checkpoints]
+        planned = checkpoints_in(self._jobs.values())
         if session.read_only:
             say(f"Results: {totals(session.statuses)}.")
         files = list(map(self.store.receipt_of, self._jobs.values()))
         if len(planned) <= _MOST_TARGETS:
-            files += [self.store.metrics_file(each.run, each.step) for each in planned]
+            files += [self.store.metrics_file(*key) for key in planned]
         return list(map(str, files))
 
     def tables(self, wildcards: Any) -> list[str]:
@@ -109,19 +110,19 @@ class Pipeline(Rules):
         self._take_in_results(go_on=True)
 
     def receipts(self, wildcards: Any) -> list[str]:
-        """The receipt of the job that evaluates this checkpoint, which is planned if need be."""
+        """The receipts of the jobs that evaluate this checkpoint, which are planned if need be."""
         session = self._session
         with user_errors():
             status = self._status_of(wildcards)
-            if not session.job_of(status):
+            if not session.jobs_of(status.key):
                 self._plan([session.ask_for(status)])
         if self._by_path is not None:
             self._by_path.add(status.key)
         # Snakemake cannot tell an outdated metrics.json from a current one.
         file = f"{wildcards.folder}/eval-results-{wildcards.step}/metrics.json"
         snakemake_api.force(self._workflow, file)
-        job = session.job_of(status)
-        return [str(self.store.receipt_of(job))] if job and job.id in self._jobs else []
+        jobs = session.jobs_of(status.key)
+        return [str(self.store.receipt_of(job)) for job in jobs if job.id in self._jobs]
 
     def complete(self, wildcards: Any) -> None:
         self._session.complete(self._status_of(wildcards).key)
@@ -141,7 +142,7 @@ class Pipeline(Rules):
 
     def start(self) -> None:
         if jobs := self._jobs.values():
-            checkpoints = count(sum(len(job.checkpoints) for job in jobs), "checkpoint")
+            checkpoints = count(len(checkpoints_in(jobs)), "checkpoint")
             logs = self.store.log_file("").parent
             say(f"Evaluating {checkpoints} in {count(len(jobs), 'job')}; logs are in {logs}")
             self._controller.follow_in_background()
@@ -186,6 +187,9 @@ class Pipeline(Rules):
         if jobs:
             session.look()
         tried = {((c.run, c.step), t) for job in jobs for c in job.checkpoints for t in c.tasks}
+        # On a file system that lags, each job of a checkpoint may have missed another's last part.
+        shared = {(c.run, c.step) for job in jobs for c in job.checkpoints if c.share}
+        tried = {(key, task) for key, task in tried if key not in shared}
 
         def is_due(key: Key, task: str) -> bool:
             """Later checkpoints are left out, or a run beside a trainer might never end."""
@@ -193,7 +197,8 @@ class Pipeline(Rules):
 
         pending = outcomes_in(session.statuses, State.PENDING)
         tasks = {task: None for status, task, _ in pending if is_due(status.key, task)}
-        if go_on and tried and tasks and self._by_path is None:
+        has_evaluated = any(each.tasks for job in jobs for each in job.checkpoints)
+        if go_on and has_evaluated and tasks and self._by_path is None:
             say(f"Going on with {some_of(tasks)}")
             self._controller.compute(is_due)
         else:

@@ -8,10 +8,11 @@ from typing import Any
 
 from ckpteval.control import snakemake_api
 from ckpteval.control.launch import OUTPUT_VARIABLE, WORKFLOW_ROOT
+from ckpteval.core.console import say
 from ckpteval.core.files import read_whole
 from ckpteval.core.records import Job
 from ckpteval.core.settings import Resources
-from ckpteval.core.store import Store
+from ckpteval.core.store import Store, is_receipt
 
 _PACKAGE = Path(__file__).parents[1]
 # Not by PATH: where conda's base is active, a venv's Python stays ahead of the job's environment.
@@ -74,16 +75,32 @@ class Rules:
         workflow = self._workflow
         snakemake_api.avoid_delays(workflow)
         snakemake_api.add_handlers(workflow, self.start, self.finish, with_users=with_users)
+        snakemake_api.before_retry(workflow, self._attempts_used)
         if workflow.executor_plugin.name == "slurm":
             from ckpteval.control import executor
 
             executor.install(workflow)
+
+    def _attempts_used(self, outputs: list[str], used: int, retries: int) -> int:
+        """Say how many attempts count against a job that has just failed.
+
+        One that stored parts does not count, so a long task gets as many time limits as it needs.
+        One that stored results counts, so the next asks for more, but it is never the last.
+        """
+        job = next((Path(file).stem for file in outputs if is_receipt(file)), None)
+        stored = self.store.take_progress(job) if job else set()
+        if "parts" in stored:
+            say(f"Job {job} was stopped after it had made progress; the next one does the rest.")
+            return used - 1
+        return min(used, retries) if stored and retries else used
 
     def describe(self, wildcards: Any) -> str:
         checkpoints = self.job(wildcards.job).checkpoints
         if not checkpoints:
             return "the site"
         first = f"{checkpoints[0].run}@{checkpoints[0].step}"
+        if share := checkpoints[0].share:
+            return f"{first}, share {share.number + 1} of {share.count}"
         return first + (f" and {len(checkpoints) - 1:,} more" if len(checkpoints) > 1 else "")
 
     def priority(self, wildcards: Any) -> int:

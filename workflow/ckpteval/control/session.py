@@ -11,6 +11,7 @@ from ckpteval.checkpoints.catalog import Key
 from ckpteval.config.project import Project
 from ckpteval.control.active_jobs import ActiveJobs, new_job_id
 from ckpteval.control.look import Observer
+from ckpteval.control.old_parts import remove_old_parts
 from ckpteval.control.requests import Holder, forget_served
 from ckpteval.control.retention import HoldUpdate, update_hold
 from ckpteval.core.console import warn
@@ -19,8 +20,9 @@ from ckpteval.core.files import write_atomically
 from ckpteval.core.records import Job
 from ckpteval.planning.machine import Machine
 from ckpteval.planning.memory import weights_of
-from ckpteval.planning.packing import Pending, Timings, pack
+from ckpteval.planning.packing import Pending, pack
 from ckpteval.planning.status import CheckpointStatus, State
+from ckpteval.planning.timings import Timings
 from ckpteval.results.output import write_tables
 from ckpteval.results.table import MetricTable
 from ckpteval.results.views import update_view
@@ -42,7 +44,7 @@ class Session:
         """Tasks that this command wants for some checkpoints, whatever the selection."""
         self._lock = self.store.controller_lock()
         self._mutex = threading.RLock()  # Snakemake runs local rules in threads
-        self._job_of: dict[Key, Job] = {}
+        self._jobs_of: dict[Key, list[Job]] = {}
         self._gpu_jobs: set[str] = set()
         # A new output folder is not made until a scan has shown that it lies in no checkpoint.
         used_before = self.store.work.exists()
@@ -118,14 +120,15 @@ class Session:
 
     def plan(self, statuses: Iterable[CheckpointStatus], most: int | None = None) -> list[Job]:
         """New jobs for those of these checkpoints that have pending results and no job yet."""
-        todo = [s for s in statuses if s.tasks_in(State.PENDING) and not self.job_of(s)]
+        todo = [s for s in statuses if s.tasks_in(State.PENDING) and not self.jobs_of(s.key)]
         if not todo:
             return []
         if not self.read_only:
             self.project.freeze_examples()  # again, should they have been damaged under a watcher
         weights = {s.key: weights_of(s.run, s.checkpoint) for s in todo}
         held = {key: self.hold.copy_of(key) for key in weights.keys() & self._hold_update.held}
-        pending = Pending(todo, weights, held, Timings(self.statuses))
+        may_share = most is not None or not self._jobs_of
+        pending = Pending(todo, weights, held, Timings(self.statuses), may_share)
         jobs = pack(self.project, self.machine, pending, new_job_id, most)
         for job in jobs:
             if not self.read_only:
@@ -134,18 +137,25 @@ class Session:
             expects_gpu = job.resources.names_gpu or self.machine.gives_gpu(job.resources)
             if expects_gpu and job.needs_weights:
                 self._gpu_jobs.add(job.id)
-            self._job_of |= {(each.run, each.step): job for each in job.checkpoints}
+        self._note_jobs(jobs)
         return jobs
 
-    def job_of(self, status: CheckpointStatus) -> Job | None:
-        return self._job_of.get(status.key)
+    def jobs_of(self, key: Key) -> list[Job]:
+        """The queued or running jobs that have this checkpoint. Several may share it."""
+        return self._jobs_of.get(key, [])
+
+    def _note_jobs(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            for each in job.checkpoints:
+                self._jobs_of.setdefault((each.run, each.step), []).append(job)
 
     def reap(self) -> list[Job]:
         """Forget the jobs that have ended, and return the others. Look again before planning."""
         with self._mutex:
             self.require_output()
             active = self.jobs.active()
-            self._job_of = {(c.run, c.step): job for job in active for c in job.checkpoints}
+            self._jobs_of = {}
+            self._note_jobs(active)
             if not self.read_only:
                 self.jobs.clear_all_but(active)
             return active
@@ -168,7 +178,9 @@ class Session:
         return self._observer.look_at(self.snapshot, status.run, status.step, tasks)
 
     def complete(self, key: Key) -> None:
-        if job := self._job_of.get(key):
+        with self._mutex:
+            jobs = self.jobs_of(key)
+        for job in jobs:
             self.jobs.await_results(job)
         with self._mutex:
             self.require_output()
@@ -196,6 +208,7 @@ class Session:
     def tidy(self) -> None:
         plans = [self.project.tasks, *(job.tasks for job in self.jobs.by_id.values())]
         self.store.tidy({task.key for plan in plans for task in plan.values()}, _KEPT_LOGS)
+        remove_old_parts(self.snapshot, self.jobs_of)
 
     def close(self) -> None:
         if not self.read_only:

@@ -5,12 +5,13 @@ Run as a program, it is a Snakemake that runs only the jobs that a controller ha
 
 import atexit
 import gc
+import inspect
 import json
 import logging
 import os
 import sys
 from collections.abc import Callable, Collection
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 from ckpteval import SNAKEFILE
@@ -40,6 +41,21 @@ def add_handlers(
     workflow._onstart = partial(in_turn, start, workflow._onstart)
     workflow._onsuccess = partial(in_turn, partial(finish, jobs_failed=False), workflow._onsuccess)
     workflow._onerror = partial(in_turn, partial(finish, jobs_failed=True), workflow._onerror)
+
+
+def before_retry(workflow: Any, attempts_used: Callable[[list[str], int, int], int]) -> None:
+    """Have `attempts_used(outputs, attempt, retries)` say how many of a job's attempts count."""
+    from snakemake.scheduling.job_scheduler import JobScheduler
+
+    handle_error = inspect.unwrap(JobScheduler._handle_error)
+
+    @wraps(handle_error)
+    def count_first(scheduler: Any, job: Any, *arguments: Any, **options: Any) -> None:
+        if scheduler.workflow is workflow and not job.is_group():
+            job.attempt = attempts_used(list(map(str, job.output)), job.attempt, job.restart_times)
+        handle_error(scheduler, job, *arguments, **options)
+
+    JobScheduler._handle_error = count_first
 
 
 def avoid_delays(workflow: Any) -> None:

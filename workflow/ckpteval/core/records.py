@@ -189,6 +189,18 @@ class Base(Record):
     """Names this version of the files until a worker has hashed them."""
 
 
+class Share(Record):
+    """One job's portion of a checkpoint that several jobs evaluate together."""
+
+    group: str
+    """An id that those jobs have in common."""
+    number: int
+    count: int
+    start: float
+    end: float
+    """The job scores this stretch, within 0 to 1, of each task that can be divided."""
+
+
 class PlannedCheckpoint(Record):
     """One checkpoint in a job: where to read it, how to load it, and which tasks to run."""
 
@@ -215,6 +227,7 @@ class PlannedCheckpoint(Record):
     """Tasks that are not to run, but whose stored results wait for the weights' hash."""
     outdated: list[str] = []
     """The keys of its stored results that a correction has outdated."""
+    share: Share | None = None
 
     def location(self) -> Location:
         """Return the first location whose files are unchanged, or else the original."""

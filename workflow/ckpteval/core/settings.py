@@ -153,6 +153,8 @@ class Resources(Settings):
     """Further sbatch options."""
     checkpoints_per_job: PositiveInt | Literal["auto"] = "auto"
     """`auto` keeps every job slot busy and fits the time limit."""
+    jobs_per_checkpoint: PositiveInt | Literal["auto"] = "auto"
+    """How many jobs may share one checkpoint, if job slots are free. `auto`: as many as pay."""
     batch_tokens: PositiveInt | None = None
     """Tokens per forward pass. The default suits the device, and is halved if memory runs out."""
     env: dict[str, str] | str | None = None

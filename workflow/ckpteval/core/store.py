@@ -6,16 +6,18 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
-from ckpteval.core import files
+from ckpteval.core import failures, files
+from ckpteval.core.activity import Activity
 from ckpteval.core.digest import digest
 from ckpteval.core.locks import Lock
 from ckpteval.core.names import RESULTS_PREFIX, run_folder
+from ckpteval.core.parts import Part, read_parts
 from ckpteval.core.record_files import Versioned, read_record
-from ckpteval.core.records import Failure, Failures, Job, Receipt, Result
+from ckpteval.core.records import Failure, Failures, Job, Receipt, Result, Share
 from ckpteval.core.result_files import (
     RESULT,
     SAMPLES,
@@ -27,6 +29,7 @@ from ckpteval.core.result_files import (
 from ckpteval.core.result_reader import Reading, ResultReader
 
 Row = dict[str, Any]
+Progress = Literal["parts", "results"]
 
 METRICS = "metrics.json"
 PROBLEMS = "problems.log"
@@ -152,6 +155,20 @@ class Store:
                     raise
         return target
 
+    # Parts
+
+    def parts_dir(self, run: str, step: int) -> Path:
+        return self.work / "parts" / checkpoint_id(run, step)
+
+    def parts(self, run: str, step: int, *, afresh: bool = False) -> list[Part]:
+        """`afresh` also finds those that a job on another node has stored just now."""
+        for folder in (self.work, self.work / "parts") if afresh else ():
+            files.refresh(folder)
+        return read_parts(self.parts_dir(run, step))
+
+    def checkpoints_with_parts(self) -> set[str]:
+        return set(files.names_in(self.work / "parts"))
+
     # Runs
 
     def history_file(self, run: str) -> Path:
@@ -196,16 +213,16 @@ class Store:
     def dtype_file(self, run: str) -> Path:
         return self.run_dir(run) / ".dtype"
 
-    def fixed_dtype(self, run: str) -> str | None:
+    def fixed_dtype(self, run: str, *, afresh: bool = False) -> str | None:
+        for folder in (self.output, self.run_dir(run)) if afresh else ():
+            files.refresh(folder)
         return _read_word(self.dtype_file(run), _DTYPE)
 
     def fix_dtype(self, run: str, dtype: str) -> None:
         """Fix the run's precision, unless another job was first."""
         if self.fixed_dtype(run) is None:
             with self._lock(f"dtype-{digest(run)}"):
-                files.refresh(self.output)
-                files.refresh(self.run_dir(run))
-                if self.fixed_dtype(run) is None:
+                if self.fixed_dtype(run, afresh=True) is None:
                     files.write_atomically(self.dtype_file(run), dtype.encode())
 
     # What workers tell the controller besides results
@@ -224,22 +241,32 @@ class Store:
     def failures_file(self, run: str, step: int) -> Path:
         return self.work / "failures" / f"{checkpoint_id(run, step)}.json"
 
-    def failures(self, run: str, step: int) -> dict[str, Failure]:
+    def failures(self, run: str, step: int, share: Share | None = None) -> dict[str, Failure]:
+        """The failures by task key, as the job with this share is to see them."""
+        return failures.by_task(self._failure_entries(run, step), share)
+
+    def _failure_entries(self, run: str, step: int) -> dict[str, Failure]:
         return (read_record(self.failures_file(run, step), Failures) or Failures()).by_task_key
 
-    def failed_or_locked_checkpoints(self) -> set[str]:
-        """The `checkpoint_id` of each that has failures or a lock file, from two listings."""
+    def busy_checkpoints(self) -> set[str]:
+        """The `checkpoint_id` of each that has failures, parts or a lock file, from listings."""
         failed = (name.removesuffix(".json") for name in files.names_in(self.work / "failures"))
         locks = (name.partition("checkpoint-")[2] for name in files.names_in(self.work / "locks"))
-        return {*failed, *filter(None, locks)}
+        locked = (name.partition(".")[0] for name in locks if name)
+        return {*failed, *locked, *self.checkpoints_with_parts()}
 
-    def set_failure(self, run: str, step: int, task_key: str, failure: Failure | None) -> None:
-        others = {key: old for key, old in self.failures(run, step).items() if key != task_key}
-        failures = Failures(by_task_key=others | ({task_key: failure} if failure else {}))
-        if failures.by_task_key:
-            files.write_atomically(self.failures_file(run, step), failures.to_json(), durable=False)
-        else:
-            self.failures_file(run, step).unlink(missing_ok=True)
+    def set_failure(
+        self, run: str, step: int, task_key: str, new: Failure | None, share: Share | None = None
+    ) -> None:
+        path = self.failures_file(run, step)
+        with self._lock(f"failures-{checkpoint_id(run, step)}") if share else nullcontext():
+            if share:  # a job on another node may have written the file just now
+                files.refresh(path.parent)
+            old = self._failure_entries(run, step)
+            if entries := failures.with_failure(old, task_key, new, share):
+                files.write_atomically(path, Failures(by_task_key=entries).to_json(), durable=False)
+            else:
+                path.unlink(missing_ok=True)
 
     # Locks
 
@@ -253,8 +280,16 @@ class Store:
         """The Snakemake process that submits a watcher's job holds this lock."""
         return self._lock(f"submission-{job}")
 
-    def checkpoint_lock(self, run: str, step: int) -> Lock:
-        return self._lock(f"checkpoint-{checkpoint_id(run, step)}")
+    def checkpoint_lock(self, run: str, step: int, share: Share | None = None) -> Lock:
+        """Each of the jobs that share a checkpoint has a lock of its own."""
+        suffix = f".{share.number}" if share else ""
+        return self._lock(f"checkpoint-{checkpoint_id(run, step)}{suffix}")
+
+    def activities(self, run: str, step: int) -> list[Activity]:
+        """What each job that is at this checkpoint says that it is doing."""
+        own, names = self.checkpoint_lock(run, step).path.name, files.names_in(self.work / "locks")
+        said = (self._lock(name).holder() for name in names if name.partition(".")[0] == own)
+        return [Activity.parse(each) for each in said if each is not None]
 
     def _lock(self, name: str) -> Lock:
         return Lock(self.work / "locks" / name)
@@ -306,12 +341,28 @@ class Store:
         files.refresh(self.receipt_of(job).parent)
         return read_record(self.receipt_of(job), Receipt)
 
+    def note_progress(self, job: str, kind: Progress) -> None:
+        """Leave word that this attempt at a job has stored something, should it be killed."""
+        files.write_atomically(self._progress_file(job, kind), b"", durable=False)
+
+    def take_progress(self, job: str) -> set[Progress]:
+        """Return what the job has stored since the last call."""
+        files.refresh(self.work / "receipts")
+        found = {kind for kind in get_args(Progress) if self._progress_file(job, kind).exists()}
+        for kind in found:
+            self._progress_file(job, kind).unlink(missing_ok=True)
+        return found
+
+    def _progress_file(self, job: str, kind: Progress) -> Path:
+        return self.work / "receipts" / f"{job}.stored-{kind}"
+
     def unfinished_jobs(self) -> list[str]:
         return [name.removesuffix(".json") for name in files.names_in(self.work / "plans")]
 
     def clear_job(self, job: Job) -> None:
         for draft in (self.work / "drafts").glob(f"{job.id}-*"):
             shutil.rmtree(draft, ignore_errors=True)
+        self.take_progress(job.id)
         locks = (self.job_lock(job.id).path, self.submission_lock(job.id).path)
         job_files = (self.give_way_file(job.id), self.receipt_of(job), self.plan_file(job.id))
         for path in (*locks, *job_files):

@@ -1,5 +1,6 @@
 """Deciding whether each result is done, pending, failed, lost or stale."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
@@ -7,6 +8,7 @@ from ckpteval.checkpoints.catalog import Checkpoint, Run
 from ckpteval.config.project import Project
 from ckpteval.config.task_names import TaskNames
 from ckpteval.core.errors import count
+from ckpteval.core.parts import share_done, usable
 from ckpteval.core.records import PlannedTask, Result
 from ckpteval.corrections.faults import corrected_reading
 from ckpteval.planning.selection import Selection
@@ -101,15 +103,20 @@ class Assessment:
         self, task: PlannedTask, work: Work, reason: str, correction: str | None = None
     ) -> Outcome:
         """The outcome of a result that needs work: it is running, has failed or is pending."""
-        failures, activity, failure = self.stored.failures, self.stored.activity, None
+        failures, activities, failure = self.stored.failures, self.stored.activities, None
         if task.key in failures:
             failure = task.failure_among(failures, self.run.failure_state(self.checkpoint))
-        if activity is not None and not (failure and failure.deaths == 0):
-            return Outcome(State.RUNNING, activity, work=work, correction=correction)
-        if failure and failure.final:
-            return Outcome(State.FAILED, failure.reason, details=failure.details)
-        reason = failure.reason if failure else reason
-        return Outcome(State.PENDING, reason, work=work, correction=correction)
+        parts = usable(self.stored.parts, task, self.checkpoint.inputs)
+        state = State.PENDING
+        if activities and not (failure and failure.deaths == 0):
+            state, reason = State.RUNNING, ", ".join(filter(None, map(str, activities)))
+        elif failure and failure.final:
+            return Outcome(State.FAILED, failure.reason, details=failure.details, parts=parts)
+        elif failure:
+            reason = failure.reason
+        elif parts:
+            reason = f"{math.floor(100 * share_done(parts))}% of its examples are scored"
+        return Outcome(state, reason, work=work, correction=correction, parts=parts)
 
     def _newest_result(self, task: PlannedTask) -> Result | None:
         for result in reversed(self.stored.results):

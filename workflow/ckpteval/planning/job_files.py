@@ -1,10 +1,12 @@
 """Describing a pending checkpoint in a job's file: its tasks, and where its files can be read."""
 
 import os
+from collections.abc import Iterable
 
+from ckpteval.checkpoints.catalog import Key
 from ckpteval.checkpoints.hold import HeldCopy
 from ckpteval.checkpoints.model_files import FILES_OF
-from ckpteval.core.records import Location, PlannedCheckpoint
+from ckpteval.core.records import Job, Location, PlannedCheckpoint
 from ckpteval.planning.status import CheckpointStatus, State
 
 
@@ -38,6 +40,11 @@ def planned_checkpoint(status: CheckpointStatus, held: HeldCopy | None) -> Plann
         hash_for=[task for task, work in pending.items() if work == "hash"],
         outdated=list(status.stored.corrected),
     )
+
+
+def checkpoints_in(jobs: Iterable[Job]) -> list[Key]:
+    """Each checkpoint of these jobs once, although several may share it."""
+    return list(dict.fromkeys((each.run, each.step) for job in jobs for each in job.checkpoints))
 
 
 def _location(status: CheckpointStatus, folder: str, run_dir: str) -> Location:

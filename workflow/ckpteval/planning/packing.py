@@ -1,45 +1,28 @@
 """Dividing the pending checkpoints among jobs."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from statistics import fmean
 
 from ckpteval.checkpoints.catalog import Key
 from ckpteval.checkpoints.hold import HeldCopy
 from ckpteval.config.project import Project
 from ckpteval.config.schema import Config
 from ckpteval.config.sources import Source
-from ckpteval.core.records import Job
+from ckpteval.core.records import Job, PlannedCheckpoint
 from ckpteval.core.settings import Resources
 from ckpteval.planning.job_files import planned_checkpoint
 from ckpteval.planning.machine import Machine
 from ckpteval.planning.memory import Weights, mem_mb_for, most_needed
+from ckpteval.planning.sharing import divide
 from ckpteval.planning.status import CheckpointStatus
+from ckpteval.planning.timings import Timings
 
 _USABLE_SHARE = 0.7  # of the time limit: the rest is for start-up and for slower checkpoints
 _UNMEASURED_SECONDS = 300.0  # for a checkpoint, until one like it has been timed
 _LOCAL_TURN = 600.0  # seconds; a watcher's backlog must not keep new checkpoints waiting
 _MOST_CHECKPOINTS = 1000
-
-
-class Timings:
-    def __init__(self, statuses: Iterable[CheckpointStatus]) -> None:
-        seconds = defaultdict(list)
-        for status in statuses:
-            for task, result in status.results().items():
-                seconds[status.run.name, task].append(result.provenance.seconds)
-        self._by_run = {key: fmean(values[-10:]) for key, values in seconds.items()}
-        self._slowest: dict[str, float] = {}
-        for (_, task), mean in self._by_run.items():
-            self._slowest[task] = max(mean, self._slowest.get(task, 0))
-
-    def seconds(self, status: CheckpointStatus) -> float | None:
-        tasks = [task for task, outcome in status.outcomes.items() if outcome.work == "evaluate"]
-        if not all(task in self._slowest for task in tasks):
-            return None
-        return sum(self._by_run.get((status.run.name, t), self._slowest[t]) for t in tasks)
 
 
 @dataclass(frozen=True)
@@ -50,6 +33,8 @@ class Pending:
     weights: Mapping[Key, Weights]
     held: Mapping[Key, HeldCopy]
     timings: Timings
+    may_share: bool = True
+    """False where jobs that were planned before may have taken the job slots."""
 
 
 def pack(
@@ -61,6 +46,7 @@ def pack(
 ) -> list[Job]:
     """Divide the checkpoints among jobs, the most urgent first, and return at most `most`."""
     jobs: list[Job] = []
+    extra = 0  # the job slots that sharing has taken
     for resources, needs_weights, statuses in _alike(
         project.config, newest_first(pending.statuses)
     ):
@@ -73,11 +59,27 @@ def pack(
             number = min(len(statuses), free * math.ceil(len(statuses) / free / size))
         else:
             number = math.ceil(len(statuses) / resources.checkpoints_per_job)
+        spare = min(slots, most or slots) - len(pending.statuses) - extra
+        divided = {}
+        if spare > 0 and number == len(statuses) and pending.may_share:
+            divided = divide(
+                project, machine, resources, statuses, pending.weights, pending.timings, spare
+            )
+        plans: list[tuple[list[CheckpointStatus], list[PlannedCheckpoint]]] = []
+        for hand in _deal(statuses, number, free)[: most and most - len(jobs)]:
+            planned = [planned_checkpoint(s, pending.held.get(s.key)) for s in hand]
+            if hand[0].key in divided:
+                load, count = divided[hand[0].key]
+                shares = load.shares(planned[0], new_id(), count)
+                plans += [(hand, [share]) for share in shares]
+                number, extra = number + count - 1, extra + count - 1
+            else:
+                plans.append((hand, planned))
         threads = machine.threads(resources, slots, number)
-        for share in _deal(statuses, number, free)[: most and most - len(jobs)]:
-            weights = (pending.weights[s.key] for s in share if needs_weights)
+        for hand, planned in plans:
+            weights = (pending.weights[s.key] for s in hand if needs_weights)
             mem_mb = mem_mb_for(resources, most_needed(weights, on_gpu=on_gpu))
-            digests = ((s.run, s.checkpoint.inputs.get("run_args")) for s in share)
+            digests = ((s.run, s.checkpoint.inputs.get("run_args")) for s in hand)
             job = Job(
                 id=new_id(),
                 output=str(project.store.output.absolute()),
@@ -87,7 +89,7 @@ def pack(
                 on_cluster=needs_weights and machine.cluster_jobs is not None,
                 shared_gpus=machine.gpus,
                 tasks=project.tasks,
-                checkpoints=[planned_checkpoint(s, pending.held.get(s.key)) for s in share],
+                checkpoints=planned,
                 arguments={
                     key: run.arguments_by_digest.get(key, {}) for run, key in digests if key
                 },

@@ -8,6 +8,8 @@ from typing import Literal, Self
 
 from ckpteval.checkpoints.catalog import Checkpoint, Key, Run
 from ckpteval.config.schema import Config
+from ckpteval.core.activity import Activity
+from ckpteval.core.parts import Part
 from ckpteval.core.records import Failure, Result
 
 Work = Literal["evaluate", "rescore", "hash"]
@@ -34,8 +36,9 @@ class Stored:
     corrected: Mapping[str, str] = field(default_factory=dict)
     """Why a correction outdates each of these results, by the result's key."""
     failures: Mapping[str, Failure] = field(default_factory=dict)
-    activity: str | None = None
-    """What the job that is at this checkpoint says that it is doing."""
+    activities: Sequence[Activity] = ()
+    """What each job that is at this checkpoint says that it is doing."""
+    parts: Sequence[Part] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +51,8 @@ class Outcome:
     work: Work | None = None
     correction: str | None = None
     """The correction for which an earlier result is to be replaced."""
+    parts: Sequence[Part] = ()
+    """The stored parts that a job would go on from."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -116,6 +116,11 @@ class Backend(Protocol):
         self, prompts: Sequence[Prompt], decoding: Decoding, max_length: int | None
     ) -> list[Generated]: ...
 
+    def batch_size(
+        self, prompts: Sequence[Prompt], decoding: Decoding, max_length: int | None
+    ) -> int:
+        """Return how many of these prompts `generate` works on at once."""
+
 
 class Picture(NamedTuple):
     path: str

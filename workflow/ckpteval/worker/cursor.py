@@ -23,6 +23,10 @@ class Cursor:
         self.finished = shared.RawValue("b", False)
         self.has_stray_threads = shared.RawValue("b", False)
         """Whether an earlier task has left threads running, which may crash the worker later."""
+        self.saves_on_stop = shared.RawValue("b", False)
+        """Whether the worker has finished examples that it would store on SIGTERM."""
+        self.made_progress = shared.RawValue("b", False)
+        """Whether the worker has stored a part of its current task."""
 
     @contextmanager
     def at(self, work: Work | None) -> Iterator[None]:

@@ -4,40 +4,26 @@ import errno
 import json
 import logging
 import os
-import socket
-import threading
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from functools import cache, partial
 from pathlib import Path
 
 from ckpteval.core.errors import InputsChanged, Unsuited, UserError, abridged
 from ckpteval.core.files import read_whole, write_durably
 from ckpteval.core.locks import Lock
-from ckpteval.core.records import (
-    REVISION,
-    Base,
-    Failure,
-    Job,
-    PlannedCheckpoint,
-    PlannedTask,
-    Provenance,
-    Receipt,
-    Result,
-)
+from ckpteval.core.records import Base, Failure, Job, PlannedCheckpoint, PlannedTask, Receipt
 from ckpteval.core.store import Store
 from ckpteval.tasks import TASK_TYPES
-from ckpteval.tasks.base import Example, Scores, Task
-from ckpteval.tasks.python import PythonTask
-from ckpteval.worker import evaluation
+from ckpteval.tasks.base import Example, Task, WholeTask
+from ckpteval.worker.announcer import Announcer
+from ckpteval.worker.computation import Computation
 from ckpteval.worker.cursor import Cursor, Work
 from ckpteval.worker.devices import JobError, gpu_error, is_gpu_fault
 from ckpteval.worker.hasher import Hasher
 from ckpteval.worker.loaded_checkpoint import LoadedCheckpoint
-from ckpteval.worker.runtime import Runtime, library_versions
+from ckpteval.worker.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +39,7 @@ class JobRunner:
         self._hasher = Hasher(store)
         self._blame: Callable[[bool], None] = lambda guilty: None
         self._task = cache(self._load_task)
+        self._computation = Computation(job, store, cursor, self._runtime)
 
     def run(self) -> None:
         checkpoints = self._job.checkpoints
@@ -73,7 +60,7 @@ class JobRunner:
                 self._run_tasks(index, planned)
 
     def _run_tasks(self, index: int, planned: PlannedCheckpoint) -> None:
-        with self._store.checkpoint_lock(planned.run, planned.step) as lock:
+        with self._store.checkpoint_lock(planned.run, planned.step, planned.share) as lock:
             loaded = LoadedCheckpoint(planned, self._job, self._runtime, self._hasher, self._store)
             for name in sorted([*planned.tasks, *planned.hash_for], key=self._task_order):
                 if (work := Work(index, name)) not in self._skipped:
@@ -103,7 +90,7 @@ class JobRunner:
 
     def _attempt(self, work: Work, checkpoint: LoadedCheckpoint, lock: Lock) -> None:
         planned, task = checkpoint.planned, self._job.tasks[work.task]
-        failures = self._store.failures(planned.run, planned.step)
+        failures = self._store.failures(planned.run, planned.step, planned.share)
         failure = earlier = task.failure_among(failures, planned.state)
         if failure and failure.final:
             return
@@ -113,13 +100,27 @@ class JobRunner:
             reason="the job was killed while it computed this; it may need more memory or time",
             deaths=1 + (failure.deaths if failure else 0),
         )
-        set_failure = partial(self._store.set_failure, planned.run, planned.step, task.key)
+        set_failure = partial(
+            self._store.set_failure, planned.run, planned.step, task.key, share=planned.share
+        )
+        self._cursor.made_progress.value = False
         self._blame = lambda guilty: set_failure(killed if guilty else earlier)
         self._blame(True)
-        checkpoint.progress = _Announcer(lock, task.name)
+
+        def forgive() -> None:
+            """A death after a part was stored is not counted, and the count starts again."""
+            nonlocal failure
+            if not self._cursor.made_progress.value:
+                self._cursor.made_progress.value = True
+                self._blame, failure = lambda guilty: None, None
+                set_failure(None)
+
+        self._computation.on_part = forgive
+        is_whole = planned.share is None or isinstance(self._task(task.name)[0], WholeTask)
+        checkpoint.progress = Announcer(lock, task.name, None if is_whole else planned.share)
         try:
             with self._cursor.at(work):
-                self._compute(task, checkpoint)
+                self._computation.run(task, *self._task(task.name), checkpoint)
             failure = None
         except BaseException as error:  # SystemExit from user code too
             self._cursor.take()
@@ -151,103 +152,6 @@ class JobRunner:
                 return JobError(f"cannot store a result under {self._store.output}: {again}")
         return error if isinstance(error, JobError) else None
 
-    @contextmanager
-    def _watching(self, task: Task) -> Iterator[None]:
-        """Have the supervisor time a `python` task, and tell it of threads left running."""
-        if not isinstance(task, PythonTask):
-            yield
-            return
-        before = set(threading.enumerate())
-        try:
-            with self._cursor.time_limit(task.timeout):
-                yield
-        finally:
-            if set(threading.enumerate()) - before:
-                self._cursor.has_stray_threads.value = True
-
-    def _compute(self, planned_task: PlannedTask, checkpoint: LoadedCheckpoint) -> None:
-        planned, started = checkpoint.planned, time.monotonic() - self._runtime.setup_seconds
-        results = self._store.results(planned.run, planned.step)
-        stored = [result for result in results if result.key not in planned.outdated]
-        task, examples = self._task(planned_task.name)
-        # With no result to compare, the weights are hashed while torch is imported. Users' code
-        # waits, since it may succeed on a checkpoint that is then deleted.
-        waits_for_hash = stored or planned_task.name in planned.hash_for or task.RUNS_USER_CODE
-        inputs = checkpoint.inputs() if waits_for_hash else {}
-        if planned_task.name in planned.hash_for or planned_task.result_among(stored, inputs):
-            log.info("%s: nothing to compute", planned_task.name)
-            return
-        with self._store.draft(self._job.id) as draft:
-            checkpoint.output_dir = draft / "files"
-            if earlier := planned_task.outputs_among(stored, inputs):
-                scores = evaluation.rescore(task, examples, self._store.samples(earlier))
-                read, vocabulary = earlier.inputs, earlier.vocabulary
-            else:
-                with self._runtime.own_precision(planned_task.key), self._watching(task):
-                    scores = evaluation.evaluate(task, examples, checkpoint)
-                read, vocabulary = checkpoint.inputs_read(), checkpoint.vocabulary()
-            seconds = time.monotonic() - self._runtime.setup_seconds - started
-            result = Result(
-                run=planned.run,
-                step=planned.step,
-                epoch=planned.epoch,
-                checkpoint=planned.checkpoint,
-                task=planned_task.name,
-                task_key=planned_task.key,
-                outputs_key=planned_task.outputs_key,
-                inputs=read,
-                metrics=scores.metrics,
-                truncated=scores.truncated,
-                higher_is_better=scores.higher_is_better,
-                examples_key=scores.examples_key,
-                provenance=self._provenance(planned_task, earlier, seconds),
-                revision=REVISION,
-                vocabulary=vocabulary,
-            )
-            self._commit(draft, result.beside(planned.outdated), scores)
-        brief = ", ".join(f"{name} {metric.value:.4g}" for name, metric in result.metrics.items())
-        log.info("%s: %s (%.1f s)", planned_task.name, brief, seconds)
-
-    def _provenance(self, task: PlannedTask, rescored: Result | None, seconds: float) -> Provenance:
-        return Provenance(
-            # A command's environment may hold secrets.
-            definition={k: v for k, v in task.settings.items() if k != "env"},
-            device=rescored.provenance.device if rescored else self._runtime.device_name(),
-            versions=library_versions(),
-            seconds=round(seconds, 3),
-            finished=datetime.now(UTC).isoformat(timespec="milliseconds"),
-            host=socket.gethostname(),
-            job=self._job.id,
-        )
-
-    def _commit(self, draft: Path, result: Result, scores: Scores) -> None:
-        try:
-            if "dtype" in result.inputs:
-                self._store.fix_dtype(result.run, result.inputs["dtype"])
-            self._store.commit(draft, result, scores.samples)
-        except OSError as error:
-            if error.errno == errno.EFBIG:
-                raise UserError(
-                    f"the result is larger than a file under {self._store.output} may be",
-                    "raise `ulimit -f`, or give the task a `limit`",
-                ) from None
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            raise JobError(f"cannot store a result under {self._store.output}: {error}") from None
-
-
-class _Announcer:
-    """Tells `ckpteval status` how far a task is, through the checkpoint's lock."""
-
-    def __init__(self, lock: Lock, task: str) -> None:
-        self._lock, self._task, self._last = lock, task, time.monotonic()
-        lock.announce(task)
-
-    def __call__(self, share: float) -> None:
-        if time.monotonic() - self._last > 1:
-            self._last = time.monotonic()
-            self._lock.announce(f"{self._task} {share:.0%}")
-
 
 def receipt_for(job: Job, store: Store) -> Receipt:
     files, hashes = set[Path](), {}
@@ -255,7 +159,11 @@ def receipt_for(job: Job, store: Store) -> Receipt:
         results = (
             r for r in store.results(planned.run, planned.step) if r.provenance.job == job.id
         )
-        notes = (store.failures_file(planned.run, planned.step), store.dtype_file(planned.run))
+        notes = [store.dtype_file(planned.run)]
+        failures = store.failures(planned.run, planned.step).values()
+        # While other jobs share the checkpoint, they may yet remove the file.
+        if planned.share is None or any(each.deaths == 0 for each in failures):
+            notes.append(store.failures_file(planned.run, planned.step))
         files |= {*map(store.result_file, results), *filter(Path.exists, notes)}
         base = [planned.base.stamp] if isinstance(planned.base, Base) else []
         for stamp in (planned.weights_stamp, *base):

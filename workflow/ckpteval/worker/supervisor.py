@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _NEARLY = 0.75  # a stop after this share of the time limit is put down to the limit
 _SIGNAL_LAG = 2.0
+_SECONDS_TO_SAVE = 10.0
 # These signals may come from outside, so the next job tries the task again.
 _KILLED = {-number for number in (signal.SIGKILL, *STOP_SIGNALS)}
 
@@ -75,12 +76,15 @@ class _Supervisor:
                 signal.signal(number, self._stop)
         skipped: set[Work] = set()
         second_chances: set[Work | None] = set()
-        worth_retrying = False
+        has_rest = has_failed = False
         while True:
             cursor = Cursor()
             status = self._run_worker(cursor, skipped)
             if cursor.finished.value:  # status 0 is no proof: user code may call exit(0)
-                return not worth_retrying
+                if has_failed and self._store.take_progress(self._job.id):
+                    # Whatever else was stored, the next attempt is to ask for more memory.
+                    self._store.note_progress(self._job.id, "results")
+                return not (has_rest or has_failed)
             work = cursor.take()
             if self._told_to_stop:
                 self._note_stop(work)
@@ -95,7 +99,11 @@ class _Supervisor:
                 return False
             else:
                 skipped.add(work)
-                worth_retrying |= self._note_death(work, status)
+                if status in _KILLED and cursor.made_progress.value:
+                    log.warning("the worker %s; the next job does the rest", _ending(status))
+                    has_rest = True
+                else:
+                    has_failed |= self._note_death(work, status)
 
     def _run_worker(self, cursor: Cursor, skipped: set[Work]) -> int | None:
 
@@ -104,6 +112,10 @@ class _Supervisor:
 
         with WorkerProcess(partial(self._work, cursor, skipped)) as worker:
             status = worker.wait(must_end)
+            if status is None and self._told_to_stop and cursor.saves_on_stop.value:
+                os.kill(worker.pid, signal.SIGTERM)
+                deadline = time.monotonic() + _SECONDS_TO_SAVE
+                status = worker.wait(lambda: time.monotonic() > deadline)
             if status is None:
                 if not self._told_to_stop:
                     worker.print_stack()
@@ -135,7 +147,7 @@ class _Supervisor:
     def _note_death(self, work: Work, status: int | None) -> bool:
         """Store the worker's death as a failure. Return whether a retry may succeed."""
         planned, task = self._job.checkpoints[work.checkpoint], self._job.tasks[work.task]
-        before = self._store.failures(planned.run, planned.step).get(task.key)
+        before = self._failure(work)
         if before and before.deaths == 0:  # the worker stored an ordinary failure first
             return False
         reason, limits, deaths = f"the worker {_ending(status)}", None, 0
@@ -145,7 +157,7 @@ class _Supervisor:
         log.error("%s@%s %s: %s", planned.run, planned.step, task.name, reason)
         # Truncating a memory-mapped checkpoint kills its reader, and that is not a failure.
         if self._job.needs_weights and changed_files(planned.location().stamps):
-            self._store.set_failure(planned.run, planned.step, task.key, None)
+            self._set_failure(work, None)
             return False
         if status in _KILLED:
             deaths = before.deaths if before else 1
@@ -155,7 +167,7 @@ class _Supervisor:
         failure = Failure(
             state=planned.state, reason=reason, details=details, limits=limits, deaths=deaths
         )
-        self._store.set_failure(planned.run, planned.step, task.key, failure)
+        self._set_failure(work, failure)
         return 0 < deaths < MAX_DEATHS
 
     def _note_stop(self, work: Work | None) -> None:
@@ -169,12 +181,16 @@ class _Supervisor:
 
     def _amend_death(self, work: Work | None, amend: Callable[[Failure], Failure | None]) -> None:
         """Change the failure that the worker writes before each task in case it dies there."""
-        if work is None:
-            return
+        if work and (failure := self._failure(work)) and failure.deaths:
+            self._set_failure(work, amend(failure))
+
+    def _failure(self, work: Work) -> Failure | None:
         planned, task = self._job.checkpoints[work.checkpoint], self._job.tasks[work.task]
-        failure = self._store.failures(planned.run, planned.step).get(task.key)
-        if failure and failure.deaths:
-            self._store.set_failure(planned.run, planned.step, task.key, amend(failure))
+        return self._store.failures(planned.run, planned.step, planned.share).get(task.key)
+
+    def _set_failure(self, work: Work, failure: Failure | None) -> None:
+        planned, task = self._job.checkpoints[work.checkpoint], self._job.tasks[work.task]
+        self._store.set_failure(planned.run, planned.step, task.key, failure, planned.share)
 
 
 def _withdrawn(death: Failure) -> Failure | None:

@@ -1,6 +1,7 @@
 """Batching for models that read each input whole: encoders, classifiers and image towers."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import torch
@@ -26,9 +27,10 @@ def in_batches(
         batch = order[start : start + max(1, budget.tokens // max(1, sizes[order[start]]))]
         answers.update(zip(batch, run(batch), strict=True))
 
+    ends = list(accumulate(max(1, sizes[index]) for index in order))
     while len(answers) < len(order):
         budget.attempt(next_batch)
-        progress(len(answers) / len(order))
+        progress(ends[len(answers) - 1] / ends[-1])
     return [answers[index] for index in range(len(order))]
 
 

@@ -88,6 +88,12 @@ class LanguageEngine:
         )
         return [sampler.generated(row, truncated=len(t) > room) for row, t in enumerate(whole)]
 
+    def batch_size(
+        self, prompts: Sequence[Prompt], decoding: Decoding, max_length: int | None
+    ) -> int:
+        longest = max(map(len, self.encoder.prompts(prompts))) + decoding.max_new_tokens
+        return self.budget.rows(self.model, min(longest, self._window(max_length)))
+
     @cached_property
     def _head(self) -> Head:
         return self.budget.attempt(Head, self.model)

@@ -42,10 +42,10 @@ def score(
         scores.add(np.r_[tuple(scores.of(i) for i in batch)], scored)
         return start + len(batch)
 
-    done = 0
+    done, tokens = 0, np.cumsum([len(spans[i].tokens) for i in order])
     while done < len(spans):
         done = budget.attempt(next_batch, done)
-        progress(done / len(spans))
+        progress(float(tokens[done - 1] / tokens[-1]))
     return scores.collected()
 
 

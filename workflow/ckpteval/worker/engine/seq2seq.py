@@ -68,6 +68,11 @@ class Seq2SeqEngine:
         plain.generate(self.model, fitted, sampler, self.budget, self.progress, padded=True)
         return [sampler.generated(row, truncated=len(t) > window) for row, t in enumerate(whole)]
 
+    def batch_size(
+        self, prompts: Sequence[Prompt], decoding: Decoding, max_length: int | None
+    ) -> int:
+        return self.budget.rows(self.model, decoding.max_new_tokens)
+
     def _pair(self, request: Request) -> tuple[str, str]:
         if not isinstance(request, Continuation):
             name = type(self.model.module).__name__
