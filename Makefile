@@ -51,5 +51,5 @@ venv: .venv/installed
 .venv/installed: pyproject.toml envs/requirements.txt
 	@echo "Installing into .venv, which takes a few minutes"
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --requirement envs/requirements.txt --editable ".[datasets,lm-eval,mlflow,dev]"
+	$(BIN)/python -m pip install --quiet --requirement envs/requirements.txt --editable ".[datasets,lm-eval,math,mlflow,dev]"
 	touch $@

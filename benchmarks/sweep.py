@@ -19,7 +19,7 @@ import torch
 import shapes
 from ckpteval.worker.engine.matmul import Matmul, time_kernels
 from measure import Verdicts, ckpteval, describe_machine, measure, read_metrics, write_config
-from workload import COMPARED, WINDOW, Workload, save_checkpoints
+from workload import COMPARED, SAMPLES, WINDOW, Workload, save_checkpoints
 
 HERE = Path(__file__).resolve().parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -165,6 +165,27 @@ class Bench:
         detail = f"{total:.1f} s / {seconds:.1f} s"
         self.verdicts.at_least("the sweep as an lm_eval task", total / seconds, 3, detail)
 
+    def case_samples(self):
+        """Several samples of a few-shot task, against the peer's `repeats`."""
+        run, steps = self.folder / "samples-run", range(1, self.options.checkpoints + 1)
+        self.save(self.options.model, run, len(steps))
+        seconds = self.ours("samples", run, {"gsm8k": self.workload.sampled_task()}).seconds
+        total, ours, theirs = 0, [], []
+        for step in steps:
+            out = self.folder / f"samples-peer-{step}"
+            total += self._command(run, step, self.workload, ["sampled"], out).seconds
+            file = self.folder / "samples" / run.name / f"eval-results-{step}/gsm8k/samples.jsonl"
+            ours += [text for line in file.open() for text in json.loads(line)["outputs"]]
+            file = next(out.rglob("samples_sweep_sampled*"))
+            theirs += [text for line in file.open() for text in json.loads(line)["resps"][0]]
+        # The random numbers differ, so we can only check that both have written about as much.
+        share = len("".join(ours)) / len("".join(theirs))
+        if len(ours) != len(theirs) or not 0.8 <= share <= 1.25:
+            counts = f"{len(ours)} outputs against {len(theirs)}"
+            self.disagreements.append(f"samples: {counts}, with {share:.2f} times the text")
+        detail = f"{total:.1f} s / {seconds:.1f} s, with {share:.2f} times the text"
+        self.verdicts.at_least(f"{SAMPLES} samples of GSM8K", total / seconds, 3, detail)
+
     def case_second(self):
         self.against_command("second", self.options.second_model, 2, self.targets[1])
 
@@ -286,8 +307,8 @@ def main():
     is_random = options.model.startswith(shapes.PREFIX)
     if is_random and options.model.removeprefix(shapes.PREFIX) not in shapes.SHAPES:
         parser.error(f"the random models are {random}")
-    if options.peer == "plain" and "bridge" in (options.cases or ()):
-        parser.error("the case `bridge` needs lm_eval")
+    if options.peer == "plain" and {"bridge", "samples"} & set(options.cases or ()):
+        parser.error("the cases `bridge` and `samples` need lm_eval")
     # The other cases download a model, save dozens of checkpoints, or need the harness.
     options.cases = options.cases or (["sweep"] if is_random or options.peer == "plain" else cases)
     print(describe_machine(), f"and {torch.cuda.get_device_name()}" if DEVICE == "cuda" else "")

@@ -11,6 +11,8 @@ ARC_PROMPT = "{{query}}\nAnswer:"
 GSM_PROMPT = "Question: {{question}}\nAnswer:"
 GSM_NEW_TOKENS = 48
 GSM_STOP = ["\n\n", "Question:"]
+SAMPLES = 8
+SAMPLING = {"temperature": 0.8, "top_k": 50}
 LAMBADA_PROMPT = "{{text.rsplit(' ', 1)[0]}}"
 LAMBADA_TARGET = "{{text.rsplit(' ', 1)[1]}}"
 
@@ -99,6 +101,16 @@ class Workload:
             },
         }
         return {n: tasks[n] | {"data": self.file(n), "max_length": WINDOW} for n in names}
+
+    def sampled_task(self):
+        """GSM8K with several samples for each row. The peer's task for it is `sampled`."""
+        task = self._harness_tasks()["gsm8k"] | {"task": "sweep_sampled", "repeats": SAMPLES}
+        task["generation_kwargs"] |= SAMPLING | {"do_sample": True}
+        vote = [{"function": "majority_vote"}, {"function": "take_first"}]
+        task["filter_list"] = [{"name": "vote", "filter": vote}]
+        (self.folder / "sampled.yaml").write_text(yaml.safe_dump(task))
+        sampling = SAMPLING | {"samples": SAMPLES, "metrics": [f"maj@{SAMPLES}"]}
+        return self.tasks(["gsm8k"])["gsm8k"] | sampling
 
     def _harness_tasks(self):
         arc = {

@@ -15,7 +15,14 @@ from ckpteval.core.errors import UserError
 from ckpteval.results.analysis.flips import flips_between
 from support.engine import assert_parts_equal_the_whole
 from support.inprocess import CONFIG, evaluate
-from support.models import SENTENCES, VOCABULARY, hub_model, save_model, tiny_tokenizer
+from support.models import (
+    CHAT_TEMPLATE,
+    SENTENCES,
+    VOCABULARY,
+    hub_model,
+    save_model,
+    tiny_tokenizer,
+)
 
 ROWS = [
     {
@@ -57,6 +64,7 @@ TASKS["sample"] = TASKS["write"] | {
     "generation_kwargs": {"until": ["."], "max_gen_toks": 8, "do_sample": True, "temperature": 1.0},
     "repeats": 2,
 }
+TASKS["begun"] = TASKS["write"] | {"description": "Go on.", "gen_prefix": "Next:"}
 
 
 @pytest.fixture
@@ -78,7 +86,7 @@ def tasks(project, monkeypatch):
     return {"type": "lm_eval", "include_path": "tasks", "tasks": ["both", "word", "whole", "write"]}
 
 
-def in_process(folder, names):
+def in_process(folder, names, template_args=None, **options):
     import lm_eval
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
@@ -89,8 +97,9 @@ def in_process(folder, names):
     model = kind.from_pretrained(folder, dtype="float32")
     # The harness would tie flan-t5's output layer to its embeddings, from which it differs.
     model.tie_weights = lambda: None
-    peer = HFLM(model, tokenizer=folder)
-    return lm_eval.simple_evaluate(peer, tasks=names, task_manager=manager, bootstrap_iters=0)
+    peer = HFLM(model, tokenizer=folder, chat_template_args=template_args)
+    options |= {"tasks": names, "task_manager": manager, "bootstrap_iters": 0}
+    return lm_eval.simple_evaluate(peer, **options)
 
 
 def by_command(project, folder, names):
@@ -136,10 +145,81 @@ def test_every_request_type_and_a_group_equal_the_harness(project, tasks, peer):
     assert (text["prompt"], text["a answered"]) == (ROWS[1]["start"], written[1])
 
 
+NO_SYSTEM = "{{ raise_exception('no') if messages[0].role == 'system' else '' }}"
+
+
+@pytest.mark.parametrize(
+    "settings, template",
+    [
+        ({"num_fewshot": 2, "system": "Be brief."}, CHAT_TEMPLATE),
+        pytest.param(
+            {"num_fewshot": 0, "chat_options": {"mood": "Glad "}},
+            "{{ mood }}" + CHAT_TEMPLATE,  # the text no longer starts with BOS, so one is added
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            {"num_fewshot": 2, "fewshot_as_multiturn": False},
+            NO_SYSTEM + CHAT_TEMPLATE,
+            marks=pytest.mark.slow,
+        ),
+        pytest.param({"num_fewshot": 0}, None, marks=pytest.mark.slow),
+        pytest.param({"num_fewshot": 2, "system": "Be brief."}, None, marks=pytest.mark.slow),
+    ],
+    ids=["turns", "options", "one turn", "SmolLM2", "SmolLM2 with turns"],
+)
+def test_chat_equals_the_harness(project, tasks, settings, template):
+    folder, names = "runs/a/checkpoint-1", ["pick", "word", "begun", "write"]
+    if template:
+        save_model(folder)
+        project.write(f"{folder}/chat_template.jinja", template)
+    else:
+        shutil.copytree(hub_model("HuggingFaceTB/SmolLM2-135M-Instruct"), folder)
+    shared = {"gen_kwargs": {"max_gen_toks": 5}, "limit": 3}
+    project.configure(
+        checkpoints=[{"path": "runs/a", "model": {"dtype": "float32"}}],
+        tasks={"h": tasks | shared | settings | {"tasks": names, "chat": True}},
+    )
+    evaluate()
+    theirs = in_process(
+        folder,
+        names,
+        settings.get("chat_options"),
+        apply_chat_template=True,
+        num_fewshot=settings["num_fewshot"],
+        system_instruction=settings.get("system"),
+        fewshot_as_multiturn=settings.get("fewshot_as_multiturn", True),
+        **shared,
+    )["samples"]
+    ours = project.samples("a", 1, "h")
+    assert len(ours) == 12 and "[user] " in ours[0]["prompt"]
+    for sample in ours:
+        peer = theirs[sample["task"]][sample["doc_id"]]
+        if "output" in sample:
+            assert sample["output"] == peer["resps"][0][0]
+        else:
+            logprobs = [logprob for logprob, _ in peer["filtered_resps"]]
+            close = pytest.approx(logprobs, abs=1e-4, rel=1e-5)
+            assert [each[0] for each in sample["responses"]] == close
+    assert any(sample.get("output") for sample in ours)
+
+
+@pytest.mark.slow
+def test_check_counts_examples_and_refuses_what_cannot_be_decoded(project, tasks):
+    save_model("runs/a/checkpoint-1")
+    project.configure(tasks={"h": tasks | {"tasks": ["pick", "write"], "limit": 4}})
+    assert "h (lm_eval, 8 examples)" in project.ckpteval("check")
+    for options, message in (({"num_beams": 4}, "num_beams=4"), ({"max_gen_toks": 0}, "1 or more")):
+        project.configure(tasks={"h": tasks | {"tasks": "write", "gen_kwargs": options}})
+        with pytest.raises(UserError, match=message):
+            Project.load(CONFIG)
+
+
 def test_two_shuffled_parts_give_the_whole_result(project, tasks, monkeypatch):
     save_model("runs/a/checkpoint-1")
     project.configure(tasks={"h": tasks | {"tasks": [*tasks["tasks"], "sample"], "max_length": 24}})
     assert_parts_equal_the_whole(project, monkeypatch)
+    repeats = [line["repeats"] for line in project.samples("a", 1, "h") if line["task"] == "sample"]
+    assert len({text for row in repeats for text in row}) == 2 * len(ROWS)
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from ckpteval.tasks import estimates
 from ckpteval.tasks.generation import Generation
-from ckpteval.worker.evaluation import rescore
+from ckpteval.tasks.requests import Generated
 
 OUTPUTS = ["The cat sat on a mat.", " Paris ", "it is four, I think", ""]
 TARGETS = [
@@ -22,7 +22,8 @@ TARGETS = [
 def scores(outputs=OUTPUTS, targets=TARGETS, **settings):
     task = Generation(type="generation", data="", prompt="", targets="t", **settings)
     examples = [{"prompt": "", "targets": each} for each in targets]
-    result = rescore(task, examples, [{"output": text, "truncated": False} for text in outputs])
+    pairs = zip(examples, outputs, strict=True)
+    result = task.summarize(examples, [task.score(e, [Generated(t, False)]) for e, t in pairs])
     return {name: metric.value for name, metric in result.metrics.items()}
 
 

@@ -40,7 +40,8 @@ class Direction(NamedTuple):
 def direction_of(task: Task, metric: str, reported: bool | None = None) -> Direction | None:
     """The config decides, then the result (`reported`), then the name. None means unknown."""
     stated = task.higher_is_better
-    name = metric.split("/", 1)[-1] if task.HAS_SUBTASKS else metric
+    name = metric.split("/", 1)[-1] if task.HAS_SUBTASKS else task.split_metric(metric)[0]
+    reported = task.direction(name) if reported is None else reported
     if isinstance(stated, dict):
         stated = stated.get(metric, stated.get(name))
     if (higher_is_better := reported if stated is None else stated) is not None:

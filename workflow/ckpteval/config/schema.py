@@ -214,7 +214,8 @@ class Config(TrackerSettings):
         if owner == task and self.tasks[task].HAS_SUBTASKS:
             return f"name one of the harness's tasks, as in {task}.arc_easy/acc"
         known = self.tasks[task].metric_names() if owner == task else None
-        if not metric or (known is not None and metric not in known):
+        overall = self.tasks[owner].split_metric(metric)[0]
+        if not metric or (known is not None and overall not in known):
             hint = did_you_mean(metric, known) if known else "write it as task/metric"
             return f'task "{task}" has no metric "{metric}"; {hint}'
         return None

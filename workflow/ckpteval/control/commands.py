@@ -36,7 +36,7 @@ def check(project: Project) -> None:
         size = (
             ""
             if task.RUNS_USER_CODE or name not in project.tasks
-            else f", {count(len(examples), 'example')}"
+            else f", {count(task.example_count(examples), 'example')}"
         )
         out.print(f"{name} ({task.type}{size})", style="bold")
         for label, text in task.preview(examples).items():

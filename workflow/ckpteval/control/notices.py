@@ -10,7 +10,7 @@ from ckpteval.config.project import Project
 from ckpteval.control.look import Snapshot
 from ckpteval.core.errors import did_you_mean, some_of
 from ckpteval.planning.status import CheckpointStatus
-from ckpteval.tasks.generation import Generation
+from ckpteval.tasks.generation import Generation, generated_in
 
 
 def notices(snapshot: Snapshot) -> list[str]:
@@ -42,8 +42,9 @@ def _blank_lines(project: Project, statuses: list[CheckpointStatus]) -> Iterator
         if newest := next((s for s in reversed(statuses) if name in s.results()), None):
             with contextlib.suppress(OSError, ValueError):
                 samples = project.store.samples(newest.results()[name])
-                if cut := sum(sample.get("ended_by") == "stop" for sample in samples):
-                    answers = f"{cut:,} of {len(samples):,} answers"
+                ends = [each.ended_by for sample in samples for each in generated_in(sample)]
+                if cut := ends.count("stop"):
+                    answers = f"{cut:,} of {len(ends):,} answers"
                     what = f"a blank line ended {answers} at {newest.label}"
         yield (
             f"{name}: {what}, as `stop` is not set; "

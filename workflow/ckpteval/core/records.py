@@ -105,6 +105,10 @@ class Result(Record):
             return self
         return self.model_copy(update={"replaces": self.key}).beside(outdated)
 
+    def unscored(self) -> "Result":
+        """Return a result that only keeps the outputs. It is no task's, so no table shows it."""
+        return self.model_copy(update={"task_key": digest([self.outputs_key]), "metrics": {}})
+
     def changed_inputs(self, inputs: Mapping[str, str]) -> list[str]:
         return [name for name, value in self.inputs.items() if inputs.get(name, ABSENT) != value]
 
@@ -160,12 +164,20 @@ class PlannedTask(Record):
         return next(matches, None)
 
     def has_key_of(self, result: Result) -> bool:
-        is_earlier = result.revision == 0 and result.task_key == self.earlier_key
-        return is_earlier or result.task_key == self.key
+        scores_no_more = self.outputs_key in (None, self.key)
+        return result.task_key == self.key or (scores_no_more and self._had_key_of(result))
+
+    def _had_key_of(self, result: Result) -> bool:
+        return result.revision == 0 and result.task_key == self.earlier_key
+
+    def has_outputs_of(self, result: Result) -> bool:
+        """Check whether the result's task differs from this one at most in how it scores."""
+        is_alike = (result.outputs_key or result.task_key) == (self.outputs_key or self.key)
+        return is_alike or self._had_key_of(result)
 
     def outputs_among(self, results: list[Result], inputs: Mapping[str, str]) -> Result | None:
         """Find a stored result whose outputs this task can score without the model."""
-        alike = (r for r in results if self.outputs_key and r.outputs_key == self.outputs_key)
+        alike = filter(self.has_outputs_of, results)
         return next((r for r in alike if not r.changed_inputs(inputs)), None)
 
 

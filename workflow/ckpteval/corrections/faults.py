@@ -123,8 +123,7 @@ def _reason(fault: str) -> str:
 def why_outdated(case: Case) -> str:
     """Empty if the result stands, or is another task's."""
     log, result, task = case.log, case.result, case.planned
-    shares_outputs = task.outputs_key and task.outputs_key == result.outputs_key
-    if not (task.has_key_of(result) or shares_outputs):
+    if not (task.has_key_of(result) or task.has_outputs_of(result)):
         return ""
     key = digest([REVISION, result.run, result.step, result.key, task.outputs_key or task.key])
     if (known := log.reason(key)) is not None:

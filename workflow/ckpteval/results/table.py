@@ -156,6 +156,14 @@ class MetricTable:
     def _runs(self) -> dict[str, Run]:
         return {status.run.name: status.run for status in self.statuses}
 
+    def category_of(self, row: MetricRow) -> str | None:
+        """Return the value of `by` that a row is for, or None if it is for the whole task."""
+        task, metric = row.stored_as
+        return self.config.tasks[task].split_metric(metric)[1]
+
+    def overall_values(self, status: CheckpointStatus) -> dict[str, float]:
+        return {row.name: row.value for row in self.rows(status) if not self.category_of(row)}
+
     @cached_property
     def current_paths(self) -> dict[tuple[str, int], str | None]:
         """Where each checkpoint's files are now, by run and step. None if they are gone."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from ckpteval.core.digest import digest
-from ckpteval.core.records import Metric, PlannedCheckpoint
+from ckpteval.core.records import Metric, PlannedCheckpoint, Result
 from ckpteval.core.settings import Select, Settings
 from ckpteval.tasks.requests import AnyRequest, Classifier, Embedder
 
@@ -83,6 +83,9 @@ class Task(Settings):
     def preview(self, examples: list[Example]) -> dict[str, str]:
         return {}
 
+    def example_count(self, prepared: list[Example]) -> int:
+        return len(prepared)
+
     def examples_for(self, prepared: list[Example], checkpoint: CheckpointReader) -> list[Example]:
         """Return the examples to evaluate. A type overrides this if only a job can list them."""
         return prepared
@@ -99,7 +102,15 @@ class Task(Settings):
     def summarize(self, prepared: list[Example], samples: list[Sample]) -> Scores:
         """Step 3: compute the metrics from the examples' scores. This needs no model or torch."""
 
+    def finish(self, examples: list[Example], scores: Scores) -> Scores:
+        """Add what is computed from the finished samples alone, such as the categories of `by`."""
+        return scores
+
     def uses_chat(self) -> bool:
+        return False
+
+    def generates(self, examples: list[Example]) -> bool:
+        """Check whether the task has the model write text."""
         return False
 
     def files_named_in(self, examples: list[Example]) -> list[str]:
@@ -107,6 +118,14 @@ class Task(Settings):
 
     def metric_names(self) -> Collection[str] | None:
         return self.METRICS or None
+
+    def direction(self, metric: str) -> bool | None:
+        """Say whether more of a metric is better, where the type knows more than the name tells."""
+        return None
+
+    def split_metric(self, name: str) -> tuple[str, str | None]:
+        """Split a name such as `acc.algebra` into the metric and its category, if it has one."""
+        return name, None
 
     def key(self, examples: list[Example]) -> str:
         content = [{k: v for k, v in each.items() if k[0] != "_"} for each in examples]
@@ -117,11 +136,11 @@ class Task(Settings):
         return None
 
     def outputs_key(self, examples: list[Example]) -> str | None:
-        """Return a key for the model's outputs alone, if the type can score stored ones again."""
+        """Return a key for the model's outputs alone. None means that `key` is that key."""
         return None
 
-    def answers_in(self, sample: Sample) -> Sequence[Any]:
-        """Recover the answers from a stored sample. Types with an `outputs_key` implement this."""
+    def rescore(self, examples: list[Example], stored: list[Sample], earlier: Result) -> Scores:
+        """Score the samples of a result with the same outputs. Tasks with rows implement this."""
         raise NotImplementedError
 
     def _key(self, content: object, leave_out: frozenset[str]) -> str:

@@ -57,7 +57,7 @@ class Classification(ImageTask):
         examples[0]["_highest"] = self.highest_label(self.label, rows)
         if self.classes:
             self._labels(examples, self.classes)
-        return examples
+        return self.annotated(examples, rows)
 
     def preview(self, examples: list[Example]) -> dict[str, str]:
         first = examples[0]

@@ -1,15 +1,15 @@
 """How likely the model finds a given answer, teacher-forced."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import ClassVar, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from ckpteval.tasks import estimates
 from ckpteval.tasks.base import Example, Sample, Scores, column
 from ckpteval.tasks.conversations import conversation_in, texts_only
 from ckpteval.tasks.prompted import PromptedTask, as_text, require_text
-from ckpteval.tasks.requests import Likelihood, Message, Reply, Request
+from ckpteval.tasks.requests import Likelihood, Reply, Request
 from ckpteval.tasks.rows import Row
 from ckpteval.tasks.templates import render, render_varying
 
@@ -19,12 +19,17 @@ class Completion(PromptedTask):
 
     NOT_IN_KEY: ClassVar = PromptedTask.NOT_IN_KEY | {"target", "messages"}
     METRICS = ("loss", "perplexity", "token_acc", "acc", "target_perplexity")
+    SCORING_ONLY: ClassVar = frozenset({"metrics"})
 
     type: Literal["completion"]
     prompt: str | None = None
     target: str | None = None
     messages: str | None = None
     """The field that holds a conversation. A turn with `weight: 0` is not scored."""
+    metrics: list[
+        Literal["loss", "perplexity", "token_acc", "acc", "target_perplexity", "answer_bpb"]
+    ] = Field(default=[])
+    """`answer_bpb` is computed on request, and the others always."""
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:
@@ -33,10 +38,15 @@ class Completion(PromptedTask):
             raise ValueError("give either `prompt` and `target`, or `messages`")
         if self.messages is not None and self.fewshot:
             raise ValueError("`fewshot` needs `prompt` and `target`, not `messages`")
+        if self.messages is not None and "answer_bpb" in self.metrics:
+            raise ValueError("`answer_bpb` needs `prompt` and `target`, not `messages`")
         return self
 
     def uses_chat(self) -> bool:
         return self.chat or self.messages is not None
+
+    def metric_names(self) -> Collection[str]:
+        return list(dict.fromkeys([*self.METRICS, *self.metrics]))
 
     def render(self, rows: list[Row]) -> list[Example]:
         if self.messages is not None:
@@ -56,34 +66,36 @@ class Completion(PromptedTask):
     def preview(self, examples: list[Example]) -> dict[str, str]:
         if self.messages is None:
             return super().preview(examples)
-        return {"messages": as_text(self._turns(examples[0]))}
+        return {"messages": as_text(self.turns(examples[0]))}
 
     def earlier_key(self, examples: list[Example]) -> str | None:
         earlier = examples if self.messages is None else list(map(texts_only, examples))
-        return None if earlier == examples else self.key(earlier)
-
-    def _turns(self, example: Example) -> tuple[Message, ...]:
-        turns = [Message(*turn) for turn in example["messages"]]
-        return (*([] if turns[0].role == "system" else self.opening()), *turns)
+        return None if earlier == examples else self.plain_key(earlier)
 
     def requests(self, example: Example) -> Sequence[Request]:
         if "messages" not in example:
             return self.continuations(example, [example["target"]])
-        turns = self._turns(example)
-        options = example.get("options", "{}")
+        turns, options = self.turns(example), self.options(example)
         added = len(turns) - len(example["messages"])
         return [Reply(turns, added + index, options) for index in example["scored"]]
 
     def score(self, example: Example, answers: Sequence[Likelihood]) -> Sample:
         tokens = sum(answer.tokens for answer in answers)
         greedy = sum(answer.greedy_tokens for answer in answers)
-        return {
+        sample = {
             "logprob": sum(answer.logprob for answer in answers),
             "tokens": tokens,
             "greedy_tokens": greedy,
             "acc": int(greedy == tokens),
             "truncated": any(answer.truncated for answer in answers),
         }
+        return self.score_again(example, sample)
+
+    def score_again(self, example: Example, sample: Sample) -> Sample:
+        sample = {name: value for name, value in sample.items() if name != "answer_bpb"}
+        if "answer_bpb" in self.metrics:
+            sample["answer_bpb"] = self.bits_per_byte(sample["logprob"], example["target"])
+        return sample
 
     def summarize(self, prepared: list[Example], samples: list[Sample]) -> Scores:
         nats, tokens = [-sample["logprob"] for sample in samples], column(samples, "tokens")
@@ -95,4 +107,6 @@ class Completion(PromptedTask):
             "acc": estimates.proportion(column(samples, "acc")),
             "target_perplexity": estimates.exponential(estimates.mean(nats)),
         }
+        if "answer_bpb" in self.metrics:
+            metrics["answer_bpb"] = estimates.mean(column(samples, "answer_bpb"))
         return Scores(metrics, samples, sum(column(samples, "truncated")))

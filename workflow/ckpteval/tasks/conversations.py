@@ -23,8 +23,13 @@ _NOT_FOR_ROWS = frozenset(
 )
 
 
-def conversation_in(row: Row, field: str) -> Example:
-    """Read a row's messages, the turns to score, and the chat template's other arguments."""
+def checked_options(options: dict[str, Any]) -> dict[str, Any]:
+    if refused := sorted(_NOT_FOR_ROWS & options.keys()):
+        raise ValueError(f"`chat_options` cannot set {some_of(refused)}")
+    return options
+
+
+def _turns_in(row: Row, field: str) -> list[Turn]:
     # "interactions", "text" and "only_last" are mistral-finetune's.
     other = field == "messages" and row.fields.get(field) is None and "interactions" in row.fields
     given = list_field(row, "interactions" if other else field, "messages")
@@ -33,6 +38,12 @@ def conversation_in(row: Row, field: str) -> Example:
     lacks_system = "role" not in given[0] and turns[0]["role"] != "system"
     if system and isinstance(system, str) and lacks_system:
         turns.insert(0, {"role": "system", "content": system})  # ShareGPT keeps it apart
+    return turns
+
+
+def conversation_in(row: Row, field: str) -> Example:
+    """Read a row's messages, the turns to score, and the chat template's other arguments."""
+    turns = _turns_in(row, field)
     replies = [i for i, turn in enumerate(turns) if turn["role"] == "assistant"]
     wanted = replies[-1:] if row.fields.get("only_last") is True else replies
     scored = [i for i in wanted if turns[i].get("weight") != 0]
@@ -41,14 +52,28 @@ def conversation_in(row: Row, field: str) -> Example:
             f"{row.place}: the conversation has no assistant turn to score, or starts with one",
             'each needs a message with the role "assistant", after at least one other',
         )
-    example = {"messages": list(map(_message, turns)), "scored": scored}
+    return _for_template(turns, row) | {"scored": scored}
+
+
+def prompt_in(row: Row, field: str) -> tuple[Example, str]:
+    """Read a conversation whose next turn is wanted. A last reply is returned apart from it."""
+    turns = _turns_in(row, field)
+    reply = text_of(turns.pop()) if turns[-1]["role"] == "assistant" else ""
+    if not turns:
+        raise UserError(f"{row.place}: the conversation has no message before the assistant's")
+    return _for_template(turns, row), reply
+
+
+def _for_template(turns: list[Turn], row: Row) -> Example:
+    example: Example = {"messages": list(map(_message, turns))}
     options = _options(row)
     return example | ({"options": _as_json(options)} if options else {})
 
 
 def texts_only(example: Example) -> Example:
     """Reduce the conversation to roles and texts, as it was read before revision 1."""
-    return {"messages": [each[:2] for each in example["messages"]], "scored": example["scored"]}
+    rest = {name: value for name, value in example.items() if name != "options"}
+    return rest | {"messages": [each[:2] for each in example["messages"]]}
 
 
 def _turn(given: object, place: str) -> Turn:

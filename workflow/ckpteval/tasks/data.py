@@ -37,10 +37,18 @@ Data = Annotated[
 ]
 
 
-def read_rows(data: Data, expected: Expected = _ANY_FIELDS, limit: int | None = None) -> list[Row]:
+def read_rows(
+    data: Data,
+    expected: Expected = _ANY_FIELDS,
+    limit: int | None = None,
+    where: Callable[[Row], bool] | None = None,
+) -> list[Row]:
+    def first_rows() -> Iterator[Row]:
+        return islice(filter(where, stream_rows(data, expected)), limit)
+
     # Large data is measured to its end before it is kept, so that a refusal takes little memory.
     name, rows, count, size = data.hub if isinstance(data, HubData) else data, [], 0, 0
-    for count, row in enumerate(islice(stream_rows(data, expected), limit), 1):
+    for count, row in enumerate(first_rows(), 1):
         size += _size_of(row)
         if size > LARGEST_FILE or count > MOST_ROWS:
             most = mebibytes(LARGEST_FILE) if size > LARGEST_FILE else f"{MOST_ROWS:,} rows"
@@ -48,8 +56,8 @@ def read_rows(data: Data, expected: Expected = _ANY_FIELDS, limit: int | None = 
         if size + count * _ROW_OVERHEAD < _KEPT_UNCHECKED:
             rows.append(row)
     if not count:
-        raise UserError(f"{name} has no rows")
-    return rows if len(rows) == count else list(islice(stream_rows(data, expected), limit))
+        raise UserError(f"{name} has no rows" + " for which `where` is true" * bool(where))
+    return rows if len(rows) == count else list(first_rows())
 
 
 def stream_rows(data: Data, expected: Expected) -> Iterator[Row]:

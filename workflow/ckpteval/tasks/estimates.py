@@ -36,6 +36,26 @@ def of_scores(values: Sequence[float]) -> Metric:
     return proportion(values) if set(values) <= {0, 1} else mean(values)
 
 
+def of_rows(values: Sequence[float | None]) -> Metric:
+    """Average the scores, leaving out the rows that have None.
+
+    Those rows keep their places in the terms, so that paired tests compare like with like.
+    """
+    metric = of_scores([value for value in values if value is not None])
+    if metric.n == len(values):
+        return metric
+    terms = [[0.0, 0.0] if value is None else [value, 1.0] for value in values]
+    return metric.model_copy(update={"formula": "ratio", "terms": terms})
+
+
+def as_share(metric: Metric) -> Metric:
+    """Cut the interval of a mean that must lie between 0 and 1. Few rows can give a wider one."""
+    if metric.ci_low is None or metric.ci_high is None:
+        return metric
+    cut = {"ci_low": max(0.0, metric.ci_low), "ci_high": min(1.0, metric.ci_high)}
+    return metric.model_copy(update=cut)
+
+
 def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Metric:
     """Divide one sum by another, and estimate the error by the delta method."""
     n, total = len(numerators), math.fsum(denominators)

@@ -1,7 +1,10 @@
 """Whether the model finds the right choice the likeliest."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import ClassVar, Literal
+
+import numpy as np
+from pydantic import Field
 
 from ckpteval.tasks import estimates
 from ckpteval.tasks.base import Example, Sample, Scores, column
@@ -18,6 +21,7 @@ class MultipleChoice(PromptedTask):
 
     NOT_IN_KEY: ClassVar = PromptedTask.NOT_IN_KEY | {"choices", "answer", "answer_format"}
     METRICS = ("acc", "acc_norm")
+    SCORING_ONLY: ClassVar = frozenset({"metrics"})
 
     type: Literal["multiple_choice"]
     prompt: str
@@ -27,6 +31,14 @@ class MultipleChoice(PromptedTask):
     """The field that holds the right choice: its label, index from 0, letter or text."""
     answer_format: AnswerFormat | None = None
     """Needed only where the answers can be read in two ways, or count from 1."""
+    metrics: list[Literal["acc", "acc_norm", "answer_bpb", "answer_prob"]] = Field(default=[])
+    """`answer_bpb` and `answer_prob` are computed on request, and the others always."""
+
+    def metric_names(self) -> Collection[str]:
+        return list(dict.fromkeys([*self.METRICS, *self.metrics]))
+
+    def direction(self, metric: str) -> bool | None:
+        return True if metric == "answer_prob" else None
 
     def render(self, rows: list[Row]) -> list[Example]:
         prompts = [render(self.prompt, row, "prompt") for row in rows]
@@ -55,7 +67,7 @@ class MultipleChoice(PromptedTask):
     def score(self, example: Example, answers: Sequence[Likelihood]) -> Sample:
         logprobs, right = [answer.logprob for answer in answers], example["answer"]
         predicted = logprobs.index(max(logprobs))
-        return {
+        sample = {
             "logprobs": logprobs,
             "answer": right,
             "predicted": predicted,
@@ -63,9 +75,24 @@ class MultipleChoice(PromptedTask):
             "acc_norm": int(likeliest_per_character(logprobs, example["choices"]) == right),
             "truncated": any(answer.truncated for answer in answers),
         }
+        return self.score_again(example, sample)
+
+    def score_again(self, example: Example, sample: Sample) -> Sample:
+        logprobs, right = sample["logprobs"], example["answer"]
+        on_request = {
+            "answer_bpb": self.bits_per_byte(logprobs[right], self.solution(example)),
+            "answer_prob": float(np.exp(logprobs[right] - np.logaddexp.reduce(logprobs))),
+        }
+        always = {name: value for name, value in sample.items() if name not in on_request}
+        return always | {name: value for name, value in on_request.items() if name in self.metrics}
 
     def summarize(self, prepared: list[Example], samples: list[Sample]) -> Scores:
         metrics = {n: estimates.proportion(column(samples, n)) for n in self.METRICS}
+        if "answer_bpb" in self.metrics:
+            metrics["answer_bpb"] = estimates.mean(column(samples, "answer_bpb"))
+        if "answer_prob" in self.metrics:
+            shares = column(samples, "answer_prob")
+            metrics["answer_prob"] = estimates.as_share(estimates.mean(shares))
         return Scores(metrics, samples, sum(column(samples, "truncated")))
 
 

@@ -61,7 +61,7 @@ class CodeTask(WholeTask):
         return scores
 
     def _data_files(self) -> list[Path]:
-        return [file for pattern in self.depends_on for file in _files(pattern)]
+        return [file for pattern in self.depends_on for file in files_matching(pattern)]
 
     def _require_unchanged(self, planned: list[Example]) -> None:
         """Raise if the code or data has changed, since the result would get the wrong key."""
@@ -76,7 +76,7 @@ class CodeTask(WholeTask):
             raise InputsChanged("the task's code, or a file that it depends on, has changed")
 
 
-def _files(pattern: str) -> list[Path]:
+def files_matching(pattern: str) -> list[Path]:
     path = Path(pattern).expanduser()
     matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
     if not matches:

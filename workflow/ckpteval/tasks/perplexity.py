@@ -30,10 +30,11 @@ class Perplexity(DataTask):
     """A template for the document. A .txt file is one document."""
 
     def prepare(self) -> list[Example]:
-        examples = [{"text": render_varying(self.text, row, "text")} for row in self.rows()]
+        rows = self.rows()
+        examples = [{"text": render_varying(self.text, row, "text")} for row in rows]
         if not any(example["text"].strip() for example in examples):
             raise UserError("every document is empty", "check `data` and `text`")
-        return examples
+        return self.annotated(examples, rows)
 
     def preview(self, examples: list[Example]) -> dict[str, str]:
         return {"text": examples[0]["text"]}

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
@@ -34,7 +35,20 @@ class Message(NamedTuple):
     """The whole message as JSON, where it has more than a role and a text, such as tool calls."""
 
 
-Prompt = str | tuple[Message, ...]
+@dataclass(frozen=True)
+class Chat:
+    """Messages for the chat template, where it needs more than the messages."""
+
+    messages: tuple[Message, ...]
+    options: str = "{}"
+    """The template's other arguments, such as `enable_thinking`, as JSON."""
+    as_harness: bool = False
+    """Render and tokenise as lm-evaluation-harness does, even where that adds a start token."""
+    continues: bool = False
+    """With `as_harness`: go on with the last message, and open no new turn."""
+
+
+Prompt = str | tuple[Message, ...] | Chat
 """Plain text, or messages to be wrapped in the model's chat template."""
 
 
@@ -87,6 +101,20 @@ class Decoding(NamedTuple):
     """Keep the text of an end token that is not marked special, as lm-evaluation-harness does."""
     indices: tuple[int, ...] = ()
     """Each prompt's index in the whole task, when only some of the task's prompts are given."""
+    thinking: str = ""
+    """The text that ends the model's thinking. Stop texts count only in the answer after it."""
+
+    def answer_start(self, text: str) -> int:
+        """Find where the answer starts: after the thinking and the white space that follows."""
+        return len(text) - len(text.partition(self.thinking)[2].lstrip()) if self.thinking else 0
+
+    def stop_in(self, text: str) -> int | None:
+        """Return the index at which the stop texts cut this output, if they do."""
+        start, end = self.answer_start(text), len(text)
+        for stop in self.stop:
+            if (found := text.find(stop, start, end)) >= 0:
+                end = found
+        return end if end < len(text) else None
 
     def seed_for(self, row: int) -> list[int]:
         """Return the seed of the prompt in this row, which does not depend on the other rows."""

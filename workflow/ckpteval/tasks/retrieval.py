@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ckpteval.tasks import estimates
-from ckpteval.tasks.base import CheckpointReader, Example, Scores, WholeTask
+from ckpteval.tasks.base import CheckpointReader, Example, Sample, Scores, WholeTask, column
 from ckpteval.tasks.images import ImageTask, picture_of
 from ckpteval.tasks.prompted import require_text
 from ckpteval.tasks.templates import render_varying
@@ -36,7 +37,8 @@ class Retrieval(ImageTask, WholeTask):
             require_text(render_varying(self.caption, r, "caption"), "caption", r) for r in rows
         )
         images = self.images(self.image, rows)
-        return [image | {"caption": text} for image, text in zip(images, captions, strict=True)]
+        pairs = zip(images, captions, strict=True)
+        return self.annotated([image | {"caption": text} for image, text in pairs], rows)
 
     def preview(self, examples: list[Example]) -> dict[str, str]:
         return {"image": examples[0]["_path"], "caption": examples[0]["caption"]}
@@ -52,11 +54,6 @@ class Retrieval(ImageTask, WholeTask):
         images = normalised(embedder.of_images(list(pictures.values())).values)
         by_image = _search(images, texts, pairs, embedder.scale())
         by_text = _search(texts, images, [(text, image) for image, text in pairs], embedder.scale())
-        metrics = {
-            f"{way}_recall_at_{cut}": estimates.proportion([int(rank <= cut) for rank, _ in found])
-            for way, found in zip(_WAYS, (by_image, by_text), strict=True)
-            for cut in _CUTS
-        }
         samples = [
             {
                 "image_to_text_rank": by_image[image][0],
@@ -65,8 +62,17 @@ class Retrieval(ImageTask, WholeTask):
             }
             for image, text in pairs
         ]
-        metrics["loss"] = estimates.mean([sample["loss"] for sample in samples])
-        return Scores(metrics, samples, sum(truncated))
+        return replace(self.summarize(examples, samples), truncated=sum(truncated))
+
+    def summarize(self, prepared: list[Example], samples: list[Sample]) -> Scores:
+        """Count each image and each caption once, however many rows have it."""
+        metrics = {}
+        for way, query in zip(_WAYS, ("image", "caption"), strict=True):
+            ranks = dict(zip(column(prepared, query), column(samples, f"{way}_rank"), strict=True))
+            for cut in _CUTS:
+                hits = [int(rank <= cut) for rank in ranks.values()]
+                metrics[f"{way}_recall_at_{cut}"] = estimates.proportion(hits)
+        return Scores(metrics | {"loss": estimates.mean(column(samples, "loss"))}, samples)
 
 
 def _places(values: Iterable[str]) -> dict[str, int]:

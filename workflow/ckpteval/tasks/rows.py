@@ -1,5 +1,6 @@
 """A row of data, which knows where it came from."""
 
+import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -54,6 +55,13 @@ class Row:
             raise UserError(f'{self.place}: "{name}" is null', "give it a value, or remove the row")
         return self.fields[name]
 
+    def find(self, name: str) -> Any:
+        """Return a field as `get` does, or None where it is null or missing."""
+        try:
+            return self.get(name, "")
+        except UserError:
+            return None
+
     def lacks(self, name: str, setting: str) -> UserError:
         if alike := Fields(self.fields).alike(name):
             return UserError(
@@ -63,6 +71,14 @@ class Row:
             f'{setting} uses "{name}", which {self.place} does not have',
             f"it has: {some_of((f'{key!s:.60}' for key in self.fields), 20)}",
         )
+
+
+def as_json_data(fields: dict[str, Any]) -> dict[str, Any]:
+    """Turn dates and the like into text, and NaN, which pandas writes for no value, into None."""
+    text = json.dumps(fields, default=str)
+    return dict(
+        json.loads(text, parse_constant=lambda name: None if name == "NaN" else float(name))
+    )
 
 
 def names_in_settings(settings: Iterable[Any]) -> frozenset[str]:

@@ -33,7 +33,7 @@ _MISSING_NAME = re.compile(r"'([^']*)'(?: is undefined)?$")
 class _Template:
     def __init__(self, source: str) -> None:
         self._source, self._allowance = source, Allowance()
-        only_prints = not _is_template(source) or bool(names_in_template(source))
+        only_prints = not is_template(source) or bool(names_in_template(source))
         self._is_quick = only_prints and len(source) < _SHORT
 
     @cached_property
@@ -67,7 +67,7 @@ def render(template: str, row: Row, setting: str) -> str:
     """Render the template that `setting` holds. A field's bare name stands for that field."""
     if template in row.fields:
         return str(row.get(template, setting))
-    if not _is_template(template):
+    if not is_template(template):
         for name in re.findall(r"(?<!\w)\{([^{}]+)\}", template):
             if name in row.fields:
                 raise UserError(
@@ -98,7 +98,7 @@ def render_template(template: str, row: Row, setting: str) -> str:
 def names_in_template(template: str) -> set[str]:
     """Name the fields of a template that only prints them, as `{{ a }}` or `{{ row["b c"] }}`."""
     printed = r"""\{\{-?\s*(?:(\w+)|row\[["']([^"']+)["']\])\s*-?\}\}"""
-    if _is_template(re.sub(printed, "", template)):
+    if is_template(re.sub(printed, "", template)):
         return set()
     return {bare or quoted for bare, quoted in re.findall(printed, template)}
 
@@ -116,10 +116,10 @@ def check_bare_name(template: str, rows: list[Row], setting: str) -> None:
 
 
 def is_constant(template: str, row: Row) -> bool:
-    return template not in row.fields and not _is_template(template)
+    return template not in row.fields and not is_template(template)
 
 
-def _is_template(text: str) -> bool:
+def is_template(text: str) -> bool:
     return bool(re.search(r"\{[{%]", text))
 
 
@@ -135,3 +135,16 @@ def render_varying(template: str, row: Row, setting: str) -> str:
             f'write a field as "{{{{ name }}}}"; {row.place} has: {some_of(row.fields, 20)}',
         )
     return render(template, row, setting)
+
+
+def holds(condition: str, row: Row) -> bool:
+    """Evaluate the Jinja expression `where` on a row."""
+    bare = re.sub(r"^\s*\{\{(.*)\}\}\s*$", r"\1", condition, flags=re.DOTALL)
+    printed = "{{ 'text' if _value is string else 'yes' if _value else 'no' }}"
+    verdict = render_template(f"{{% set _value = ({bare}) %}}{printed}", row, "where")
+    if verdict == "text":  # a table's cell "false" or "0" would count as true
+        raise UserError(
+            f"{row.place}: `where` gives a text, and not true or false",
+            f"compare it with something, as in {bare.strip()} == 'yes'",
+        )
+    return verdict == "yes"

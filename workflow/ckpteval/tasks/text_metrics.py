@@ -12,7 +12,6 @@ from rapidfuzz.distance import LCSseq, Levenshtein
 from ckpteval.core.records import Metric
 from ckpteval.tasks import estimates
 
-MetricName = Literal["exact_match", "f1", "rouge_l", "bleu", "chrf", "wer", "cer"]
 Normalization = Literal["number", "lowercase", "punctuation", "articles", "whitespace"]
 
 SQUAD: tuple[Normalization, ...] = ("lowercase", "punctuation", "articles", "whitespace")
@@ -73,17 +72,17 @@ def _ngram_counts(name: str, output: str, targets: list[str]) -> Any:
     return estimates.sacrebleu_metric(name)._extract_corpus_statistics([output], references)[0]
 
 
-class Scorer(NamedTuple):
+class TextMetric(NamedTuple):
     score: Callable[[str, list[str]], Any]
     summarize: Callable[[list[Any]], Metric]
 
 
-SCORERS: dict[MetricName, Scorer] = {
-    "exact_match": Scorer(partial(_best, _exact_match), estimates.proportion),
-    "f1": Scorer(partial(_best, _f1), estimates.mean),
-    "rouge_l": Scorer(partial(_best, _rouge_l), estimates.mean),
-    "bleu": Scorer(partial(_ngram_counts, "bleu"), partial(estimates.corpus, "bleu")),
-    "chrf": Scorer(partial(_ngram_counts, "chrf"), partial(estimates.corpus, "chrf")),
-    "wer": Scorer(partial(_edits, str.split), _error_rate),
-    "cer": Scorer(partial(_edits, list), _error_rate),
+TEXT_METRICS: dict[str, TextMetric] = {
+    "exact_match": TextMetric(partial(_best, _exact_match), estimates.proportion),
+    "f1": TextMetric(partial(_best, _f1), estimates.mean),
+    "rouge_l": TextMetric(partial(_best, _rouge_l), estimates.mean),
+    "bleu": TextMetric(partial(_ngram_counts, "bleu"), partial(estimates.corpus, "bleu")),
+    "chrf": TextMetric(partial(_ngram_counts, "chrf"), partial(estimates.corpus, "chrf")),
+    "wer": TextMetric(partial(_edits, str.split), _error_rate),
+    "cer": TextMetric(partial(_edits, list), _error_rate),
 }

@@ -52,7 +52,7 @@ class ZeroShot(ImageTask):
         for example, label in zip(examples, labels, strict=True):
             example["label"] = label
         examples[0] |= {"classes": classes, "templates": templates}
-        return examples
+        return self.annotated(examples, rows)
 
     def preview(self, examples: list[Example]) -> dict[str, str]:
         first = examples[0]
@@ -85,7 +85,7 @@ class ZeroShot(ImageTask):
         metrics = {n: estimates.proportion(column(samples, n)) for n in self.METRICS}
         # Every sample has the same count of truncated class texts, and the result keeps it once.
         lines = [{k: v for k, v in each.items() if k != "truncated_texts"} for each in samples]
-        return Scores(metrics, lines, samples[0]["truncated_texts"])
+        return Scores(metrics, lines, samples[0].get("truncated_texts", 0))
 
 
 def normalised(vectors: NDArray[Any]) -> NDArray[Any]:

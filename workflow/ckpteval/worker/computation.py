@@ -10,14 +10,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache, partial
+from pathlib import Path
 
 from ckpteval.core.errors import UserError
 from ckpteval.core.parts import remove_parts
-from ckpteval.core.records import REVISION, Job, PlannedTask, Provenance, Result
+from ckpteval.core.records import REVISION, Job, PlannedCheckpoint, PlannedTask, Provenance, Result
 from ckpteval.core.store import Store
 from ckpteval.tasks.base import Example, Scores, Task, WholeTask
 from ckpteval.tasks.python import PythonTask
-from ckpteval.worker import evaluation
 from ckpteval.worker.cursor import Cursor
 from ckpteval.worker.devices import JobError
 from ckpteval.worker.divided_task import DividedTask, JobContext
@@ -65,10 +65,11 @@ class Computation:
         if planned_task.name in planned.hash_for or planned_task.result_among(stored, inputs):
             log.info("%s: nothing to compute", planned_task.name)
             return
+        parts = self._store.parts_dir(planned.run, planned.step)
         with self._store.draft(self._job.id) as draft:
             checkpoint.output_dir = draft / "files"
             if earlier := planned_task.outputs_among(stored, inputs):
-                scores = evaluation.rescore(task, examples, self._store.samples(earlier))
+                scores = task.rescore(examples, self._store.samples(earlier), earlier)
                 computed = _Computed(scores, earlier.inputs, earlier.vocabulary, earlier.provenance)
             elif evaluated := self._evaluate(planned_task, task, examples, checkpoint):
                 computed, scores = evaluated, evaluated.scores
@@ -93,14 +94,27 @@ class Computation:
                 revision=REVISION,
                 vocabulary=computed.vocabulary,
             )
-            with self._storing():
-                if "dtype" in result.inputs:
-                    self._store.fix_dtype(result.run, result.inputs["dtype"])
-                self._store.commit(draft, result.beside(planned.outdated), scores.samples)
-                self._note_progress("results")
-        remove_parts(self._store.parts_dir(planned.run, planned.step), planned_task.key)
+            try:
+                scores = task.finish(examples, scores)
+            except Exception:
+                if not earlier:  # once the scorer is mended, it must need no weights
+                    self._commit(draft, result.unscored(), scores, planned)
+                    remove_parts(parts, planned_task.key)
+                raise
+            result = result.model_copy(update={"metrics": scores.metrics})
+            self._commit(draft, result, scores, planned)
+        remove_parts(parts, planned_task.key)
         brief = ", ".join(f"{name} {metric.value:.4g}" for name, metric in result.metrics.items())
         log.info("%s: %s (%.1f s)", planned_task.name, brief, seconds)
+
+    def _commit(
+        self, draft: Path, result: Result, scores: Scores, planned: PlannedCheckpoint
+    ) -> None:
+        with self._storing():
+            if "dtype" in result.inputs:
+                self._store.fix_dtype(result.run, result.inputs["dtype"])
+            self._store.commit(draft, result.beside(planned.outdated), scores.samples)
+            self._note_progress("results")
 
     def divided(
         self,

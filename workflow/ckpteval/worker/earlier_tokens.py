@@ -31,7 +31,9 @@ class _EarlierEncoder(Encoder):
     """Tokenises as revision 0 did, which used the harness's rules for every task."""
 
     def text(self, prompt: Prompt) -> str:
-        return prompt if isinstance(prompt, str) else self._applied(prompt, open_reply=True)
+        if isinstance(prompt, str | requests.Chat):  # revision 0 had no `Chat`
+            return super().text(prompt)
+        return self._applied(prompt, open_reply=True)
 
     def _pair(self, request: Request) -> Pair:
         if not isinstance(request, Reply):

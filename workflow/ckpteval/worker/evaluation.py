@@ -6,16 +6,9 @@ from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 from ckpteval.tasks import workload
-from ckpteval.tasks.base import Example, Sample, Scores, Task
+from ckpteval.tasks.base import Example, Sample, Task
 from ckpteval.tasks.requests import Classify, Document, Embed, Generate, Picture
 from ckpteval.worker.loaded_checkpoint import LoadedCheckpoint
-
-
-def rescore(task: Task, prepared: list[Example], stored: list[Sample]) -> Scores:
-    """Score the outputs of a stored result with the same `outputs_key`, without a model."""
-    pairs = zip(prepared, stored, strict=True)
-    samples = [task.score(example, task.answers_in(sample)) for example, sample in pairs]
-    return task.summarize(prepared, samples)
 
 
 class TaskRequests:

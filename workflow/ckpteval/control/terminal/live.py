@@ -52,7 +52,7 @@ def _report(table: MetricTable, state: State, changed: list[CheckpointStatus]) -
         return
     for status in changed:
         if state == State.DONE:
-            values = table.values(status).items()
+            values = table.overall_values(status).items()
             detail = some_of((f"{name} {value:.4g}" for name, value in values), 4)
         else:
             task = status.tasks_in(state)[0]

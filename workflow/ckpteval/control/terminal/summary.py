@@ -18,6 +18,7 @@ from ckpteval.core.errors import abridged, did_you_mean, some_of
 from ckpteval.core.store import Store
 from ckpteval.planning.status import CheckpointStatus
 from ckpteval.results.table import Curve, MetricTable, grouped
+from ckpteval.tasks.generation import DECIDING, outputs_in
 
 _TABLES = ("summary", "metrics", "best", "leaderboard", "references", "status", "stale")
 _COLUMNS = 4
@@ -33,7 +34,7 @@ def print_summary(snapshot: Snapshot, hold: Hold, warnings: Iterable[str] = ()) 
         out.print(_results_table(table, newest))
         _print_unmatched(out, store, newest[-1])
     _print_best(out, config, curves)
-    _print_directions(out, curves)
+    _print_directions(out, [c for c in curves if not table.category_of(c.points[0])])
     if kept := sorted(best_checkpoints(config, statuses) & hold.keys()):
         out.print(f"Kept as best: {some_of(map(hold.folder, kept))}")
     out.print()
@@ -58,7 +59,7 @@ def _newest(statuses: list[CheckpointStatus]) -> list[CheckpointStatus]:
 
 
 def _results_table(metrics: MetricTable, statuses: list[CheckpointStatus]) -> Table:
-    columns = [metrics.values(status) for status in statuses]
+    columns = [metrics.overall_values(status) for status in statuses]
     table = new_table("newest results", *(status.label for status in statuses))
     for name in list(dict.fromkeys(name for values in columns for name in values))[:_MOST_ROWS]:
         table.add_row(name, *(f"{v[name]:.4g}" if name in v else "" for v in columns))
@@ -69,10 +70,13 @@ def _print_unmatched(out: Console, store: Store, status: CheckpointStatus) -> No
     """No match at all is often a right answer that runs on, and one example shows it."""
     for task, result in status.results().items():
         is_generation = result.provenance.definition.get("type") == "generation"
-        if is_generation and result.metrics["exact_match"].value == 0:
+        matches = [result.metrics[n].value for n in DECIDING if n in result.metrics]
+        if is_generation and "exact_match" in result.metrics and not any(matches):
             with contextlib.suppress(OSError, ValueError):
                 sample = store.samples(result)[0]
-                wrote, target = (abridged(t, 80) for t in (sample["output"], sample["targets"][0]))
+                wrote, target = (
+                    abridged(t[0], 80) for t in (outputs_in(sample), sample["targets"])
+                )
                 out.print(
                     f"\n{task}: nothing matched at {status.label}, which wrote {wrote!r} for "
                     f"{target!r}; see `stop`, `extract` and `normalize`"

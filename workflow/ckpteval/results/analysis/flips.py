@@ -11,6 +11,7 @@ from ckpteval.config.project import Project
 from ckpteval.core.errors import abridged, printable
 from ckpteval.core.store import Row
 from ckpteval.results.table import MetricRow, has_subtasks
+from ckpteval.tasks.categories import indices_by_category
 from ckpteval.tasks.multiple_choice import likeliest_per_character
 
 _LONGEST = 600
@@ -35,22 +36,26 @@ def flips_between(
     """Return the first examples that went from 0 to 1, then the first that went from 1 to 0."""
     (before, after), name = scores, points[0].stored_as[0]
     examples, settings = project.examples[name], project.config.tasks[name]
-    has_rows = len(examples) == len(before) and not settings.RUNS_USER_CODE
+    metric, category = settings.split_metric(points[0].stored_as[1])
+    places = indices_by_category(examples).get(category or "") or list(range(len(before)))
+    size = len(examples) if category else len(before)
+    has_rows = len(examples) == size and not settings.RUNS_USER_CODE
     samples = [_samples(project, point) for point in points]
-    per_character = points[0].stored_as[1] == "acc_norm"
+    per_character = metric == "acc_norm"
     flips = []
     for index in (*np.flatnonzero(after > before)[:most], *np.flatnonzero(after < before)[:most]):
-        example = {k: v for k, v in examples[index].items() if k != "shots"} if has_rows else {}
+        place = places[index]
+        example = {k: v for k, v in examples[place].items() if k != "shots"} if has_rows else {}
         text = settings.preview([example]) if has_rows else {}
         for side, rows in zip("ab", samples, strict=True):
-            sample = rows[index] if len(rows) == len(before) else {}
+            sample = rows[place] if len(rows) == size else {}
             if not has_rows:
                 text |= {
                     k: v for k, v in sample.items() if isinstance(v, str) and k not in _NO_TEXT
                 }
             if (answer := _answer(example, sample, per_character)) is not None:
                 text[f"{side} answered"] = str(answer)
-        flips.append(Flip(int(index), int(before[index]), int(after[index]), text))
+        flips.append(Flip(place, int(before[index]), int(after[index]), text))
     return flips
 
 
@@ -70,6 +75,8 @@ def _samples(project: Project, point: MetricRow) -> list[Row]:
 def _answer(example: Row, sample: Row, per_character: bool) -> Any:
     if per_character and "choices" in example:
         return example["choices"][likeliest_per_character(sample["logprobs"], example["choices"])]
+    if "predictions" in sample:
+        return " | ".join(sample["predictions"])
     answer = sample.get("output", sample.get("predicted"))
     return (
         example["choices"][answer] if isinstance(answer, int) and "choices" in example else answer

@@ -11,6 +11,7 @@ from ckpteval.core.records import Result
 from ckpteval.core.store import Store
 from ckpteval.planning.status import CheckpointStatus
 from ckpteval.results.table import identity
+from ckpteval.tasks.generation import is_right, outputs_in
 
 _STEPS, _EXAMPLES, _LONGEST = 5, 10, 500
 _MOST_BYTES = 2_500_000
@@ -70,8 +71,8 @@ def _first_rows(store: Store, result: Result) -> list[dict[str, Any]]:
         {
             "prompt": abridged(sample["prompt"], _LONGEST),
             "target": abridged(" | ".join(sample["targets"]), _LONGEST),
-            "output": abridged(sample["output"], _LONGEST),
-            "right": bool(sample["exact_match"]),
+            "output": abridged(outputs_in(sample)[0], _LONGEST),
+            "right": bool(is_right(sample)),
         }
         for sample in samples
     ]

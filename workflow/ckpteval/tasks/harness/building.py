@@ -22,6 +22,8 @@ from ckpteval.core.digest import digest
 from ckpteval.core.errors import UserError, count, did_you_mean, some_of
 from ckpteval.core.files import read_json_object, write_atomically
 from ckpteval.tasks.base import Example
+from ckpteval.tasks.harness.translation import request_of, shown, unrendered
+from ckpteval.tasks.requests import Generate
 
 HarnessSettings = dict[str, Any]
 
@@ -61,9 +63,17 @@ def build(settings: HarnessSettings, folders: list[str] | None = None) -> Built:
         if (own := task.get_config("num_fewshot")) != 0:  # a task's own 0 is final
             shots = own or 0 if settings["num_fewshot"] is None else settings["num_fewshot"]
             task.set_config(key="num_fewshot", value=shots)
+        if settings["gen_kwargs"] and task.get_config("output_type") == "generate_until":
+            task.set_config(key="generation_kwargs", value=settings["gen_kwargs"], update=True)
         task.set_fewshot_seed(seed=1234)
     for task in loaded["tasks"].values():
-        task.build_all_requests(limit=settings["limit"])
+        task.build_all_requests(
+            limit=settings["limit"],
+            system_instruction=settings["system"],
+            apply_chat_template=settings["chat"],
+            fewshot_as_multiturn=settings["fewshot_as_multiturn"],
+            chat_template=unrendered if settings["chat"] else None,
+        )
     return Built(loaded, folders)
 
 
@@ -141,16 +151,19 @@ def _plain(value: Any) -> str:
 def _describe(settings: HarnessSettings) -> Example:
     built = build(settings)
     tasks = built.loaded["tasks"]
-    sizes = (
-        f"{n} ({count(len({i.doc_id for i in t.instances}), 'example')})" for n, t in tasks.items()
-    )
+    counts = {name: len({i.doc_id for i in task.instances}) for name, task in tasks.items()}
+    sizes = (f"{name} ({count(number, 'example')})" for name, number in counts.items())
+    # Translating the requests refuses, before any job starts, what the engine cannot do.
+    kinds = {type(request_of(each, {})) for task in tasks.values() for each in task.instances}
     first = next(iter(tasks.values())).instances[0]
     named = _plain([task.config.dataset_kwargs for task in tasks.values()])
     return {
         "identity": built.identity(),
         "_folders": built.folders,
+        "_count": sum(counts.values()),
+        "_generates": Generate in kinds,
         "_data_files": list(filter(os.path.isfile, re.findall(r'"([^"]+)"', named))),
-        "_preview": {"tasks": some_of(sizes, 12), "prompt": str(first.args[0])},
+        "_preview": {"tasks": some_of(sizes, 12), "prompt": shown(first.args[0])},
     }
 
 

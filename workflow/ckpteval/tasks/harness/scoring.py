@@ -11,7 +11,6 @@ from typing import Any
 import datasets
 from lm_eval import evaluator
 from lm_eval.api.model import LM
-from lm_eval.models.utils import normalize_gen_kwargs
 
 from ckpteval.core.digest import digest
 from ckpteval.core.errors import InputsChanged, UserError
@@ -19,16 +18,16 @@ from ckpteval.core.records import Metric
 from ckpteval.tasks import estimates
 from ckpteval.tasks.base import Example, Sample, Scores, column
 from ckpteval.tasks.harness.building import Built, HarnessSettings, build
-from ckpteval.tasks.requests import AnyRequest, Continuation, Decoding, Document, Generate
+from ckpteval.tasks.harness.translation import request_of, shown
 
-_NO_EFFECT = {"num_beams": 1, "repetition_penalty": 1, "num_return_sequences": 1, "min_p": 0}
 _PROMPT_KEPT = 400  # characters at its end: the few-shot examples before them repeat
 _built: dict[str, Built] = {}
 
 
 def examples_of(settings: HarnessSettings, planned: Example) -> list[Example]:
     documents = _documents(_built_once(settings, planned).loaded)
-    return [{"requests": list(map(_request, instances))} for instances in documents]
+    options = settings["chat_options"]
+    return [{"requests": [request_of(each, options) for each in own]} for own in documents]
 
 
 def summarize(settings: HarnessSettings, planned: Example, samples: list[Sample]) -> Scores:
@@ -86,14 +85,6 @@ def _documents(loaded: dict[str, Any]) -> list[list[Any]]:
     return list(documents.values())
 
 
-def _request(instance: Any) -> AnyRequest:
-    if instance.request_type == "generate_until":
-        return Generate(instance.args[0], _decoding(instance.args[1]))
-    if instance.request_type == "loglikelihood_rolling":
-        return Document(instance.args[0], as_harness=True)
-    return Continuation(instance.args[0], instance.args[1], as_harness=True)
-
-
 class _Replay(LM):  # type: ignore[misc]
     """A model for the harness that gives the answers that we have already computed."""
 
@@ -116,19 +107,6 @@ class _Replay(LM):  # type: ignore[misc]
 
     def generate_until(self, requests: list[Any]) -> list[str]:
         return column(self._take(requests), "text")
-
-
-def _decoding(given: dict[str, Any]) -> Decoding:
-    options = dict(normalize_gen_kwargs(given))
-    sampled, temperature = options.pop("do_sample"), options.pop("temperature", 1.0)
-    top_p, top_k = options.pop("top_p", 1.0), options.pop("top_k", 50)  # transformers' default
-    stop = tuple(filter(None, options.pop("until")))
-    decoding = Decoding(options.pop("max_gen_toks"), stop, as_harness=True)
-    for name, value in options.items():
-        if value is not None and _NO_EFFECT.get(name) != value:
-            raise UserError(f"the task asks for {name}={value!r}, which ckpteval's decoding lacks")
-    sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k or None}
-    return decoding._replace(**sampling) if sampled else decoding
 
 
 def _estimate(name: str, value: float, parts: list[Any]) -> Metric:
@@ -157,10 +135,11 @@ def _samples(output: dict[str, Any]) -> Iterator[dict[str, Any]]:
     for task, rows in output["samples"].items():
         for row in rows:
             sample = {key: row[key] for key in ("doc_id", "filter", "target", *row["metrics"])}
-            sample["prompt"] = str(row["arguments"][0][0])[-_PROMPT_KEPT:]
+            sample["prompt"] = shown(row["arguments"][0][0])[-_PROMPT_KEPT:]
             sample["responses"] = row["filtered_resps"]
             if isinstance(written := row["resps"][0][0], str):
                 sample["output"] = written
+                sample |= {"repeats": row["resps"][0]} if len(row["resps"][0]) > 1 else {}
             yield json.loads(json.dumps({"task": task} | sample, default=_as_json))
 
 

@@ -6,15 +6,16 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, model_validator
 
 from ckpteval.core.digest import digest_files
 from ckpteval.core.errors import UserError, missing_extra
 from ckpteval.core.settings import Strings
 from ckpteval.core.text import what_is_near
 from ckpteval.tasks.base import CheckpointReader, Example, Sample, Scores, Task
+from ckpteval.tasks.conversations import checked_options
 from ckpteval.tasks.requests import AnyRequest
 
 
@@ -36,6 +37,31 @@ class HarnessTask(Task):
     """A window narrower than the model's, in tokens."""
     confirm_run_unsafe_code: bool = False
     """For tasks that execute what the model writes."""
+    chat: bool = False
+    """The harness's --apply_chat_template."""
+    fewshot_as_multiturn: bool = True
+    """With `chat`: few-shot examples are earlier turns. False puts them all in one message."""
+    chat_options: dict[str, JsonValue] = Field(default={})
+    """Further arguments of the chat template, such as `enable_thinking`."""
+    system: str | None = None
+    """The harness's --system_instruction."""
+    gen_kwargs: dict[str, JsonValue] = Field(default={})
+    """Replaces these keys of each generating task's `generation_kwargs`."""
+
+    @model_validator(mode="after")
+    def _options_need_chat(self) -> Self:
+        if (checked_options(self.chat_options) or not self.fewshot_as_multiturn) and not self.chat:
+            raise ValueError("`chat_options` and `fewshot_as_multiturn` need `chat: true`")
+        return self
+
+    def uses_chat(self) -> bool:
+        return self.chat
+
+    def generates(self, examples: list[Example]) -> bool:
+        return bool(examples[0]["_generates"])
+
+    def example_count(self, prepared: list[Example]) -> int:
+        return int(prepared[0]["_count"])
 
     def files(self) -> list[Path]:
         if self.include_path is None:

@@ -1,15 +1,18 @@
 """Applies a tokenizer's chat template, with a fixed date so that the text is reproducible."""
 
 import json
+import logging
 from collections.abc import Callable, Sequence
 from datetime import datetime
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 from ckpteval.core.bounded import Allowance
 from ckpteval.core.errors import UserError
-from ckpteval.tasks.requests import Message, Turn, text_of
+from ckpteval.tasks.requests import Chat, Message, Turn, text_of
 from ckpteval.worker.engine.turns import MARK, forced_opening, replies_in, with_text
+
+_warn_once = cache(logging.getLogger(__name__).warning)
 
 DATE = datetime(2024, 7, 26)
 """The date that templates see. It is also the default in Llama 3's templates."""
@@ -30,8 +33,23 @@ class ChatTemplate:
         self._written = lru_cache(maxsize=1)(self._write)
         self.prompt = lru_cache(maxsize=1)(self._prompt)
 
-    def _prompt(self, messages: tuple[Message, ...]) -> str:
-        return self._fitting(messages, {}, open_reply=True)[1]
+    def _prompt(self, prompt: tuple[Message, ...] | Chat) -> str:
+        chat = prompt if isinstance(prompt, Chat) else Chat(prompt)
+        if chat.as_harness:
+            return self._as_harness(chat)
+        return self._accepted(chat.messages, chat.options, open_reply=True)[1]
+
+    def _as_harness(self, chat: Chat) -> str:
+        """Render as the harness does: it drops the system message if the template refuses it."""
+        arguments = json.loads(chat.options) | {"continue_final_message": chat.continues}
+        turns = [{"role": each.role, "content": each.content} for each in chat.messages]
+        try:
+            return self._apply(arguments, turns, not chat.continues)
+        except UserError:
+            others = [turn for turn in turns if turn["role"] != "system"]
+            text = self._apply(arguments, others, not chat.continues)
+        _warn_once("the chat template refuses the system message, so it is left out")
+        return text
 
     def reply(self, messages: tuple[Message, ...], turn: int, options: str) -> tuple[str, str]:
         """Render the conversation. Return its text up to the start of `turn`, and up to its end."""
@@ -47,14 +65,20 @@ class ChatTemplate:
     def _write(
         self, messages: tuple[Message, ...], options: str
     ) -> tuple[str, dict[int, tuple[int, int]]]:
+        turns, text, arguments = self._accepted(messages, options, open_reply=False)
+        return text, replies_in(text, turns, partial(self._render, arguments))
+
+    def _accepted(
+        self, messages: tuple[Message, ...], options: str, *, open_reply: bool
+    ) -> tuple[list[Turn], str, Turn]:
+        """Return the messages in the template's format, their text, and the arguments it took."""
         arguments = json.loads(options)
         try:
-            turns, text = self._fitting(messages, arguments, open_reply=False)
+            return *self._fitting(messages, arguments, open_reply=open_reply), arguments
         except UserError:
             if (wrapped := _with_wrapped_tools(arguments)) == arguments:
                 raise
-            turns, text = self._fitting(messages, arguments := wrapped, open_reply=False)
-        return text, replies_in(text, turns, partial(self._render, arguments))
+            return *self._fitting(messages, wrapped, open_reply=open_reply), wrapped
 
     def _fitting(
         self, messages: Sequence[Message], arguments: Turn, *, open_reply: bool

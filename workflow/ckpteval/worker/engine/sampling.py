@@ -62,25 +62,25 @@ class Sampler:
         tokens = self.finished[row].tokens
         if tokens[-1] in self._end_tokens and not self.decoding.as_harness:
             tokens = tokens[:-1]  # `skip_special_tokens` misses end tokens that are not special
-        text = str(self._tokenizer.decode(tokens, skip_special_tokens=True))
-        for stop in filter(None, (*self.decoding.stop, self._tokenizer.eos_token)):
-            text = text.partition(stop)[0]
-        return text
+        text = text_of_tokens(self._tokenizer, tokens, self.decoding)
+        text, end = text[: self.decoding.stop_in(text)], self._tokenizer.eos_token
+        return text.partition(end)[0] if end else text
 
     def _is_finished(self, tokens: list[int]) -> bool:
         if tokens[-1] in self._end_tokens or len(tokens) == self.decoding.max_new_tokens:
             return True
         # Decoding only the tail is cheap but may garble its first character, so confirm a hit.
-        return self._has_stop(tokens[-self._lookback :]) and self._has_stop(tokens)
+        tail = self._tokenizer.decode(tokens[-self._lookback :]) if self.decoding.stop else ""
+        return any(stop in tail for stop in self.decoding.stop) and self._has_stop(tokens)
 
     def _has_stop(self, tokens: list[int]) -> bool:
         text = self._tokenizer.decode(tokens) if self.decoding.stop else ""
-        return any(stop in text for stop in self.decoding.stop)
+        return self.decoding.stop_in(text) is not None
 
     def _sample(self, rows: Sequence[int], logits: torch.Tensor) -> torch.Tensor:
         """Sample by inverting the cumulative distribution, with each row's own random generator."""
         decoding = self.decoding
-        ranked, tokens = logits.sort(dim=1, descending=True, stable=True)
+        ranked = _descending(logits)
         shares = (ranked[:, : decoding.top_k] / decoding.temperature).softmax(1)
         if decoding.top_p < 1:
             shares = shares * (shares.cumsum(1) - shares < decoding.top_p)
@@ -88,7 +88,31 @@ class Sampler:
         drawn = torch.tensor([self._generators[row].random() for row in rows], dtype=logits.dtype)
         draws = drawn.to(logits.device, non_blocking=True)  # a blocking copy would stall the GPU
         places = (reached < draws[:, None] * reached[:, -1:]).sum(1, keepdim=True)
-        return tokens.gather(1, places)[:, 0]
+        return _token_at(places, ranked, logits)
+
+
+def text_of_tokens(tokenizer: Any, tokens: list[int], decoding: Decoding) -> str:
+    """Decode an output without its special tokens, but for those that end the thinking."""
+    if not decoding.thinking:
+        return str(tokenizer.decode(tokens, skip_special_tokens=True))
+    special = (t for t in set(tokens) if not tokenizer.decode([t], skip_special_tokens=True))
+    dropped = {t for t in special if tokenizer.decode([t]).strip() not in decoding.thinking}
+    return str(tokenizer.decode([t for t in tokens if t not in dropped]))
+
+
+def _descending(logits: torch.Tensor) -> torch.Tensor:
+    if logits.device.type == "cpu":  # NumPy's is vectorised, and many times as fast
+        return torch.from_numpy(-np.sort(-logits.numpy(), axis=1))
+    return logits.sort(dim=1, descending=True).values
+
+
+def _token_at(places: torch.Tensor, ranked: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    """Find the token at each row's place in `ranked`. Tokens that tie are in order of their ids."""
+    values = ranked.gather(1, places)
+    ties_before = places - torch.searchsorted(-ranked, -values)
+    seen = (logits == values).cumsum(1, dtype=torch.int32)
+    found = torch.searchsorted(seen, ties_before.int(), right=True)
+    return found[:, 0].clamp(max=logits.shape[1] - 1)  # NaN equals nothing, and is reported later
 
 
 def _likeliest(logits: torch.Tensor) -> torch.Tensor:

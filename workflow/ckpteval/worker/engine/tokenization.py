@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ckpteval.core.errors import UserError
-from ckpteval.tasks.requests import Continuation, Document, Prompt, Reply, Request
+from ckpteval.tasks.requests import Chat, Continuation, Document, Prompt, Reply, Request
 from ckpteval.worker.engine.chat import ChatTemplate
 from ckpteval.worker.engine.prefix_tree import PrefixTree, shared_length
 from ckpteval.worker.engine.spans import Span, Tokens, windows
@@ -61,7 +61,7 @@ class Encoder:
     def prompts(self, prompts: Sequence[Prompt]) -> list[Tokens]:
         key = tuple(prompts)
         if key not in self._prompts:
-            pairs = [Pair(None, self.text(each), isinstance(each, str)) for each in prompts]
+            pairs = [Pair(None, self.text(each), _gets_special(each)) for each in prompts]
             known = self._encode_pairs(pairs)
             opened = (self._without_end(known[p.special][p.whole], p.whole) for p in pairs)
             self._prompts[key] = [t if len(t) else self._after_start(t) for t in opened]
@@ -102,7 +102,7 @@ class Encoder:
         prompt = self.text(request.prompt)
         # Trailing space goes with the answer, since tokens carry the space before a word.
         context = prompt.rstrip()
-        special = bool(context) and isinstance(request.prompt, str)
+        special = bool(context) and _gets_special(request.prompt)
         return Pair(context, prompt + request.text, special)
 
     def _join(self, request: Request, pair: Pair, known: dict[str, Tokens]) -> tuple[Tokens, int]:
@@ -217,6 +217,11 @@ class Encoder:
     @cached_property
     def _end_text(self) -> str:
         return str(self.tokenizer.eos_token)
+
+
+def _gets_special(prompt: Prompt) -> bool:
+    """The harness tokenises a rendered chat like any other text."""
+    return isinstance(prompt, str) or (isinstance(prompt, Chat) and prompt.as_harness)
 
 
 def word_tokenizer(words: Sequence[str], start: str, end: str, unknown: str = "<unk>") -> Any:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpteval.core.errors import UserError
-from ckpteval.tasks.requests import Document, Message, Prompt, Reply, Request
+from ckpteval.tasks.requests import Chat, Document, Message, Prompt, Reply, Request
 from ckpteval.worker.engine.tokenization import Encoder, Pair
 
 # Unicode noncharacters stand for the control tokens, so that "[INST]" in a text stays text.
@@ -90,7 +90,16 @@ class MistralEncoder(Encoder):
         return super()._pair(request)
 
     def text(self, prompt: Prompt) -> str:
-        return prompt if isinstance(prompt, str) else _conversation(prompt, len(prompt))
+        if isinstance(prompt, str):
+            return prompt
+        chat = prompt if isinstance(prompt, Chat) else Chat(prompt)
+        if chat.options != "{}":
+            raise UserError(
+                "mistral-finetune's tokenizer has no chat template to take tools or `chat_options`",
+                "set model.tokenizer to a Hugging Face tokenizer with a chat template",
+            )
+        text = _conversation(chat.messages, len(chat.messages))
+        return text.removesuffix(_END) if chat.continues else text
 
 
 def _conversation(messages: Sequence[Message], end: int) -> str:

@@ -1,0 +1,79 @@
+"""The user's `scorer`: a function of a row and an output, which runs on the stored text."""
+
+import math
+from collections.abc import Collection
+from pathlib import Path
+
+from ckpteval.core.digest import digest, digest_files
+from ckpteval.core.errors import InputsChanged, UserError, some_of
+from ckpteval.tasks.base import Example
+from ckpteval.tasks.checker import CallFailed, CallTimedOut, Checker
+from ckpteval.tasks.own_code import files_matching
+from ckpteval.tasks.user_code import UserFunction
+
+SCORE = "score"
+"""The metric of a scorer that returns one number."""
+
+
+class Scorer:
+    def __init__(self, function: str, depends_on: list[str], seconds: float) -> None:
+        self._function, self._depends_on, self._seconds = function, depends_on, seconds
+        self._checker = Checker(function)
+
+    def files(self) -> list[Path]:
+        return [*UserFunction.find(self._function).sources(), *self._data_files()]
+
+    def digest(self) -> str:
+        """Check the function without running it, and digest its code and the files it reads."""
+        function = UserFunction.find(self._function)
+        function.check()
+        return digest([function.name, function.digest(), digest_files(self._data_files())])
+
+    def require_unchanged(self, planned: str) -> None:
+        """Raise if the scorer has been edited, since the result would get the wrong key."""
+        try:
+            is_same = self.digest() == planned
+        except UserError:
+            is_same = False
+        if not is_same:
+            raise InputsChanged("the scorer, or a file that it depends on, has changed")
+
+    def scores(self, example: Example, answer: str, taken: Collection[str]) -> dict[str, float]:
+        """Score one answer. What is not scored is left out. No metric may have a `taken` name."""
+        where = f"{example['_place']}: the scorer {self._function}"
+        try:
+            returned = self._checker.call([example["row"], answer], self._seconds)
+        except CallFailed as failure:
+            slow = "raise the task's `timeout`" if isinstance(failure, CallTimedOut) else ""
+            error = UserError(f"{where} {failure}", f"the output was {answer!r:.200}", slow)
+            error.details = failure.details
+            raise error from None
+        named = returned if isinstance(returned, dict) else {SCORE: returned}
+        for name, value in named.items():
+            if value is not None and not (isinstance(value, int | float) and math.isfinite(value)):
+                raise UserError(
+                    f"{where} returned {returned!r:.200}",
+                    "it must return a finite number, a bool, None, or a dict of these",
+                )
+            if name in taken or not name.strip() or {".", "@"} & set(name):
+                raise UserError(
+                    f'{where} returned a metric named "{name}"',
+                    'use a name without "." and "@" that samples.jsonl does not have already',
+                )
+        return {name: float(value) for name, value in named.items() if value is not None}
+
+    def close(self) -> None:
+        self._checker.close()
+
+    def _data_files(self) -> list[Path]:
+        return [file for pattern in self._depends_on for file in files_matching(pattern)]
+
+
+def deciding_metric(names: Collection[str]) -> str:
+    """Name the scorer's metric that says whether an output is right."""
+    if SCORE not in names and len(names) > 1:
+        raise UserError(
+            f"the scorer returns {some_of(names)}, so pass@k and maj@k cannot tell what is right",
+            f'return the one that decides as "{SCORE}"',
+        )
+    return SCORE if SCORE in names or not names else next(iter(names))
