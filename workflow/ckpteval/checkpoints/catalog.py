@@ -19,6 +19,8 @@ from ckpteval.core.settings import Axis, ModelSettings
 Key = tuple[str, int]
 """A run's name and a step."""
 
+_NEED_A_CONFIG = ("hf", "torchtitan", "olmo_core")
+
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
@@ -153,7 +155,7 @@ class Run:
     @property
     def has_known_model(self) -> bool:
         models = (each.model for each in self.checkpoints.values() if each.model)
-        return all(model.type != "hf" or "config" in model.parts for model in models)
+        return all(model.type not in _NEED_A_CONFIG or "config" in model.parts for model in models)
 
     def tasks(self, config: Config) -> set[str]:
         return set[str]().union(*map(config.tasks_of, self.sources))

@@ -64,7 +64,7 @@ class CheckpointRecord(BaseModel):
     contents: Contents
     own: Parts
     inner: Parts | None = None
-    """The parts in the subfolder that has the weights, if any. They are preferred to `own`."""
+    """The parts in the subfolder that has the model, if any. They are preferred to `own`."""
     inputs: dict[str, str] = {}
     """The digests of its model's parts, whether they lie in its own folder or elsewhere."""
     other_files: str = ABSENT
@@ -107,7 +107,8 @@ class CheckpointRecord(BaseModel):
         left_out = filter(is_for_resuming, files) if self.left_out is None else self.left_out
         unneeded = {*left_out, *self.own.private_files}
         if self.inner:
-            unneeded |= {f"{os.path.basename(self.path)}/{n}" for n in self.inner.private_files}
+            inner = os.path.basename(self.inner.folder)
+            unneeded |= {f"{inner}/{name}" for name in self.inner.private_files}
         return {name: files[name] for name in files if name not in unneeded} | self.weights
 
     def is_of(self, candidate: Candidate) -> bool:
@@ -284,6 +285,9 @@ class History(BaseModel):
         own, inner = parts_among(candidate.folder, files), None
         if name := inner_folder(candidate.path, candidate.folder, candidate.files):
             inner = parts_among(candidate.path, files_within(name, files))
+        elif name := contents.parts_folder:
+            inner = parts_among(f"{candidate.folder}/{name}", files_within(name, files))
+        private = own.private_files + contents.private_files
         if "run_args" in own.digests:
             self.arguments[own.digests["run_args"]] = own.run_args
         record = CheckpointRecord(
@@ -295,8 +299,8 @@ class History(BaseModel):
             files=candidate.files,
             nested=candidate.nested,
             left_out=sorted(left_out),
-            contents=contents.model_copy(update={"run_args": {}}),
-            own=own.model_copy(update={"run_args": {}}),
+            contents=contents.model_copy(update={"run_args": {}, "private_files": []}),
+            own=own.model_copy(update={"run_args": {}, "private_files": private}),
             inner=inner,
             embedded_args=self._add_arguments(contents.run_args),
             versions=before.versions if before else [],

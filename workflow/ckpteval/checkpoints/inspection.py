@@ -96,6 +96,7 @@ class Inspection:
             if (
                 before
                 and before.is_of(candidate)
+                and (before.layout == candidate.layout or _is_read_by_hand(source))
                 and as_configured(before.contents, before.files, source) == before.contents
             ):
                 wholes.append(_Whole(item, before.contents, step))
@@ -172,7 +173,7 @@ class Inspection:
                 self.missed[path] += f". Also, {LONE_ADAPTER}"
         elif step in self.whole:
             self.duplicates.setdefault(step, []).append(path)
-            if not is_alias(path):
+            if not (is_alias(path) or is_alias(candidate.named_by)):
                 self.missed[path] = "another checkpoint has its step; see `path` and the `step` key"
         elif is_passed_over:
             self.missed[path] = "its run goes by files of another name; see `path`"
@@ -240,8 +241,14 @@ class Inspection:
 
 def as_configured(contents: Contents, file_names: Collection[str], source: Source) -> Contents:
     """An adapter beside a full model is applied, unless the config names another type of model."""
-    stated = source.model.type or ("python" if source.model.factory else "peft")
+    detected = "hf" if contents.is_merged else "peft"
+    stated = source.model.type or ("python" if source.model.factory else detected)
     return with_adapter(contents, file_names, applied=stated == "peft")
+
+
+def _is_read_by_hand(source: Source) -> bool:
+    """Such a config worked before its trainer had a layout, and its results must stay current."""
+    return bool(source.model.factory or source.model.rename)
 
 
 def _without_needless_guesses(found: list[Found]) -> list[Found]:

@@ -144,7 +144,7 @@ class Search:
         """Yield the files that are checkpoints. One in a step folder gets its other files too."""
         for name in names:
             path = os.path.normpath(os.path.join(folder, name))
-            if is_excluded(self._source, path):
+            if is_excluded(self._source, path) or layouts.IGNORED_PATH.search(path):
                 self._left_out += 1
             elif (layout := layout_of_file(name)) is None or "/" in name:  # or among the shards
                 if _is_of_another_format(name):
@@ -153,16 +153,20 @@ class Search:
                     self._skipped[path] = _UNKNOWN
             elif os.path.islink(path) and Path(os.path.realpath(path)).name in {*files} - {name}:
                 self._skipped[path] = "a link to another checkpoint"
-            elif self._step_is_in_folder_name(folder, name, files):
+            elif self._has_own_folder(layout, folder, name, files):
                 nested = nested_files(folder, self._listing(folder)[1])
                 own = _without_weights(files) | {name: files[name]}
                 yield Candidate(path, layout, folder, own, folder, _without_weights(nested))
             else:
                 yield Candidate(path, layout, folder, {name: files[name]}, path)
 
-    def _step_is_in_folder_name(self, folder: str, file_name: str, beside: Iterable[str]) -> bool:
-        """Whether a file's step is in its folder's name, as in it_100/model.pt."""
+    def _has_own_folder(
+        self, layout: str, folder: str, file_name: str, beside: Collection[str]
+    ) -> bool:
+        """Whether a file's folder names the checkpoint, as in it_100/model.pt."""
         name, stated = os.path.basename(folder), self._source.step
+        if layouts.LAYOUTS[layout].owns_folder(name, beside):
+            return True
         if stated is not None:
             return step_in(stated, file_name) is None and step_in(stated, name) is not None
         # A folder whose name is a bare number may be a run, named after its seed or job id.
@@ -170,9 +174,14 @@ class Search:
         is_run = name.isdecimal() and (file_name.endswith(("ckpt.pt", ".ckpt")) or any(numbered))
         return is_step_folder(name) and not is_run and numbers_in(file_name) == (None, None)
 
+    def _is_unasked_average(self, layout: str, name: str) -> bool:
+        is_average = layouts.LAYOUTS[layout].is_average
+        return is_average(name) and not is_average(self._source.path.rstrip("/"))
+
     def _visit(self, folder: str, depth: int) -> Iterator[Candidate]:
         """Walk a folder unless it is to be left out. A link waits until all else is walked."""
-        ignored = os.path.basename(folder).startswith((RESULTS_PREFIX, *layouts.STAGING_PREFIXES))
+        is_results = os.path.basename(folder).startswith(RESULTS_PREFIX)
+        ignored = is_results or layouts.IGNORED_PATH.search(folder)
         is_wanted = not (ignored or is_excluded(self._source, folder))
         if is_wanted and not os.path.islink(folder):
             yield from self._walk(folder, depth)
@@ -200,6 +209,10 @@ class Search:
             self.missed[printable] = getattr(error, "strerror", "the name is not valid UTF-8")
             return
         layout = layout_of_folder(name, files)
+        if layout and self._is_unasked_average(layout, name):
+            self._left_out += 1
+            self._skipped[folder] = "an average of several steps, which only `path` can ask for"
+            return
         left_out = self._left_out
         inner = subfolders if depth < _MAX_DEPTH else []
         below = [c for sub in inner for c in self._visit(os.path.join(folder, sub), depth + 1)]
@@ -283,6 +296,10 @@ def _with_shard_folder(
     folder: str, files: dict[str, Stamp], subfolders: list[str]
 ) -> tuple[dict[str, Stamp], list[str]]:
     """Add the files of a step folder's subfolder of shards to its own, as for DeepSpeed."""
+    if ranks := list(filter(layouts.RANK_FOLDER.fullmatch, subfolders)):
+        joined = files | nested_files(folder, ranks)
+        if layout_of_folder("", joined) != layout_of_folder("", files):
+            return joined, [each for each in subfolders if each not in ranks]
     if subfolders and is_step_folder(os.path.basename(folder)):
         inners = list(filter(SHARD_FOLDER.fullmatch, subfolders))
         for inner in inners if len(inners) == 1 else ():  # with several, the folder is a run

@@ -20,6 +20,7 @@ from ckpteval.core.text import what_is_near
 
 _TEMPLATES = Path(__file__).with_name("starter_files")
 _MOST_RUNS = 20
+_CAUSAL = ("mistral", "megatron", "olmo_core", "litgpt")
 
 
 def init(runs_dir: Path | None) -> None:
@@ -64,7 +65,8 @@ def _describe(runs: list[Run], found: Catalog) -> None:
     out, table = console(), new_table("run", "checkpoints", "steps", "layout", "model")
     for run in runs[:_MOST_RUNS]:
         steps, checkpoints = list(run.checkpoints), run.checkpoints.values()
-        layouts = ", ".join({each.record.layout: None for each in checkpoints if each.model})
+        records = (each.record for each in checkpoints if each.model)
+        layouts = ", ".join({r.contents.generic_layout or r.layout: None for r in records})
         kinds = ", ".join(sorted({each.model.type for each in checkpoints if each.model}))
         span = f"{steps[0]} to {steps[-1]}" if len(steps) > 1 else str(steps[0])
         model = kinds if kinds and run.has_known_model else "unknown"
@@ -77,6 +79,11 @@ def _describe(runs: list[Run], found: Catalog) -> None:
         out.print("For a model that is unknown, set model.base or model.factory.")
     for note in resumed_runs(found):
         out.print(f"{note}.")
+    models = [each.model for run in runs for each in run.checkpoints.values() if each.model]
+    if any(each.type == "torchtitan" and "config" not in each.parts for each in models):
+        out.print("torchtitan records no architecture: model.base must have its config.json.")
+    if any(each.type in _CAUSAL and "tokenizer" not in each.parts for each in models):
+        out.print("Some checkpoints have no tokenizer. For tasks on text, set model.tokenizer.")
     out.print()
 
 
@@ -86,9 +93,11 @@ def _tasks_for(runs: list[Run]) -> set[str]:
         return {"arithmetic"}
     for model in models:
         config = model.parts.get("config")
-        if config is None or "tokenizer" not in model.parts or isinstance(model.base, str):
+        if "tokenizer" not in model.parts or isinstance(model.base, str):
             return set()
-        if model.type != "mistral" and not _is_causal(f"{config.folder}/config.json"):
+        if model.type not in _CAUSAL and not (
+            config and _is_causal(f"{config.folder}/config.json")
+        ):
             return set()
     return {"text"} if models else set()
 

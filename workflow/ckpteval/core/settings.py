@@ -173,7 +173,21 @@ class Resources(Settings):
 class ModelSettings(Settings):
     """How to turn a checkpoint into a model. What is left out is detected."""
 
-    type: Literal["hf", "peft", "mistral", "grok", "graphcore_clip", "python"] | None = None
+    type: (
+        Literal[
+            "hf",
+            "peft",
+            "mistral",
+            "grok",
+            "graphcore_clip",
+            "python",
+            "megatron",
+            "torchtitan",
+            "olmo_core",
+            "litgpt",
+        ]
+        | None
+    ) = None
     base: str | None = None
     """A folder or Hub id: an adapter's base model, or the config and tokenizer for bare weights."""
     tokenizer: str | None = None

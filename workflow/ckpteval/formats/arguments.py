@@ -27,6 +27,7 @@ _SECRET_TEXT = re.compile(
 )
 _MAX_DEPTH = 12
 _LONGEST_NAME = 200
+_LONGEST_LIST = 500
 _MOST_BITS = 10_000
 """Python refuses to print much longer numbers."""
 
@@ -45,6 +46,15 @@ def cleaned(saved: Any) -> Arguments:
     simplifier = _Simplifier()
     values = simplifier.plain(saved, 0)
     return Arguments(values if isinstance(values, dict) else {}, simplifier.removed)
+
+
+def without_long_lists(section: dict[Any, Any]) -> dict[Any, Any]:
+    """A pretraining's config may list many thousands of data files."""
+    return {
+        name: without_long_lists(value) if isinstance(value, dict) else value
+        for name, value in section.items()
+        if not (isinstance(value, list) and len(value) > _LONGEST_LIST)
+    }
 
 
 def flattened(arguments: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,13 +1,19 @@
 """Reading the `.metadata` of torch.distributed.checkpoint, which locates each value's pieces."""
 
+import io
 import os
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ckpteval.formats.inert import Damaged, Unpickler, mapping
+from ckpteval.formats.opening import open_file
 from ckpteval.formats.torch_file import Extent, TorchFile, sizes_in
 
 METADATA = ".metadata"
+
+# Megatron records no nesting, so only the start of a name marks the optimizer's tensors.
+_OF_OPTIMIZER = re.compile(r"(chained_\d+\.)?optimizer\.")
 
 
 class Piece(NamedTuple):
@@ -29,8 +35,8 @@ class Sharded:
 
 class Index:
     def __init__(self, path: str) -> None:
-        with open(path, "rb") as file:
-            metadata = mapping(Unpickler(file).read_all())
+        with open_file(path) as file:
+            metadata = mapping(Unpickler(io.BytesIO(file.read())).read_all())
         self.values: dict[str, Sharded] = {}
         self.content: dict[Any, Any] = {}
         try:
@@ -43,7 +49,7 @@ class Index:
         for name, entry in mapping(metadata["state_dict_metadata"]).items():
             fields = mapping(entry)
             self.values[name] = Sharded(sizes_in(fields["size"]) if fields else None, [])
-            *outer, last = places.get(name) or [name]
+            *outer, last = places.get(name) or _place_of(name)
             level = self.content
             for key in outer:
                 level = level.setdefault(key, {})
@@ -63,3 +69,7 @@ class Index:
                 name = os.path.basename(path)
                 sizes[name] = max(sizes.get(name, 0), start + size)
         return sizes
+
+
+def _place_of(name: str) -> list[str]:
+    return ["optimizer", name] if _OF_OPTIMIZER.match(name) else [name]

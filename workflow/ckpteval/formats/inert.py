@@ -9,6 +9,7 @@ from typing import IO, Any, ClassVar
 import yaml
 
 from ckpteval.core.limits import LARGEST_SETTINGS, ModestLoader, YamlPastLimit, mebibytes
+from ckpteval.formats.opening import read_range
 
 _NUMPY_SCALARS = {"f8": "d", "f4": "f", "f2": "e", "i8": "q", "i4": "i", "u1": "B", "b1": "?"}
 _MAX_WRAPPERS = 16
@@ -120,17 +121,20 @@ _Loader.add_implicit_resolver(
 
 
 def read_yaml(path: str) -> Any:
-    with open(path, "rb") as file:
-        if len(content := file.read(LARGEST_SETTINGS + 1)) > LARGEST_SETTINGS:
-            raise Damaged(f"it holds more than the limit of {mebibytes(LARGEST_SETTINGS)}")
-        try:
-            return yaml.load(content, _Loader)
-        except YamlPastLimit as error:
-            raise Damaged(error.problem) from None
-        except Exception as error:  # constructors raise more than YAMLError
-            # Not the error's own text, which may quote a line that holds a secret.
-            mark = getattr(error, "problem_mark", None)
-            raise Damaged(f"it is not YAML{f' at line {mark.line + 1}' if mark else ''}") from None
+    return parse_yaml(read_range(path, 0, LARGEST_SETTINGS + 1))
+
+
+def parse_yaml(content: bytes) -> Any:
+    if len(content) > LARGEST_SETTINGS:
+        raise Damaged(f"it holds more than the limit of {mebibytes(LARGEST_SETTINGS)}")
+    try:
+        return yaml.load(content, _Loader)
+    except YamlPastLimit as error:
+        raise Damaged(error.problem) from None
+    except Exception as error:  # constructors raise more than YAMLError
+        # Not the error's own text, which may quote a line that holds a secret.
+        mark = getattr(error, "problem_mark", None)
+        raise Damaged(f"it is not YAML{f' at line {mark.line + 1}' if mark else ''}") from None
 
 
 def _joined(parts: Iterable[object]) -> str:

@@ -2,10 +2,10 @@
 
 import json
 import math
-import os
 from typing import Any
 
 from ckpteval.formats.inert import Damaged
+from ckpteval.formats.opening import open_file, read_at, size_of
 from ckpteval.formats.torch_file import CutOff, Extent, StoredTensor
 
 SUFFIXES = (".safetensors", ".sft")
@@ -51,15 +51,15 @@ def _stored(path: str, origin: int, entry: dict[str, Any]) -> StoredTensor:
 
 def read_header(path: str) -> tuple[dict[str, Any], dict[str, Any], int]:
     """Return the metadata, the tensors' entries, and the position of the data. Raises `CutOff`."""
-    with open(path, "rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        length = int.from_bytes(file.read(8), "little")
+    with open_file(path) as file:
+        size = size_of(file)
+        length = int.from_bytes(read_at(file, 0, 8), "little")
         if size >= 8 and length > _LARGEST_HEADER:
             raise Damaged("its header is too large")
         if length == 0 or size < 8 + length:  # zeros: preallocated, and not yet filled
             raise CutOff("it ends within its header")
         try:
-            header = json.loads(file.read(length))
+            header = json.loads(read_at(file, 8, length))
             metadata = dict(header.pop("__metadata__", None) or {})
             end = max((int(entry["data_offsets"][1]) for entry in header.values()), default=0)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):

@@ -2,18 +2,18 @@
 
 import io
 import math
-import os
 import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import IO, Any, NamedTuple
 
 import xxhash
 
 from ckpteval.formats.inert import Damaged, Inert, Unpickler, opened
+from ckpteval.formats.opening import open_file, read_at, read_range, size_of
 
 ZIP_START = b"PK\x03\x04"
 LEGACY_START = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
@@ -62,12 +62,16 @@ class StoredTensor:
         if math.prod(self.shape) != 1 or self.dtype not in _CODES:
             return None
         extent, item = self.extent(), struct.Struct(f"<{_CODES[self.dtype]}")
-        with open(extent.path, "rb") as file:
-            content = os.pread(file.fileno(), item.size, extent.start + self.offset * item.size)
+        content = read_range(extent.path, extent.start + self.offset * item.size, item.size)
         if self.dtype == "bfloat16":
             content, item = b"\0\0" + content, struct.Struct("<f")
         value = item.unpack(content)[0] if len(content) == item.size else None
         return value if isinstance(value, int | float) else None
+
+    def rows(self, start: int, stop: int) -> "StoredTensor":
+        """Locate a range of the first axis."""
+        shape = (stop - start, *self.shape[1:])
+        return replace(self, offset=self.offset + start * self.stride[0], shape=shape)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -81,6 +85,14 @@ class Joined:
     is_flat: bool = False
     """Whether the pieces are vectors, which index the flattened tensor."""
 
+    def rows(self, start: int, stop: int) -> "Joined":
+        """Locate a range of the first axis. The pieces must not be flat."""
+        pieces = []
+        for (at, *rest), piece in self.pieces:
+            if (first := max(start, at)) < (end := min(stop, at + piece.shape[0])):
+                pieces.append(((first - start, *rest), piece.rows(first - at, end - at)))
+        return Joined((stop - start, *self.shape[1:]), self.dtype, pieces)
+
 
 class TorchFile:
     """A file's unpickled `content`. Raises `Damaged`. `within` locates an embedded file."""
@@ -89,7 +101,7 @@ class TorchFile:
         self._path, self._origin = path, within.start if within else 0
         self._entries: dict[str, zipfile.ZipInfo] = {}
         self._extents: dict[str, Extent] = {}
-        with open(path, "rb") as whole:
+        with open_file(path) as whole:
             file = _Window(whole, self._origin, within.size if within else None)
             self._size, start = file.size, file.read(len(LEGACY_START))
             if LEGACY_START.startswith(start):
@@ -148,8 +160,7 @@ class TorchFile:
             raise Damaged(f"its archive has no {name}")
         if info.compress_type != zipfile.ZIP_STORED:
             raise Damaged("its archive has been compressed, which torch.save never does")
-        with open(self._path, "rb") as file:
-            lengths = os.pread(file.fileno(), 4, self._origin + info.header_offset + 26)
+        lengths = read_range(self._path, self._origin + info.header_offset + 26, 4)
         start = info.header_offset + 30 + sum(struct.unpack("<HH", lengths.ljust(4, b"\0")))
         if start + info.file_size > self._size:
             raise Damaged(f"{name} lies outside its archive")
@@ -199,11 +210,13 @@ def _tensor(
     return StoredTensor(storage.extent, dtype or storage.dtype, *place)
 
 
-def _subclass(rebuild: Any, kind: Any, arguments: Any, *_: Any) -> Any:
+def _subclass(rebuild: Any, kind: Any, arguments: Any, state: Any = None) -> Any:
     """Rebuild a plain tensor that has attributes. A subclass may encode its values in any way."""
     if kind.name in ("torch.Tensor", "torch.nn.parameter.Parameter"):
         return rebuild(*arguments)
-    return type("StandIn", (Opaque,), {"name": kind.name})()
+    opaque = type("StandIn", (Opaque,), {"name": kind.name})(*arguments)
+    opaque.state = state
+    return opaque
 
 
 class Opaque(Inert):
@@ -227,8 +240,8 @@ class _Window(io.RawIOBase):
     """A range of a file that acts as a file. No read allocates more than the range has left."""
 
     def __init__(self, file: IO[bytes], start: int, size: int | None) -> None:
-        self._descriptor, self._start, self._position = file.fileno(), start, 0
-        left = max(0, os.fstat(self._descriptor).st_size - start)
+        self._file, self._start, self._position = file, start, 0
+        left = max(0, size_of(file) - start)
         self.size = left if size is None else min(size, left)
 
     def readable(self) -> bool:
@@ -244,7 +257,7 @@ class _Window(io.RawIOBase):
     def read(self, size: int = -1) -> bytes:
         left = max(0, self.size - self._position)
         wanted = left if size < 0 else min(size, left)
-        content = os.pread(self._descriptor, wanted, self._start + self._position) if left else b""
+        content = read_at(self._file, self._start + self._position, wanted) if left else b""
         self._position += len(content)
         return content
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import Field
 
-from ckpteval.core.files import Stamp, read_whole
+from ckpteval.core.files import Stamp, read_if_present, read_whole
 from ckpteval.core.limits import LARGEST_CHECKPOINT_JSON, mebibytes
 from ckpteval.core.records import Record
 
@@ -38,6 +38,10 @@ class Candidate:
     def last_change(self) -> int:
         return max((modified for _, modified in self.files.values()), default=0)
 
+    def read(self, name: str) -> bytes | None:
+        """Read a small file in or near its folder, which need not be among its `files`."""
+        return read_if_present(os.path.join(self.folder, name))
+
     def read_json(self, name: str) -> dict[str, Any]:
         if name in self.files and self.files[name][0] > LARGEST_CHECKPOINT_JSON:
             limit = mebibytes(LARGEST_CHECKPOINT_JSON)
@@ -53,6 +57,12 @@ class Contents(Record):
     weights: list[str]
     full_weights: list[str] = Field(default=[])
     """The full model's weight files, if an adapter in the same folder is applied."""
+    is_merged: bool = False
+    """Whether the full model already includes the adapter that lies beside it."""
+    parts_folder: str | None = None
+    """The subfolder that has the config and the tokenizer, if the weights lie elsewhere."""
+    generic_layout: str | None = None
+    """The layout that it turned out to have, if only its names were like this trainer's."""
     step: int | None = None
     epoch: float | None = None
     tokens: int | None = None
@@ -72,6 +82,8 @@ class Contents(Record):
     """A digest of what the weight file holds besides tensors."""
     run_args: dict[str, Any] = Field(default={}, exclude=True)
     """The arguments in the weight file, without secrets. The history stores them separately."""
+    private_files: list[str] = Field(default=[], exclude=True)
+    """The files of arguments that have secrets, and so must not be held."""
 
 
 class Incomplete(Exception):
@@ -93,20 +105,30 @@ class Layout:
     """Patterns for the subfolder of a step's folder that holds the shards."""
     shard_files: tuple[str, ...] = ()
     """Patterns for those shards. A subfolder that has one is a part of the checkpoint."""
+    rank_folders: tuple[str, ...] = ()
+    """Patterns for the subfolders in which each rank saves its part of the checkpoint."""
     resume_files: tuple[str, ...] = ()
     """Patterns for files and folders that only serve to resume training. The hold skips them."""
     model_folders: tuple[str, ...] = ()
     """Names of folders that are a checkpoint, and take their step from the folder above."""
     outer_files: tuple[str, ...] = ()
     """Files that the trainer leaves in the step's folder when the model is in a subfolder."""
-    staging_prefixes: tuple[str, ...] = ()
-    """Prefixes of folders that the trainer renames when they are whole. Searches skip them."""
+    ignored_paths: tuple[str, ...] = ()
+    """Patterns for the ends of paths that searches skip: staging folders, and loose state files."""
 
     def recognise_folder(self, name: str, file_names: Collection[str]) -> bool:
         """Whether a folder with these files is a checkpoint, whole or not. It opens no file."""
         return False
 
     def recognise_file(self, name: str) -> bool:
+        return False
+
+    def owns_folder(self, name: str, file_names: Collection[str]) -> bool:
+        """Whether the folder of a file that it recognises is that checkpoint's, step or not."""
+        return False
+
+    def is_average(self, name: str) -> bool:
+        """Whether a folder of this name holds the mean of several steps, not the step it names."""
         return False
 
     def owns(self, name: str, file_names: Collection[str]) -> bool:

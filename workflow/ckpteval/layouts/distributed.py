@@ -15,6 +15,10 @@ from ckpteval.layouts.tensor_files import TOKEN_KEYS, numbers_among, progress_am
 META = "meta.pt"
 """Lightning writes all but the tensors to this file, after the shards and their metadata."""
 
+RESTART = 2 * 10**9
+"""No pretraining starts over within this many nanoseconds. Shards that follow their metadata so
+closely were copied in another order, and are no second save into the same folder."""
+
 _COUNTERS = ("step", "global_step", "epoch", *TOKEN_KEYS)
 
 
@@ -32,34 +36,46 @@ class Distributed(Layout):
         return name == META
 
     def inspect(self, candidate: Candidate, earlier: Candidate | None) -> Contents:
-        files = candidate.files
-        inner = os.path.dirname(min(name for name in files if name.endswith(".distcp")))
-        metadata = os.path.join(inner, METADATA)
-        if metadata not in files:
-            raise Incomplete(f"there is no {METADATA} yet, which is written last")
-        try:
-            index = Index(f"{candidate.folder}/{metadata}")
-        except Damaged as error:
-            raise Incomplete(f"{METADATA} is cut off or damaged: {error}") from None
-        shards = {os.path.join(inner, name): size for name, size in index.shard_sizes().items()}
-        for name, size in shards.items():
-            if name not in files or files[name][0] < size:
-                raise Incomplete(f"{name} is missing or cut off")
-        contents = Contents(
-            weights=[metadata, *sorted(shards)],
-            # In a reused folder, the old metadata stays until the new shards are whole.
-            proved=all(files[name][1] <= files[metadata][1] for name in shards),
-            may_link=numbers_in(candidate.named_by) != (None, None),
-            **progress_among(_counters(index)) | {"logged": {}},
-        )
-        if META in files:
-            return _with_meta(candidate, contents)
-        name = os.path.basename(candidate.path)
-        is_ckpt = name.endswith(".ckpt")
-        is_by_lightning = "optimizer_0" in index.content or re.search(r"(epoch|step)=\d", name)
-        if (is_ckpt and is_by_lightning) or (earlier and META in earlier.files):
-            raise Incomplete(f"Lightning has not written {META}, its last file")
-        return contents.model_copy(update={"proved": contents.proved and not is_ckpt})
+        return inspect_shards(candidate, earlier)[0]
+
+
+def has_shards(file_names: Collection[str]) -> bool:
+    """Whether the shards lie in the folder itself."""
+    return any(name.endswith(".distcp") and "/" not in name for name in file_names)
+
+
+def inspect_shards(
+    candidate: Candidate, earlier: Candidate | None, *, restart: int = 0
+) -> tuple[Contents, Index]:
+    """`restart` is the least time, in nanoseconds, after which the trainer may reuse the folder."""
+    files = candidate.files
+    inner = os.path.dirname(min((name for name in files if name.endswith(".distcp")), default=""))
+    metadata = os.path.join(inner, METADATA)
+    if metadata not in files:
+        raise Incomplete(f"there is no {METADATA} yet, which is written last")
+    try:
+        index = Index(f"{candidate.folder}/{metadata}")
+    except Damaged as error:
+        raise Incomplete(f"{METADATA} is cut off or damaged: {error}") from None
+    shards = {os.path.join(inner, name): size for name, size in index.shard_sizes().items()}
+    for name, size in shards.items():
+        if name not in files or files[name][0] < size:
+            raise Incomplete(f"{name} is missing or cut off")
+    contents = Contents(
+        weights=[metadata, *sorted(shards)],
+        # In a reused folder, the old metadata stays until the new shards are whole.
+        proved=all(files[name][1] <= files[metadata][1] + restart for name in shards),
+        may_link=numbers_in(candidate.named_by) != (None, None),
+        **progress_among(_counters(index)) | {"logged": {}},
+    )
+    if META in files:
+        return _with_meta(candidate, contents), index
+    name = os.path.basename(candidate.path)
+    is_ckpt = name.endswith(".ckpt")
+    is_by_lightning = "optimizer_0" in index.content or re.search(r"(epoch|step)=\d", name)
+    if (is_ckpt and is_by_lightning) or (earlier and META in earlier.files):
+        raise Incomplete(f"Lightning has not written {META}, its last file")
+    return contents.model_copy(update={"proved": contents.proved and not is_ckpt}), index
 
 
 def _with_meta(candidate: Candidate, contents: Contents) -> Contents:

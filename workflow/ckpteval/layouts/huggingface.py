@@ -21,7 +21,7 @@ class HuggingFace(Layout):
     # Under FSDP the Trainer saves the weights twice: for `from_pretrained`, and for resuming.
     resume_files = (r"pytorch_model_fsdp(_0)?((_rank\d+)?\.bin)?",)
     outer_files = (_STATE,)
-    staging_prefixes = ("tmp-checkpoint-",)
+    ignored_paths = (r"tmp-checkpoint-[^/]*",)
 
     def recognise_folder(self, name: str, file_names: Collection[str]) -> bool:
         if has_pretrained_files(file_names):

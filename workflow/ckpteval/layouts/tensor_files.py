@@ -10,9 +10,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from ckpteval.core.digest import digest
+from ckpteval.core.files import stamp
 from ckpteval.core.stamp_cache import cached_by_stamp
 from ckpteval.formats import safetensors_file
 from ckpteval.formats.inert import Damaged, mapping, opened
+from ckpteval.formats.opening import open_file, read_at, size_of
 from ckpteval.formats.torch_file import CutOff, StoredTensor, TorchFile
 from ckpteval.layouts.base import Incomplete, parse_json
 
@@ -26,8 +28,13 @@ TOKEN_KEYS = (
 
 def require_whole(folder: str, *names: str) -> None:
     for path in (f"{folder}/{name}" for name in names):
-        if path.endswith(safetensors_file.SUFFIXES) or not zipfile.is_zipfile(path):
+        if path.endswith(safetensors_file.SUFFIXES) or not _is_zip(path):
             read_saved(path)
+
+
+def _is_zip(path: str) -> bool:
+    with open_file(path) as file:
+        return zipfile.is_zipfile(file)
 
 
 @cached_by_stamp(8)
@@ -43,7 +50,7 @@ def read_saved(path: str) -> tuple[Any, str | None]:
         file = TorchFile(path)
         return file.content, file.pickle_digest
     except CutOff:
-        name, size = os.path.basename(path), os.path.getsize(path)
+        name, size = os.path.basename(path), (stamp(path) or (0, 0))[0]
         raise Incomplete(f"{name} is cut off at {size:,} bytes") from None
     except Damaged:
         return None, None
@@ -77,7 +84,7 @@ def sample_digest(paths: Iterable[str]) -> str:
     """Hash eight short samples of each file. Files with equal digests are probably copies."""
     samples = []
     for path in paths:
-        with open(path, "rb", buffering=0) as file:
-            size = os.fstat(file.fileno()).st_size
-            samples += [os.pread(file.fileno(), 64, size * i // 9).hex() for i in range(1, 9)]
+        with open_file(path) as file:
+            size = size_of(file)
+            samples += [read_at(file, size * i // 9, 64).hex() for i in range(1, 9)]
     return digest(samples)[:16]

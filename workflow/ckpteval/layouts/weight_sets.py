@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from ckpteval.core.errors import some_of
-from ckpteval.core.files import Stamp
+from ckpteval.core.files import Stamp, stamp
 from ckpteval.layouts.base import Candidate, Contents, Incomplete
 from ckpteval.layouts.deepspeed import DeepSpeed, deepspeed_weights
 from ckpteval.layouts.distributed import Distributed
@@ -70,7 +70,8 @@ def with_adapter(contents: Contents, file_names: Collection[str], *, applied: bo
         return contents
     if not applied:
         return contents.model_copy(update={"model_type": "hf", "weights": full, "full_weights": []})
-    weights = [adapter, *(full if os.path.join(inner, "config.json") in file_names else [])]
+    is_base = os.path.join(inner, "config.json") in file_names and not contents.is_merged
+    weights = [adapter, *(full if is_base else [])]
     both = {"model_type": "peft", "weights": weights, "full_weights": full}
     return contents.model_copy(update=both)
 
@@ -97,6 +98,6 @@ def _adapter(candidate: Candidate, name: str) -> Contents:
     """Some trainers keep one config for all of a run's adapters, in the run's folder."""
     has_own = ADAPTER_CONFIG in candidate.files
     run = re.sub(r"/checkpoints$", "", os.path.dirname(os.path.abspath(candidate.path)))
-    if not has_own and not os.path.exists(f"{run}/{ADAPTER_CONFIG}"):
+    if not has_own and not stamp(f"{run}/{ADAPTER_CONFIG}"):
         raise Incomplete(f"the adapter has no {ADAPTER_CONFIG} yet")
     return Contents(model_type="peft", weights=[name], proved=has_own)

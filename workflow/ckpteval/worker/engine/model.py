@@ -15,7 +15,7 @@ from ckpteval.worker.engine.matmul import Matmul
 
 _WINDOW_KEYS = (
     *("n_positions", "max_position_embeddings", "n_ctx", "max_seq_len"),
-    *("block_size", "context_length"),
+    *("block_size", "context_length", "sequence_len"),
 )
 _UNSET_LENGTH = 10**9  # tokenizers say 1e30 where they do not know
 _DEFAULT_WINDOW = 2048

@@ -13,6 +13,7 @@ from ckpteval.worker.models.huggingface import HuggingFaceLoader
 from ckpteval.worker.models.mistral_tokens import MistralTokenizer
 from ckpteval.worker.weights.lazy import derived
 from ckpteval.worker.weights.names import renamed, require_fit
+from ckpteval.worker.weights.operations import with_rotary_halves
 from ckpteval.worker.weights.reading import Tensors
 
 _NAMES = {
@@ -71,13 +72,8 @@ class MistralLoader(HuggingFaceLoader):
             tensors = self._merged(tensors)
         for name, tensor in tensors.items():
             if name.endswith((".wq.weight", ".wk.weight")):
-                tensors[name] = derived(self._with_rotary_halves, tensor)
+                tensors[name] = with_rotary_halves(tensor, self._params["head_dim"])
         return renamed(tensors, _NAMES)
-
-    def _with_rotary_halves(self, weight: torch.Tensor) -> torch.Tensor:
-        """Permute rows: Mistral's rotary pairs are adjacent, transformers' half a head apart."""
-        pairs = torch.unflatten(weight, 0, (-1, self._params["head_dim"] // 2, 2))
-        return pairs.transpose(1, 2).flatten(0, 2)
 
     def _merged(self, adapter: Tensors) -> Tensors:
         base = self.base_tensors()

@@ -17,7 +17,7 @@ import torch
 
 from ckpteval.core.errors import UserError
 from ckpteval.formats.inert import Damaged
-from ckpteval.formats.torch_file import Extent, StoredTensor, require_checksum
+from ckpteval.formats.torch_file import Extent, Joined, StoredTensor, require_checksum
 from ckpteval.worker.engine.budget import is_out_of_memory
 
 _BLOCK = 1 << 23
@@ -108,12 +108,25 @@ class Reader:
             raise Damaged(f"{name} is larger than its storage")
 
         def rows(first: int, number: int) -> LazyTensor:
-            offset, shape = stored.offset + first * stored.stride[0], (number, *stored.shape[1:])
-            return self.lazy(name, replace(stored, offset=offset, shape=shape))
+            return self.lazy(name, stored.rows(first, first + number))
 
         return LazyTensor(
             stored.shape, dtype, lambda to: self.copy(stored, to), fingerprint(stored), rows
         )
+
+    def joined(self, stored: Joined) -> LazyTensor:
+        def fill(target: torch.Tensor) -> None:
+            whole = target.view(-1) if stored.is_flat else target
+            for corner, piece in stored.pieces:
+                ranges = zip(corner, piece.shape, strict=True)
+                self.copy(piece, whole[tuple(slice(at, at + size) for at, size in ranges)])
+
+        def rows(first: int, number: int) -> LazyTensor:
+            return self.joined(stored.rows(first, first + number))
+
+        pieces = tuple((corner, fingerprint(piece)) for corner, piece in stored.pieces)
+        shape, dtype = stored.shape, getattr(torch, stored.dtype)
+        return LazyTensor(shape, dtype, fill, (shape, pieces), None if stored.is_flat else rows)
 
     def copy(self, stored: StoredTensor, target: torch.Tensor) -> None:
         if not target.numel():

@@ -16,7 +16,7 @@ from ckpteval.formats.containers import files_to_open, state_dict_among, tensors
 from ckpteval.formats.inert import Damaged
 from ckpteval.formats.torch_file import Joined, StoredTensor
 from ckpteval.layouts import locate_tensors
-from ckpteval.worker.weights.lazy import LazyTensor, Reader, UnpickledTensor, fingerprint, reading
+from ckpteval.worker.weights.lazy import LazyTensor, Reader, UnpickledTensor, reading
 
 Tensors = dict[str, LazyTensor]
 Shape = tuple[int, ...]
@@ -72,15 +72,7 @@ def _lazy(name: str, saved: Any, reader: Reader) -> LazyTensor:
         saved = _join_shards(name, saved)
     if not isinstance(saved, Joined):
         return reader.lazy(name, _plain(name, saved))
-
-    def fill(target: torch.Tensor) -> None:
-        whole = target.view(-1) if saved.is_flat else target
-        for corner, piece in saved.pieces:
-            ranges = zip(corner, piece.shape, strict=True)
-            reader.copy(piece, whole[tuple(slice(at, at + size) for at, size in ranges)])
-
-    fingerprints = tuple((corner, fingerprint(piece)) for corner, piece in saved.pieces)
-    return LazyTensor(saved.shape, getattr(torch, saved.dtype), fill, (saved.shape, fingerprints))
+    return reader.joined(saved)
 
 
 def _plain(name: str, saved: Any) -> StoredTensor:

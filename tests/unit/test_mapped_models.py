@@ -1,0 +1,198 @@
+"""The pretraining trainers' options: each is mapped onto transformers, or refused by name."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from support.inprocess import evaluate
+from support.models import reference_loss, text_task, tiny_tokenizer
+from support.pretrainers import (
+    litgpt,
+    megatron,
+    megatron_ranks,
+    model_of,
+    olmo_core,
+    torchtitan,
+    verl,
+)
+from support.saved import loss_of, save
+
+RUN = Path("runs/a")
+TIED = {"tie_word_embeddings": True}
+BIASES = {"attention_bias": True, "mlp_bias": True}
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+def rope(kind, **scaling):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 300.0, **scaling}}
+
+
+def llama3(length):
+    factors = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    return rope("llama3", original_max_position_embeddings=length, **factors)
+
+
+def windows(*kinds):
+    return {"sliding_window": 4, "layer_types": list(kinds)}
+
+
+def olmo_rope(kind, **scaling):
+    return {"theta": 300, "scaling": {"_CLASS_": f"rope.{kind}RoPEScalingConfig", **scaling}}
+
+
+OLMO3 = windows(FULL, SLIDING, FULL, FULL) | {
+    "rope_parameters": dict.fromkeys((FULL, SLIDING), rope("default")["rope_parameters"])
+}
+LITGPTS_LLAMA3 = {
+    "factor": 8,
+    "low_freq_factor": 1,
+    "high_freq_factor": 4,
+    "original_max_seq_len": 32,
+}
+
+# A writer and its options; then the class and the settings of the model that they describe.
+MAPPED = [
+    (megatron, {"rotary_interleaved": True, "qk_layernorm": True}, "qwen3", TIED),
+    (megatron, {"layernorm_zero_centered_gamma": True, "add_qkv_bias": True}, "qwen2", {}),
+    (megatron, {"add_bias_linear": True, "use_rope_scaling": True}, "llama", BIASES | llama3(8192)),
+    (megatron, {"window_size": (3, 0)}, "mistral", {"sliding_window": 4}),
+    (
+        megatron,
+        {"window_size": (3, 0), "window_attn_skip_freq": 2},
+        "ministral",
+        windows(SLIDING, FULL, SLIDING, FULL),
+    ),
+    (
+        megatron,
+        {"group_query_attention": False, "num_query_groups": 1},
+        "llama",
+        {"num_key_value_heads": 6},
+    ),
+    (
+        megatron,
+        {"layernorm_epsilon": None, "norm_epsilon": 0.1, "rotary_seq_len_interpolation_factor": 2},
+        "llama",
+        rope("linear", factor=2.0) | {"rms_norm_eps": 0.1},
+    ),
+    (megatron_ranks, {"tensor": 1}, "llama", {}),
+    (megatron_ranks, {"tensor": 4, "add_bias_linear": True}, "llama", BIASES),
+    (megatron_ranks, {"pipeline": 2, "virtual": 2}, "llama", TIED),
+    (torchtitan, {"version": "0.2"}, "llama", llama3(32)),
+    (torchtitan, {"version": "0.3"}, "llama", TIED),
+    (torchtitan, {}, "qwen3", TIED),
+    (olmo_core, {}, "olmo2", {}),
+    (olmo_core, {"attention": {"sliding_window": {"pattern": [4, -1]}}}, "olmo3", OLMO3),
+    (olmo_core, {"attention": {"use_head_qk_norm": True}, **TIED}, "qwen3", TIED),
+    (
+        olmo_core,
+        {"attention": {"rope": olmo_rope("PI", factor=2) | {"name": "complex"}}},
+        "llama",
+        rope("linear", factor=2.0),
+    ),
+    (verl, {"mesh": (2, 2)}, "qwen2", TIED),
+    (litgpt, {"old": True, "rope_interleave": True, "bias": True}, "llama", BIASES),
+    (litgpt, {"attn_bias": True, "rope_condense_ratio": 2}, "qwen2", rope("linear", factor=2.0)),
+    (litgpt, {"norm_qk": True, "rope_adjustments": LITGPTS_LLAMA3}, "qwen3", llama3(32) | TIED),
+    (
+        litgpt,
+        {"sliding_window_size": 4, "sliding_window_indices": [1] * 4},
+        "mistral",
+        {"sliding_window": 4},
+    ),
+]
+
+
+def configure(project, **model):
+    tiny_tokenizer().save_pretrained("tokenizer")
+    source = {"path": "runs", "model": {"tokenizer": "tokenizer", **model}}
+    project.configure(checkpoints=source, tasks={"t": text_task(project)})
+
+
+def name_of(value):
+    return getattr(value, "__name__", None) or (isinstance(value, dict) and "+".join(value)) or None
+
+
+@pytest.mark.parametrize(("writer", "options", "kind", "settings"), MAPPED, ids=name_of)
+def test_an_option_gives_the_loss_of_the_model_that_has_it(
+    project, writer, options, kind, settings
+):
+    model = model_of(kind, **settings)
+    writer(RUN, 10, model, **options)
+    model.config.save_pretrained("base")
+    configure(project, **({"base": "base"} if writer is torchtitan else {}))
+    evaluate()
+    expected = reference_loss(model)
+    assert project.values("t", "loss") == {10: pytest.approx(expected, rel=1e-6)}, project.table(
+        "status"
+    )
+    save(f"{project.table('status')[0]['run']}@10", "saved")
+    assert loss_of("saved") == expected
+
+
+REFUSED = [
+    (megatron, {"num_experts": 4}, "num_experts=4"),
+    (megatron_ranks, {"num_experts": 4}, "num_experts=4"),
+    (megatron, {"multi_latent_attention": True}, "multi_latent_attention=true"),
+    (
+        megatron,
+        {"swiglu": False, "normalization": "LayerNorm"},
+        'swiglu=false, normalization="LayerNorm"',
+    ),
+    (megatron, {"rotary_percent": 0.5}, "rotary_percent=0.5"),
+    (megatron, {"position_embedding_type": "yarn"}, "position_embedding_type"),
+    (megatron, {"window_size": (3, 3)}, "window_size=[3, 3]"),
+    (
+        megatron,
+        {"add_qkv_bias": True, "qk_layernorm": True},
+        "add_qkv_bias=true, qk_layernorm=true",
+    ),
+    (megatron, {"use_rope_scaling": True, "rope_scaling_factor": 32}, "rope_scaling_factor=32"),
+    (megatron, {"padded_vocab_size": None}, "does not record Megatron's padded_vocab_size"),
+    (olmo_core, {"attention": {"clip_qkv": 8}}, "model.block.sequence_mixer.clip_qkv=8"),
+    (olmo_core, {"attention": {"sliding_window": {"pattern": [4, 8]}}}, "pattern=[4, 8]"),
+    (olmo_core, {"block": {"name": "moe"}}, 'model.block.name="moe"'),
+    (olmo_core, {"embed_scale": 2}, "model.embed_scale=2"),
+    (litgpt, {"parallel_residual": True}, "parallel_residual=true"),
+    (litgpt, {"name": None, "final_logit_softcapping": 30}, "final_logit_softcapping=30"),
+    (litgpt, {"an_option_of_a_later_version": 1}, "an_option_of_a_later_version=1"),
+]
+
+
+@pytest.mark.parametrize(("writer", "options", "named"), REFUSED, ids=name_of)
+def test_an_option_that_is_not_mapped_is_refused_by_name(project, writer, options, named):
+    writer(RUN, 10, model_of(num_hidden_layers=2), **options)
+    configure(project)
+    evaluate()
+    assert project.states("t") == {10: "failed"}
+    assert named in (reason := project.states("t", "reason")[10]) and "model.convert" in reason
+
+
+@pytest.mark.parametrize(
+    ("base", "said"),
+    [
+        (None, "does not record its architecture"),
+        (("llama", {"num_key_value_heads": 3}), "wqkv"),
+        (("llama", {"num_hidden_layers": 3}), "layers.3"),
+        (("gemma", {}), 'model_type "gemma"'),
+    ],
+)
+def test_torchtitan_needs_the_base_that_describes_it(project, base, said):
+    torchtitan(RUN, 10, model_of())
+    if base:
+        model_of(base[0], **base[1]).config.save_pretrained("base")
+    configure(project, **({"base": "base"} if base else {}))
+    evaluate()
+    assert said in project.states("t", "reason")[10]
+
+
+def test_bfloat16_weights_are_saved_exactly(project):
+    from safetensors.torch import load_file
+
+    model = model_of().bfloat16()
+    megatron(RUN, 10, model, rotary_interleaved=True)
+    configure(project)
+    save("a@10", "saved")
+    torch.testing.assert_close(
+        load_file("saved/model.safetensors"), model.state_dict(), rtol=0, atol=0
+    )
