@@ -79,8 +79,10 @@ def cluster(project):
     project.make_checkout()
     yield project
     project.end_processes()
-    if queued := project.command("squeue", "--noheader", "--format=%i").stdout.split():
-        project.command("scancel", *queued)
+    # Other tests may be using the cluster too, so only the jobs from this folder are cancelled.
+    queued = project.command("squeue", "--noheader", "--format=%i %Z/").stdout.splitlines()
+    if own := [line.split()[0] for line in queued if f" {project.root}/" in line]:
+        project.command("scancel", *own)
 
 
 @pytest.fixture(scope="session")

@@ -74,7 +74,7 @@ def test_controller_killed_while_its_job_runs(project, request, verb, on_slurm):
 def test_controller_killed_while_its_job_is_queued(cluster):
     prepare(cluster, "")
     blocker = cluster.command(
-        "sbatch", "--parsable", "--gpus=2", "--chdir=/", "-o", "/dev/null", "--wrap=sleep 300"
+        "sbatch", "--parsable", "--gpus=2", "--chdir=runs", "-o", "/dev/null", "--wrap=sleep 300"
     )
     first = start(cluster, ("run",), "--profile", "slurm")
     wait_until(cluster.slurm_jobs)
@@ -166,7 +166,7 @@ def test_preemption(cluster):
         "--gpus=2",
         "-c",
         "16",
-        "--chdir=/",
+        "--chdir=runs",
         "-o",
         "/dev/null",
         "--wrap=true",

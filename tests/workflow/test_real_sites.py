@@ -141,7 +141,7 @@ def test_a_job_that_is_preempted_and_not_requeued(cluster, partition):
     cluster.configure(resources=SMALL | {"slurm_partition": partition("PreemptMode=CANCEL")})
     process = cluster.start("ckpteval", "run", "configs/config.yaml", *ON_SLURM)
     wait_until(cluster.calls)
-    urgent = ("-p", "urgent", "--gpus=2", "-c", "16", "--chdir=/", "-o", "/dev/null")
+    urgent = ("-p", "urgent", "--gpus=2", "-c", "16", "--chdir=runs", "-o", "/dev/null")
     cluster.command("sbatch", *urgent, "--wrap=true")
     assert process.wait(timeout=300) == 0, process.text()
     assert "JobState=PREEMPTED" in cluster.slurm_jobs()[0]
