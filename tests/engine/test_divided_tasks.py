@@ -1,5 +1,7 @@
 """A task that is evaluated in parts gives the same result as one that is evaluated whole."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from PIL import Image
 from ckpteval.tasks import TASK_TYPES
 from ckpteval.tasks.base import WholeTask
 from support.engine import assert_parts_equal_the_whole
+from support.inprocess import evaluate
 from support.models import SENTENCES, save_model, tiny_tokenizer
 from support.plain_layers import random_weights
 
@@ -72,8 +75,7 @@ def test_every_type_is_tested_in_parts_or_goes_whole():
     assert TASK_TYPES.keys() - whole == {*CASES, "lm_eval"}  # test_harness_tasks.py has lm_eval
 
 
-@pytest.mark.parametrize("kind", CASES)
-def test_two_shuffled_parts_give_the_whole_result(project, monkeypatch, kind):
+def prepare(project, kind):
     rows, generator = [], np.random.default_rng(0)
     for i in range(12):
         pixels = generator.integers(256, size=(2, 2, 3), dtype=np.uint8)
@@ -89,4 +91,21 @@ def test_two_shuffled_parts_give_the_whole_result(project, monkeypatch, kind):
     torch.manual_seed(0)
     save()
     project.configure(checkpoints="runs", tasks={"t": {"type": kind} | settings})
+
+
+@pytest.mark.parametrize("kind", CASES)
+def test_two_shuffled_parts_give_the_whole_result(project, monkeypatch, kind):
+    prepare(project, kind)
     assert_parts_equal_the_whole(project, monkeypatch)
+
+
+def test_examples_that_depend_on_the_checkpoint_are_made_again_for_the_next(project):
+    prepare(project, "zero_shot")
+    shutil.move(FOLDER, "runs/a/checkpoint-2")
+    save_clip()
+    assert len(evaluate()) == 1 and project.all_done()
+    together = project.samples("a", 1, "t")
+    shutil.rmtree("runs/a/checkpoint-2")
+    shutil.rmtree(project.output)
+    evaluate()
+    assert project.samples("a", 1, "t") == together

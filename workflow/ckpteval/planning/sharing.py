@@ -130,7 +130,8 @@ def _tokens_in(project: Project, name: str) -> float:
     """Estimate a task's size from a few of its examples. A prefix that all share is free."""
     task, examples = project.config.tasks[name], project.examples[name]
     if not _is_listed(task):
-        return (getattr(task, "limit", None) or _UNSEEN_EXAMPLES) * _TOKENS_PER_UNSEEN_EXAMPLE
+        rows = len(examples) if len(examples) > 1 else getattr(task, "limit", None)
+        return (rows or _UNSEEN_EXAMPLES) * _TOKENS_PER_UNSEEN_EXAMPLE
     sampled = list(map(task.requests, examples[:: max(1, len(examples) // _EXAMPLES_SAMPLED)]))
     shared = len(os.path.commonprefix(list(map(workload.opening, sampled))))  # noqa: RUF071
     mean = sum(map(workload.size_of, sampled)) / len(sampled) - shared

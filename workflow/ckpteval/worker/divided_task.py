@@ -55,9 +55,8 @@ class DividedTask:
         self._planned, self._checkpoint, self._job = planned, checkpoint, job
         self._share, self._unsaved_since = checkpoint.planned.share, job.clock()
         examples, known = task.examples_for(prepared, checkpoint), job.requests.get(planned.name)
-        if known is None or known.examples != examples:
-            known = job.requests[planned.name] = TaskRequests(task, examples)
-        self._requests, self.total = known, len(examples)
+        self._requests = known.for_examples(examples) if known else TaskRequests(task, examples)
+        job.requests[planned.name], self.total = self._requests, len(examples)
         self.samples: dict[int, Sample] = {}
         self.parts: list[Part] = []
         self._unsaved: dict[int, Sample] = {}

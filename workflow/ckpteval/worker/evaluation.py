@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 from ckpteval.tasks import workload
@@ -24,10 +25,26 @@ class TaskRequests:
             for position, request in enumerate(own):
                 kind = request.decoding if isinstance(request, Generate) else type(request)
                 self._places[kind].append((index, position))
-        self.sizes = list(map(workload.size_of, self.by_example))
-        self._order = defaultdict[bool, list[int]](list)
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        return list(map(workload.size_of, self.by_example))
+
+    @cached_property
+    def _order(self) -> dict[bool, list[int]]:
+        order = defaultdict[bool, list[int]](list)
         for index, own in sorted(enumerate(self.by_example), key=lambda e: workload.opening(e[1])):
-            self._order[workload.generates(own)].append(index)
+            order[workload.generates(own)].append(index)
+        return order
+
+    def for_examples(self, examples: list[Example]) -> "TaskRequests":
+        """Return the requests for another checkpoint's examples, which are usually the same."""
+        if examples is self.examples:
+            return self
+        other = TaskRequests(self._task, examples)
+        if other.by_example == self.by_example:
+            other.sizes, other._order = self.sizes, self._order
+        return other
 
     def size_of(self, indices: Iterable[int]) -> int:
         return sum(map(self.sizes.__getitem__, indices))
