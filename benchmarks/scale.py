@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from browser import open_report
+from browser import chromium, click_milliseconds, new_page, settled
 from measure import Verdicts, ckpteval, describe_machine, measure, write_config
 
 TASKS = {"free": {"type": "python", "function": "free.py:evaluate"}}
@@ -27,6 +27,11 @@ def evaluate(ctx):
     right = {f"acc_{i}": noise[i] < ctx.step / 500 for i in range(3)}
     return right | {f"loss_{i}": 3 + noise[i] / 3 - ctx.step / 500 for i in (3, 4)}
 """
+# The report's controls, by their `data-key`, in the order in which they are clicked.
+CLICKS = (
+    *("run run3", "all metrics", "run run4", "logX", "no runs", "all runs", "more runs"),
+    *("runs at latest", "sort runs Step", "more best", "metric scored/acc_1", "no metrics"),
+)
 
 
 def save(runs, number):
@@ -115,12 +120,23 @@ def case_report(folder, verdicts):
     if not shutil.which("chromium"):
         print("chromium is not on PATH, so the report was not opened")
         return
-    with open_report(report) as (load, troubles):
-        started = time.perf_counter()
-        page = load()
-        page.screenshot()
+    judge_page(report, verdicts)
+
+
+def judge_page(report, verdicts):
+    troubles = []
+    with chromium() as browser:
+        page, started = new_page(browser, troubles), time.perf_counter()
+        page.goto(report.as_uri())
+        settled(page).screenshot()
         seconds, lines = time.perf_counter() - started, page.locator(".series").count()
+        clicks = {
+            key: click_milliseconds(page, page.locator(f'[data-key="{key}"]')) for key in CLICKS
+        }
     verdicts.at_most("  its errors", len(troubles), 0, f"{lines} curves drawn in {seconds:.1f} s")
+    slowest, typical = max(clicks, key=clicks.get), statistics.median(clicks.values())
+    detail = f'"{slowest}"; the median of {len(clicks)} is {typical:.0f}'
+    verdicts.at_most("  its slowest click, ms", clicks[slowest], 200, detail)
 
 
 def case_watch(folder, verdicts):

@@ -55,8 +55,12 @@ def generation_task(project, monkeypatch, rows, write, **settings):
     """A real generation task, but for the model: `write(step, row)` gives each output."""
 
     def backend(self, **_):
-        answers = [Generated(write(self.planned.step, row), False) for row in rows]
-        return SimpleNamespace(generate=lambda *_: answers)
+        each = [row for row in rows for _ in range(settings.get("samples", 1))]
+        answers = [Generated(write(self.planned.step, row), False) for row in each]
+        return SimpleNamespace(
+            generate=lambda _, decoding, __: [answers[index] for index in decoding.indices],
+            batch_size=lambda *_: len(answers),
+        )
 
     monkeypatch.setattr(LoadedCheckpoint, "backend", backend)
     project.write_rows("qa.jsonl", rows)

@@ -171,7 +171,7 @@ def test_flipped_examples_come_with_their_text(project, monkeypatch):
 
 
 def test_a_flip_in_acc_norm_shows_the_choice_that_it_made(project, monkeypatch):
-    def backend(self, chat):
+    def backend(self, **_):
         pair = [Likelihood(p, 1, 0, False) for p in (-1, -30 if self.planned.step == 1 else -3)]
         return SimpleNamespace(score=lambda requests, _: pair * 2)
 

@@ -12,7 +12,7 @@ from ckpteval.core.files import stamp, write_if_changed
 from ckpteval.core.store import Store
 from ckpteval.planning.status import CheckpointStatus, State
 from ckpteval.results.analysis.ranking import Ranking
-from ckpteval.results.analysis.signal import Signal, signal_of
+from ckpteval.results.analysis.signal import Signal
 from ckpteval.results.csv_file import write_csv
 from ckpteval.results.report import page
 from ckpteval.results.table import Arguments, MetricRow, MetricTable, grouped, identity
@@ -54,7 +54,7 @@ def status_rows(statuses: list[CheckpointStatus]) -> Iterator[Row]:
 
 def _write_rankings(project: Project, table: MetricTable) -> None:
     """Write the tables that rank, and the report, unless they and their inputs are the same."""
-    store, inputs = project.store, _digest_of(table)
+    store, inputs = project.store, [_digest_of(table), page.inputs_key(project, table)]
     files = (*map(store.table_file, ("best", "leaderboard", "signal")), store.report_file())
 
     def key() -> str:
@@ -66,8 +66,8 @@ def _write_rankings(project: Project, table: MetricTable) -> None:
     ranking = Ranking(store, table)
     write_csv(store.table_file("best"), *_with_tokens(table, BEST_COLUMNS, _best_rows(ranking)))
     _write_if_any(store, "leaderboard", LEADERBOARD_COLUMNS, _leaderboard_rows(ranking))
-    write_csv(store.table_file("signal"), SIGNAL_COLUMNS, _signal_rows(table))
-    write_if_changed(store.report_file(), page.render(store, ranking))
+    write_csv(store.table_file("signal"), SIGNAL_COLUMNS, _signal_rows(ranking))
+    write_if_changed(store.report_file(), page.render(project, ranking))
     written.put(key(), True)
     written.save()
 
@@ -90,7 +90,7 @@ def _digest_of(table: MetricTable) -> str:
     settings["for_best"] = sorted(config.tasks_for_best())
     settings["composites"] = {name: t.model_dump() for name, t in composites_in(config).items()}
     directions = [task.higher_is_better for task in config.tasks.values()]
-    return digest([__version__, page.assets(), settings, directions, table.arguments, outcomes])
+    return digest([__version__, settings, directions, table.arguments, outcomes])
 
 
 def _with_tokens(
@@ -137,10 +137,10 @@ def _leaderboard_rows(ranking: Ranking) -> Iterator[Row]:
         yield rank, curve.run, best.step, *_measurement(best), setting, *spread, path
 
 
-def _signal_rows(table: MetricTable) -> Iterator[Row]:
+def _signal_rows(ranking: Ranking) -> Iterator[Row]:
     """Each run's metrics, from the clearest to the noisiest, and then those that are too short."""
-    for run, curves in grouped(table.curves, lambda curve: curve.run).items():
-        signals = [(curve, signal_of(curve)) for curve in curves]
+    for run, curves in grouped(ranking.table.curves, lambda curve: curve.run).items():
+        signals = [(curve, ranking.signals[curve]) for curve in curves]
         signals.sort(key=lambda each: 1 if each[1].snr is None else -each[1].snr)
         yield from ((run, curve.task, curve.metric, *signal) for curve, signal in signals)
 

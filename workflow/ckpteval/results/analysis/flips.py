@@ -45,7 +45,7 @@ def flips_between(
     flips = []
     for index in (*np.flatnonzero(after > before)[:most], *np.flatnonzero(after < before)[:most]):
         place = places[index]
-        example = {k: v for k, v in examples[place].items() if k != "shots"} if has_rows else {}
+        example = example_at(examples, place) if has_rows else {}
         text = settings.preview([example]) if has_rows else {}
         for side, rows in zip("ab", samples, strict=True):
             sample = rows[place] if len(rows) == size else {}
@@ -53,7 +53,7 @@ def flips_between(
                 text |= {
                     k: v for k, v in sample.items() if isinstance(v, str) and k not in _NO_TEXT
                 }
-            if (answer := _answer(example, sample, per_character)) is not None:
+            if (answer := answer_in(example, sample, per_character)) is not None:
                 text[f"{side} answered"] = str(answer)
         flips.append(Flip(place, int(before[index]), int(after[index]), text))
     return flips
@@ -61,9 +61,13 @@ def flips_between(
 
 def _samples(project: Project, point: MetricRow) -> list[Row]:
     try:
-        rows = project.store.samples(point.result)
+        return samples_behind(point, project.store.samples(point.result))
     except (FileNotFoundError, ValueError):  # the scores alone still tell which examples flipped
         return []
+
+
+def samples_behind(point: MetricRow, rows: list[Row]) -> list[Row]:
+    """The lines of a result's samples.jsonl from which this metric was computed."""
     if not has_subtasks(point.result):
         return rows
     task, _, metric = point.stored_as[1].partition("/")
@@ -72,7 +76,13 @@ def _samples(project: Project, point: MetricRow) -> list[Row]:
     return filtered or [row for row in own if row["filter"] == "none"]
 
 
-def _answer(example: Row, sample: Row, per_character: bool) -> Any:
+def example_at(examples: list[Row], index: int) -> Row:
+    """One example as `preview` takes it. Only the first has the names of a task's classes."""
+    shared = {name: examples[0][name] for name in ("classes", "templates") if name in examples[0]}
+    return shared | {name: value for name, value in examples[index].items() if name != "shots"}
+
+
+def answer_in(example: Row, sample: Row, per_character: bool) -> Any:
     if per_character and "choices" in example:
         return example["choices"][likeliest_per_character(sample["logprobs"], example["choices"])]
     if "predictions" in sample:

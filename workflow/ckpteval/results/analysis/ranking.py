@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ckpteval.core.store import Store
 from ckpteval.results.analysis.seeds import settings_of
+from ckpteval.results.analysis.signal import signal_of
 from ckpteval.results.analysis.significance import significance_of
 from ckpteval.results.table import Curve, MetricRow, MetricTable, grouped
 
@@ -37,6 +38,7 @@ class Ranking:
         self.table = table
         self.significance = significance_of(store, table.curves)
         self.settings = settings_of(table.arguments, table.config.group_by)
+        self.signals = {curve: signal_of(curve) for curve in table.curves}
 
     def runs_by(self, name: str | None) -> list[RankedRun]:
         """The runs by their best value of this task/metric. Equal values share a rank."""

@@ -1,86 +1,91 @@
-// What the charts draw: a line for each run, or for each setting with its seeds together.
+// What a chart draws: a series for each run, or for each setting with its seeds merged.
+// A series has `points`, `gaps` where results are missing, and `lines`, which join its points.
 
-const PALETTE = [
-  "#2563c9",
-  "#e8770e",
-  "#1a9850",
-  "#d1313d",
-  "#8455c9",
-  "#0e9fb0",
-  "#d45aa5",
-  "#8c5a3c",
-  "#9a9a14",
-  "#3b4a63",
-];
-const MUTED = "#c3c9d3";
-const MOST_BANDS = 10;
-
-const settings = groupBy(data.runs, (run) => run.setting);
-const hasSeeds = settings.size < data.runs.length;
-const ranking = data.metrics.find((metric) => metric.name === data.rankedBy);
-
-for (const metric of data.metrics) {
-  metric.byRun = new Map(metric.curves.map((curve) => [curve.run, curve]));
+function seriesOf(metric, axis) {
+  const build = (group) => {
+    const runs = group.runs.filter((run) => metric.byRun.has(run));
+    const gaps = group.runs.flatMap((run) => gapsOf(run, metric, axis));
+    const isMerged = group.runs.length > 1;
+    const every = isMerged
+      ? meansOf(metric, runs, axis)
+      : runs.flatMap((run) => pointsOf(metric, run, axis));
+    const points = every.filter((point) => !Number.isNaN(point.x));
+    const best = isMerged ? null : metric.byRun.get(runs[0])?.best;
+    const lines = linesOf(points, gaps, group.runs);
+    return { ...group, points, gaps, lines, best, isUnplaced: points.length < every.length };
+  };
+  return shownGroups().map(build);
 }
 
-/** The settings' names, the one with the best mean first. */
-const settingNames = [...settings.keys()].sort((a, b) => {
-  const score = (name) => (ranking?.sign ?? 0) * number(settings.get(name)[0].best?.mean);
-  return Number.isNaN(score(a)) - Number.isNaN(score(b)) || score(b) - score(a) || 0;
-});
-
-const view = {
-  bySetting: hasSeeds && data.runs.length > PALETTE.length,
-  logSteps: false,
-  hiddenRuns: new Set(),
-  hiddenSettings: new Set(),
-  names: () => (view.bySetting ? settingNames : data.runs.map((run) => run.name)),
-  hidden: () => (view.bySetting ? view.hiddenSettings : view.hiddenRuns),
-  shown: () => view.names().filter((name) => !view.hidden().has(name)),
-};
-
-/** Colours are fixed while there are enough. Otherwise they go to the best of those shown. */
-function colours() {
-  const names = view.names().length <= PALETTE.length ? view.names() : view.shown();
-  return new Map(names.slice(0, PALETTE.length).map((name, i) => [name, PALETTE[i]]));
+function pointsOf(metric, run, axis) {
+  const [curve, runs] = [metric.byRun.get(run), [run]];
+  return curve.steps.map((step, index) =>
+    Object.assign(estimateAt(curve, index), { x: placeOf(run, step, axis), runs }),
+  );
 }
 
-function seriesOf(metric) {
-  const colourOf = colours();
-  return view.shown().flatMap((name) => {
-    const runs = view.bySetting ? settings.get(name).map((run) => run.name) : [name];
-    const curves = runs.map((run) => metric.byRun.get(run)).filter(Boolean);
-    const colour = colourOf.get(name) ?? MUTED;
-    const means = curves.length > 1 ? meanOf(curves) : [];
-    const steps = new Set(curves.flatMap((curve) => curve.steps));
-    if (means.length && 2 * means.length >= steps.size) return [{ name, colour, points: means }];
-    // One seed; or several with few steps in common, as in a task that runs only at the best.
-    return curves.map((curve) => ({ name, colour, points: pointsOf(curve), best: curve.best }));
-  });
+function gapsOf(run, metric, axis) {
+  const own = (gapsByRun.get(run.name) ?? []).filter((gap) => metric.needs.includes(gap.task));
+  const placed = (gap) => {
+    const [x, end] = [gap.first, gap.last].map((step) => likelyPlaceOf(run, step, axis));
+    return { ...gap, step: gap.first, x, end };
+  };
+  return own.map(placed).filter((gap) => !Number.isNaN(gap.x));
 }
 
-function pointsOf(curve) {
-  return curve.steps.map((step, i) => ({
-    step,
-    value: number(curve.values[i]),
-    low: number(curve.lows?.[i]),
-    high: number(curve.highs?.[i]),
-  }));
+/** The mean at each step over the seeds that have it. Each point says which `runs` those are. */
+function meansOf(metric, runs, axis) {
+  const shared = (run) => {
+    const unshared = new Set(metric.byRun.get(run).unshared);
+    return pointsOf(metric, run, axis).filter((point) => !unshared.has(point.step));
+  };
+  const mean = ([step, points]) => {
+    if (points.length === 1) return points[0];
+    const [values, places, runs] = ["value", "x", "runs"].map((key) =>
+      points.flatMap((each) => each[key]),
+    );
+    return { ...spreadOf(values), step, x: spreadOf(places).value, runs };
+  };
+  const byStep = Map.groupBy(runs.flatMap(shared), (point) => point.step);
+  return [...byStep].map(mean).sort((a, b) => a.step - b.step);
 }
 
-/** Only at steps that every seed has, or the mean would jump where one of them ends. */
-function meanOf(curves) {
-  const average = (values, n) => values.reduce((a, b) => a + b, 0) / n;
-  const byStep = groupBy(curves.flatMap(pointsOf), (point) => point.step);
-  return [...byStep]
-    .filter(([, points]) => points.length === curves.length)
-    .map(([step, points]) => {
-      const value = average(
-        points.map((point) => point.value),
-        points.length,
-      );
-      const squares = points.map((point) => (point.value - value) ** 2);
-      const std = Math.sqrt(average(squares, points.length - 1));
-      return { step, value, low: value - std, high: value + std, std };
-    });
+/**
+ * A line joins only means of the same seeds, since it would jump where one of them ends.
+ * It stops at a gap and at an infinite value. A line that takes over from one with other seeds
+ * `follows` that line's last point.
+ */
+function linesOf(points, gaps, runs) {
+  const lines = [];
+  const lineOfRun = new Map();
+  const ahead = gaps.toSorted((a, b) => b.first - a.first);
+  let whole = null;
+  for (const point of points) {
+    while (ahead.at(-1)?.first <= point.step) {
+      lineOfRun.delete(runsByName.get(ahead.pop().run));
+      whole = null;
+    }
+    const [seeds, isWhole] = [point.runs.length, point.runs.length === runs.length];
+    const earlier = point.runs.map((run) => lineOfRun.get(run));
+    const goesOn = earlier.every((each) => each === earlier[0] && each?.seeds === seeds);
+    let line = isWhole ? whole : goesOn && earlier[0];
+    if (!Number.isFinite(point.value)) line = null;
+    else if (line) line.points.push(point);
+    else lines.push((line = { points: [point], seeds, isWhole, before: earlier.find(Boolean) }));
+    if (isWhole) whole = line;
+    for (const run of point.runs) lineOfRun.set(run, line);
+  }
+  for (const line of lines) {
+    const last = line.before?.points.at(-1);
+    if (last?.step < line.points[0].step) line.follows = last;
+  }
+  return lines;
+}
+
+/** Says how many of a setting's seeds a mean has, and which if it is only one. */
+function seedsOf(point, series) {
+  if (series.runs.length === 1) return "";
+  if (point.runs.length === series.runs.length) return count(point.runs.length, "seed");
+  const which = point.runs.length === 1 ? `: ${shortName(point.runs[0].name)}` : "";
+  return `${point.runs.length} of ${series.runs.length} seeds${which}`;
 }
