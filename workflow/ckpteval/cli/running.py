@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ckpteval.cli.app import PASS_ON, ConfigFile, Overrides, app, config_source, load_project
+from ckpteval.cli.app import (
+    CHECKPOINT,
+    PASS_ON,
+    ConfigFile,
+    Overrides,
+    app,
+    config_source,
+    load_project,
+)
 from ckpteval.core.errors import count, printable
 
 if TYPE_CHECKING:
@@ -35,6 +43,20 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
     from ckpteval.control import commands
 
     commands.check(load_project(config, overrides))
+
+
+@app.command("try")
+def try_task(
+    config: ConfigFile,
+    checkpoint: Annotated[str, typer.Argument(metavar="RUN@STEP", help=CHECKPOINT)],
+    task: Annotated[str, typer.Option("--task", metavar="TASK", help="The task to try.")],
+    limit: Annotated[int, typer.Option(min=1, help="How many rows to try.")] = 4,
+    overrides: Overrides = None,
+) -> None:
+    """Run a task's first rows on this machine, and print the prompts, outputs and scores."""
+    from ckpteval.control import trial
+
+    trial.try_task(load_project(config, overrides), checkpoint, task, limit)
 
 
 @app.command()

@@ -6,15 +6,16 @@ from collections import defaultdict
 from pathlib import Path
 
 from rich.console import Console
-from rich.text import Text
 
 from ckpteval.checkpoints.run_hints import resumed_runs
 from ckpteval.config.project import Project
-from ckpteval.control.look import Snapshot, look
+from ckpteval.control.look import Observer, Snapshot, look
 from ckpteval.control.requests import Holder, Request
+from ckpteval.control.terminal.fields import print_field
 from ckpteval.control.terminal.states import print_grouped, print_problems, runs_table, totals
+from ckpteval.control.trial import chat_prompts
 from ckpteval.core.console import console
-from ckpteval.core.errors import UserError, abridged, count, did_you_mean, duration, some_of
+from ckpteval.core.errors import UserError, count, did_you_mean, duration, some_of
 from ckpteval.core.gpus import visible_gpus
 from ckpteval.planning.machine import Machine
 from ckpteval.planning.memory import weights_of, why_it_cannot_fit
@@ -25,12 +26,13 @@ from ckpteval.results.output import STATUS_COLUMNS, status_rows
 from ckpteval.results.publishing.backlog import backlogs
 from ckpteval.results.publishing.publisher import Publisher
 
-_LONGEST_PREVIEW = 1500
 _MOST_SKIPPED = 10
 
 
 def check(project: Project) -> None:
-    out, found = console(), look(project)
+    out, observer = console(), Observer(project)
+    found = observer.look(project)
+    chats = chat_prompts(found, observer.scanner.hold)
     for name, task in project.config.tasks.items():
         examples = project.examples[name]
         size = (
@@ -40,7 +42,9 @@ def check(project: Project) -> None:
         )
         out.print(f"{name} ({task.type}{size})", style="bold")
         for label, text in task.preview(examples).items():
-            _print_field(out, label, text)
+            print_field(out, label, text)
+        for label, text in chats.get(name, ()):
+            print_field(out, label, text)
         out.print()
     found.catalog.require_checkpoints()
     statuses = found.statuses
@@ -151,15 +155,6 @@ def _print_outlook(out: Console, found: Snapshot, statuses: list[CheckpointStatu
             time = f"about {duration(ahead.seconds_left)} with {jobs} at a time, queueing aside"
         out.print(f"Backlog: {count(len(backlog), 'checkpoint')}; {time}.")
         out.print(f"{math.floor(100 * ahead.done)}% of all the work is done.")
-
-
-def _print_field(out: Console, label: str, text: str) -> None:
-    text = abridged(text, _LONGEST_PREVIEW)
-    if "\n" in text:
-        out.print(f"  {label}:", style="dim")
-        out.print("\n".join(f"    | {line}" for line in text.split("\n")))
-    else:
-        out.print(Text.assemble((f"  {label}: ", "dim"), text))
 
 
 def _print_skipped(out: Console, found: Snapshot) -> None:

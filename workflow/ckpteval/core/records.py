@@ -41,6 +41,12 @@ class Record(BaseModel):
         return self.model_dump_json().encode()
 
 
+class Report(Record):
+    """What a worker process answers to a command. See core/worker_calls.py."""
+
+    error: str | None = None
+
+
 class Metric(Record):
     value: float
     stderr: float | None = None
@@ -279,10 +285,10 @@ class TokenQuestion(Record):
     tasks: dict[str, tuple[dict[str, Any], list[dict[str, Any]]]]
 
 
-class TokenFindings(Record):
-    causes: dict[str, str | None]
+class TokenFindings(Report):
+    causes: dict[str, str | None] = {}
     """By task: "start", "chat_start", "boundary", "date", "conversation", or None if alike."""
-    end_texts: list[str] | None
+    end_texts: list[str] | None = None
     """The end tokens that were left in outputs. None without the config."""
 
 

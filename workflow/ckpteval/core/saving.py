@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ckpteval.core.records import PlannedCheckpoint, Record
+from ckpteval.core.records import PlannedCheckpoint, Record, Report
 
 
 class SaveRequest(Record):
@@ -14,7 +14,6 @@ class SaveRequest(Record):
     dtype: str | None
 
 
-class SaveReport(Record):
-    error: str | None = None
+class SaveReport(Report):
     dtype: str = ""
     notes: list[str] = []  # noqa: RUF012

@@ -1,10 +1,7 @@
 """A stored result of an earlier revision, and what its tokenizer says about the corrections."""
 
 import contextlib
-import json
 import os
-import subprocess
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +15,7 @@ from ckpteval.core.console import warn
 from ckpteval.core.files import changed_files
 from ckpteval.core.records import ABSENT, PlannedTask, Result, TokenFindings, TokenQuestion
 from ckpteval.core.settings import ModelSettings
+from ckpteval.core.worker_calls import call
 from ckpteval.corrections.log import CorrectionLog
 from ckpteval.tasks.base import Example, Task
 from ckpteval.tasks.perplexity import Perplexity
@@ -122,17 +120,11 @@ def _folders(run: Run) -> Iterator[tuple[Parts, str]]:
 
 
 def _ask(question: TokenQuestion) -> TokenFindings | None:
-    done = subprocess.run(
-        [sys.executable, "-P", "-m", "ckpteval.worker.earlier_tokens"],
-        input=json.dumps(question.model_dump(mode="json")).encode(),
-        capture_output=True,
-        env=os.environ | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""},
-    )
-    if done.returncode == 0:
-        return TokenFindings.model_validate_json(done.stdout.splitlines()[-1])
-    cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    findings = call("earlier_tokens", question, TokenFindings, quiet=True)
+    if findings.error is None:
+        return findings
     warn(
         f"the tokenizer in {question.parts['tokenizer']} could not be asked whether this release's "
-        f"corrections change the earlier results: {cause or 'its process was killed'}"
+        f"corrections change the earlier results: {findings.error}"
     )
     return None

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, Self
 
 from ckpteval.core.digest import digest
 from ckpteval.core.records import Metric, PlannedCheckpoint, Result
@@ -85,6 +85,10 @@ class Task(Settings):
 
     def example_count(self, prepared: list[Example]) -> int:
         return len(prepared)
+
+    def first_rows(self, prepared: list[Example], count: int) -> tuple[Self, list[Example]]:
+        """Return this task and its examples, cut to their first rows for `ckpteval try`."""
+        return self, prepared[:count]
 
     def examples_for(self, prepared: list[Example], checkpoint: CheckpointReader) -> list[Example]:
         """Return the examples to evaluate. A type overrides this if only a job can list them."""

@@ -1,13 +1,10 @@
 """Finds the tasks that this tokenizer encoded differently before revision 1. It reads no weights.
 
-The controller runs this in a process of its own, since it imports transformers. It reads a
-`TokenQuestion` from standard input, and prints a `TokenFindings` as its last line.
+The controller runs this in a process of its own, since it imports transformers.
 """
 
 import contextlib
-import json
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,6 +13,7 @@ import numpy as np
 from ckpteval.core.files import read_json_object
 from ckpteval.core.records import Location, PlannedCheckpoint, TokenFindings, TokenQuestion
 from ckpteval.core.settings import Resources
+from ckpteval.core.worker_calls import serve
 from ckpteval.tasks import TASK_TYPES, requests
 from ckpteval.tasks.base import Example, Task
 from ckpteval.tasks.requests import Continuation, Document, Generate, Prompt, Reply, Request
@@ -35,9 +33,9 @@ class _EarlierEncoder(Encoder):
             return super().text(prompt)
         return self._applied(prompt, open_reply=True)
 
-    def _pair(self, request: Request) -> Pair:
+    def pair(self, request: Request) -> Pair:
         if not isinstance(request, Reply):
-            pair = super()._pair(request)
+            pair = super().pair(request)
             return pair._replace(special=pair.context != "")
         whole = self._applied(request.messages[: request.turn + 1], open_reply=False)
         opened = self._applied(request.messages[: request.turn], open_reply=True)
@@ -125,5 +123,4 @@ def answer(question: TokenQuestion) -> TokenFindings:
 
 
 if __name__ == "__main__":
-    findings = answer(TokenQuestion.model_validate(json.loads(sys.stdin.buffer.read())))
-    print(f"\n{json.dumps(findings.model_dump())}")
+    serve(TokenQuestion, answer)

@@ -28,18 +28,22 @@ def language(loader: Loader, loaded: Any, progress: Progress) -> Backend:
         model = CausalLMWrapper(model)
     elif not _writes_text(loader, model):
         raise Unsuited("a language model that writes text", type(model).__name__)
-    wrapped, tokenizer = LanguageModel(model), loader.tokenizer()
-    kind = MistralEncoder if isinstance(tokenizer, MistralTokenizer) else Encoder
-    # A self-check's verdict is about inputs that this encoder caches, so the two are kept together.
-    encoder, trusts = loader.runtime.keep(
-        "encoder", tokenizer, lambda: (kind(tokenizer), defaultdict[object, Trust](Trust))
-    )
+    wrapped, (encoder, trusts) = LanguageModel(model), encoding(loader)
     budget = _budget(loader, wrapped.dtype, wrapped.device)
     if model.config.is_encoder_decoder:
         return Seq2SeqEngine(wrapped, encoder, budget, progress)
     may_be_fast = loader.planned.model.fast and not is_bare
     trust = trusts[_architecture(loader, wrapped.dtype)] if may_be_fast else None
     return LanguageEngine(wrapped, encoder, budget, trust, progress)
+
+
+def encoding(loader: Loader) -> tuple[Encoder, dict[object, Trust]]:
+    """The self-check's verdicts are kept with the encoder, since it caches their inputs."""
+    tokenizer = loader.tokenizer()
+    kind = MistralEncoder if isinstance(tokenizer, MistralTokenizer) else Encoder
+    return loader.runtime.keep(
+        "encoder", tokenizer, lambda: (kind(tokenizer), defaultdict[object, Trust](Trust))
+    )
 
 
 def classifier(loader: Loader, loaded: Any, progress: Progress) -> Classifier:

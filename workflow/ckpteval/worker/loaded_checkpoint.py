@@ -16,6 +16,7 @@ from ckpteval.worker.hasher import Hasher
 from ckpteval.worker.runtime import Runtime
 
 if TYPE_CHECKING:
+    from ckpteval.worker.engine.tokenization import Encoder
     from ckpteval.worker.models.base import Loader
 
 _OF_A_MODEL = frozenset({"dtype", "weight_names", "adapter", "base_weights", "model_code"})
@@ -86,6 +87,13 @@ class LoadedCheckpoint:
             self._backend = engines.language(self._loader, model, lambda s: self.progress(s))
             self._tokenizer = self._loader.tokenizer()
         return self._backend
+
+    def encoder(self) -> "Encoder":
+        """Return what turns requests into text and tokens. It needs no weights."""
+        loader = self._loader
+        from ckpteval.worker import engines
+
+        return engines.encoding(loader)[0]
 
     def classifier(self) -> Classifier:
         model = self._shared_model()

@@ -1,11 +1,7 @@
-"""The process that `ckpteval save` starts, so that the command itself imports no torch.
-
-It reads a `SaveRequest` from standard input, and prints a `SaveReport` as its last line.
-"""
+"""The process that `ckpteval save` starts, so that the command itself imports no torch."""
 
 import contextlib
 import os
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +10,7 @@ from ckpteval.core.errors import InputsChanged, UserError
 from ckpteval.core.files import changed_files
 from ckpteval.core.saving import SaveReport, SaveRequest
 from ckpteval.core.settings import Resources
+from ckpteval.core.worker_calls import serve
 from ckpteval.worker.devices import JobError
 from ckpteval.worker.runtime import Runtime
 
@@ -52,5 +49,4 @@ def answer(request: SaveRequest) -> SaveReport:
 
 
 if __name__ == "__main__":
-    found = answer(SaveRequest.model_validate_json(sys.stdin.buffer.read()))
-    print(f"\n{found.model_dump_json()}")
+    serve(SaveRequest, answer)

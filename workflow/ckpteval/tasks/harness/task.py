@@ -88,6 +88,10 @@ class HarnessTask(Task):
     def preview(self, examples: list[Example]) -> dict[str, str]:
         return dict(examples[0]["_preview"])
 
+    def first_rows(self, prepared: list[Example], count: int) -> tuple[Self, list[Example]]:
+        task = self.model_copy(update={"limit": min(count, self.limit or count)})
+        return task, task.prepare()
+
     def examples_for(self, prepared: list[Example], checkpoint: CheckpointReader) -> list[Example]:
         from ckpteval.tasks.harness.scoring import examples_of
 

@@ -72,7 +72,7 @@ class Encoder:
 
     def tokens(self, requests: Sequence[Request]) -> Iterator[tuple[Tokens, int]]:
         """Yield each request's tokens, and the index of the first one to score."""
-        pairs = list(map(self._pair, requests))
+        pairs = list(map(self.pair, requests))
         known = self._encode_pairs(pairs)
         for request, pair in zip(requests, pairs, strict=True):
             tokens, first = self._join(request, pair, known[pair.special])
@@ -93,7 +93,7 @@ class Encoder:
             raise UserError("the tokenizer makes no tokens of this task's text")
         return Encoded(spans, bounds, truncated)
 
-    def _pair(self, request: Request) -> Pair:
+    def pair(self, request: Request) -> Pair:
         if isinstance(request, Document):
             return Pair(None, request.text, special=True)
         if isinstance(request, Reply):

@@ -73,7 +73,7 @@ class _Tekken:
 
 
 class MistralEncoder(Encoder):
-    def _pair(self, request: Request) -> Pair:
+    def pair(self, request: Request) -> Pair:
         if isinstance(request, Document):
             return Pair("", request.text + _END, special=False)
         if isinstance(request, Reply):
@@ -87,7 +87,7 @@ class MistralEncoder(Encoder):
             context = _conversation(request.messages, request.turn)
             whole = context + request.messages[request.turn].content + _END
             return Pair(context, whole, special=False)
-        return super()._pair(request)
+        return super().pair(request)
 
     def text(self, prompt: Prompt) -> str:
         if isinstance(prompt, str):
