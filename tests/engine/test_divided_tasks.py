@@ -58,6 +58,7 @@ PROMPTED = DATA | {"prompt": "text", "fewshot": {"count": 1}, "max_length": 40}
 SAMPLED = {"temperature": 1.0, "seed": 3, "max_new_tokens": 6}
 TEXT_METRICS = {"metrics": ["f1", "rouge_l", "bleu", "chrf", "wer", "cer"]}
 IMAGES = DATA | {"image": "file", "label": "y", "max_length": 4}
+CAPTIONED = DATA | {"image": "file", "caption": "text"}
 CASES = {
     "perplexity": (save_language_model, DATA),
     "completion": (save_language_model, PROMPTED | {"target": "word"}),
@@ -97,6 +98,23 @@ def prepare(project, kind):
 def test_two_shuffled_parts_give_the_whole_result(project, monkeypatch, kind):
     prepare(project, kind)
     assert_parts_equal_the_whole(project, monkeypatch)
+
+
+@pytest.mark.parametrize("kind", ["classification", "zero_shot", "retrieval"])
+def test_an_encoders_finished_task_gains_categories_without_weights(project, kind):
+    prepare(project, kind.replace("retrieval", "zero_shot"))
+    task = {"type": kind} | (CASES[kind][1] if kind in CASES else CAPTIONED)
+    project.configure(checkpoints="runs", tasks={"t": task})
+    evaluate()
+    before, remarks = project.table("metrics"), project.states("t", "reason")
+    shutil.rmtree(FOLDER)
+    project.configure(checkpoints="runs", tasks={"t": task | {"by": "y"}})
+    evaluate()
+    assert project.table("metrics")[: len(before)] == before
+    assert project.states("t", "reason") == remarks
+    name = "loss" if kind == "retrieval" else "acc"
+    own = [line[name] for line in project.samples("a", 1, "t") if line["y"] == 2]
+    assert len(own) == 4 and project.values("t", f"{name}.2") == {1: pytest.approx(np.mean(own))}
 
 
 def test_examples_that_depend_on_the_checkpoint_are_made_again_for_the_next(project):

@@ -126,7 +126,8 @@ def test_where_does_not_make_answers_seem_to_count_from_one(project):
         ({"where": "level > 1"}, 'where uses "level", which rows.jsonl, line 1 does not have'),
         ({"where": "level"}, 'where uses "level"'),
         ({"where": "kind"}, "gives a text"),
-        ({"where": "kind > 1"}, "where cannot be rendered for rows.jsonl, line 1"),
+        ({"where": "options > 1"}, "where cannot be rendered for rows.jsonl, line 1"),
+        ({"where": "kind > 1"}, "compares the text 'error analysis' in \"kind\" with 1"),
         ({"where": "id = 1"}, "where is not"),
         ({"by": "subject"}, 'by uses "subject"'),
         ({"by": "options"}, "line 1: `by: options` gives"),
@@ -136,6 +137,15 @@ def test_where_does_not_make_answers_seem_to_count_from_one(project):
 def test_mistakes_are_named(project, settings, message):
     with pytest.raises(UserError, match=message):
         prepared(project, **settings)
+
+
+def test_a_tables_text_is_never_silently_unequal_to_a_number(project):
+    project.write("rows.csv", "start,A,B,answer,level\nOne,a,b,A,3\nTwo,a,b,B,4\n")
+    table = {"data": "rows.csv", "choices": ["A", "B"]}
+    assert [e["prompt"] for e in prepared(project, **table, where="level | int != 3")] == ["Two"]
+    for condition in ("level != 3", "level not in [3, 5]", "3 < level"):
+        with pytest.raises(UserError, match=r"(?s)rows.csv, line 2.*`level \| int`"):
+            prepared(project, **table, where=condition)
 
 
 def test_too_many_categories_are_refused(project):

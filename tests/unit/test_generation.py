@@ -7,7 +7,9 @@ import statistics
 import pytest
 
 from ckpteval.config.project import Project
+from ckpteval.control.look import lookup
 from ckpteval.core.errors import UserError
+from ckpteval.results.analysis.pairing import TermReader, why_unpaired
 from ckpteval.tasks import math_answers
 from ckpteval.tasks.generation import Generation
 from ckpteval.tasks.requests import Generated
@@ -92,14 +94,29 @@ def test_a_scorer_runs_again_after_an_edit_or_a_fault_without_the_checkpoint(
         "check.py",
         "def score(row, output):\n"
         "    print('noise')\n"
-        "    return {'score': output == row['a'], 'size': int(output) if output else None}",
+        "    return {'score': output == row['a'], 'f1': int(output) if output else None}",
     )
     found = run(**scored, by="id")
     assert found["score"] == pytest.approx(0.25) and found["pass@4"] == pytest.approx(2 / 3)
-    assert found["size"] == pytest.approx((12 / 4 + 7 / 4 + 24 / 3) / 3)
-    assert found["size.q3"] == 8
+    assert found["f1"] == pytest.approx((12 / 4 + 7 / 4 + 24 / 3) / 3)
+    assert found["f1.q3"] == 8
     assert len(asked) == 12 and project.all_done() and not project.table("stale")
-    assert project.samples("a", 1, "g")[2]["scores"][3] == {"score": 0, "size": None}
+    assert project.samples("a", 1, "g")[2]["scores"][3] == {"score": 0, "f1": None}
+
+
+def test_rows_that_a_scorer_leaves_out_are_not_counted_and_still_pair(project, run, monkeypatch):
+    project.write("check.py", "def score(row, output):\n    return int(output) if output else None")
+    script(monkeypatch, [["1"], [""], ["0"]])
+    assert run(scorer="check.py:score", metrics=["pass@1"])["pass@1"] == 0.5
+    save_model("runs/a/checkpoint-2", seed=2)
+    script(monkeypatch, [["1"], ["3"], ["2"]])
+    run(scorer="check.py:score", metrics=["pass@1"])
+    loaded = Project.load(CONFIG)
+    a, b = lookup(loaded).curves_named("g/score", ["a"])[0].points
+    assert [(each.value, each.metric.n) for each in (a, b)] == [(0.5, 2), (2, 3)]
+    assert why_unpaired(a, b) is None
+    # The row that was left out stands at the mean, so it adds nothing to the spread.
+    assert TermReader(loaded.store).contributions(a).values.tolist() == [1.25, 0.5, -0.25]
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,6 @@ from ckpteval.tasks.grading import (
     Grader,
     answer_after,
     checked_metric,
-    metrics_of,
 )
 from ckpteval.tasks.prompted import PromptedTask, as_text, require_text
 from ckpteval.tasks.requests import Chat, Decoding, Generate, Generated, Message, Prompt
@@ -50,7 +49,7 @@ class Generation(PromptedTask):
         *("target", "targets", "messages", "scorer", "depends_on", "timeout")
     }
     SCORING_ONLY: ClassVar = frozenset({"extract", "normalize", "metrics"})
-    RESERVED: ClassVar = LINE_FIELDS | frozenset(DECIDING)
+    RESERVED: ClassVar = PromptedTask.RESERVED | LINE_FIELDS | frozenset(DECIDING)
 
     type: Literal["generation"]
     prompt: str | None = None
@@ -231,13 +230,13 @@ class Generation(PromptedTask):
         return self.score(example, generated_in(sample))
 
     def summarize(self, prepared: list[Example], samples: list[Sample]) -> Scores:
-        return Scores(metrics_of(samples), samples, sum(column(samples, "truncated")))
+        return Scores(self._grader.metrics(samples), samples, sum(column(samples, "truncated")))
 
     def finish(self, examples: list[Example], scores: Scores) -> Scores:
         """Run the scorer. It comes last, so that a job can store the text if the scorer fails."""
         if scorer := self._scorer():
             pairs = list(zip(examples, map(generated_in, scores.samples), strict=True))
-            taken = {*LINE_FIELDS, *TEXT_METRICS, MATH, UNFINISHED}
+            taken = {*self.RESERVED.difference(DECIDING), *self._grader.names}
             scorer.require_unchanged(examples[0]["scorer"])
             try:
                 with contextlib.closing(scorer):

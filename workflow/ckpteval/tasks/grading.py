@@ -105,6 +105,18 @@ class Grader:
         names = (name for name in scores[0] if name not in LINE_FIELDS)
         return line | {name: _mean([own[name] for own in scores]) for name in names} | votes
 
+    def metrics(self, lines: list[Sample]) -> dict[str, Metric]:
+        """Compute each metric that the lines have. The row is the unit, whatever its samples."""
+        metrics = {}
+        for name in (each for each in lines[0] if each not in LINE_FIELDS):
+            values = [line[name] for line in lines]
+            if name in self.compared and name not in ("exact_match", MATH):
+                metrics[name] = TEXT_METRICS[name].summarize(values)
+            elif any(value is not None for value in values):
+                mean = estimates.of_rows(values)  # a scorer's numbers may have any range
+                metrics[name] = estimates.as_share(mean) if name in self.names else mean
+        return metrics
+
     def _found(self, text: str, unmatched: str) -> str:
         """Apply `extract`. A target that it does not match may be a bare answer."""
         found = text if self.extract is None else first_match(self.extract, text, "extract")
@@ -167,17 +179,3 @@ def _mean(values: list[Any]) -> Any:
     """Average the outputs' scores, leaving out None. BLEU's and WER's are lists of counts."""
     scored = [value for value in values if value is not None]
     return np.mean(scored, axis=0).tolist() if scored else None
-
-
-def metrics_of(lines: list[Sample]) -> dict[str, Metric]:
-    """Compute each metric that the lines have. The row is the unit, whatever its samples."""
-    metrics = {}
-    for name in (each for each in lines[0] if each not in LINE_FIELDS):
-        values = [line[name] for line in lines]
-        if name in TEXT_METRICS and name != "exact_match":
-            metrics[name] = TEXT_METRICS[name].summarize(values)
-        elif any(value is not None for value in values):
-            metrics[name] = estimates.of_rows(values)
-            if name in ("exact_match", MATH, UNFINISHED) or VOTE.fullmatch(name):
-                metrics[name] = estimates.as_share(metrics[name])
-    return metrics

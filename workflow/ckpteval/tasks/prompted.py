@@ -44,7 +44,9 @@ class DataTask(Task):
     }
     SCORING_ONLY: ClassVar[frozenset[str]] = frozenset()
     """Settings whose change needs only the stored samples, and no model."""
-    RESERVED: ClassVar[frozenset[str]] = frozenset({"output", "outputs", "predictions"})
+    RESERVED: ClassVar[frozenset[str]] = frozenset(
+        {"run", "step", "example", "output", "outputs", "predictions"}
+    )
     """Names that readers of samples.jsonl look for, so no kept field may have them."""
 
     data: Data

@@ -6,6 +6,7 @@ from typing import Any
 
 import jinja2
 import jinja2.meta
+from jinja2 import nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ckpteval.core import notes
@@ -140,6 +141,13 @@ def render_varying(template: str, row: Row, setting: str) -> str:
 def holds(condition: str, row: Row) -> bool:
     """Evaluate the Jinja expression `where` on a row."""
     bare = re.sub(r"^\s*\{\{(.*)\}\}\s*$", r"\1", condition, flags=re.DOTALL)
+    for name, constant in _compared_with_no_text(bare):
+        if isinstance(value := row.fields.get(name), str) and value.strip():
+            raise UserError(
+                f'{row.place}: `where` compares the text {value!r:.40} in "{name}" with {constant}',
+                f"write `{name} | int` or `{name} | float` for a number, "
+                "or put the other side in quotes",
+            )
     printed = "{{ 'text' if _value is string else 'yes' if _value else 'no' }}"
     verdict = render_template(f"{{% set _value = ({bare}) %}}{printed}", row, "where")
     if verdict == "text":  # a table's cell "false" or "0" would count as true
@@ -148,3 +156,23 @@ def holds(condition: str, row: Row) -> bool:
             f"compare it with something, as in {bare.strip()} == 'yes'",
         )
     return verdict == "yes"
+
+
+@lru_cache(maxsize=256)
+def _compared_with_no_text(condition: str) -> list[tuple[str, object]]:
+    """List the fields that are compared with a number or a bool, as in `level != 3`.
+
+    A CSV file's "3" is not 3, so such a condition would silently keep other rows than for JSON.
+    """
+    try:
+        tree = _ENVIRONMENT.parse(f"{{{{ ({condition}) }}}}")
+    except (jinja2.TemplateSyntaxError, RecursionError):  # rendering reports it
+        return []
+    found = []
+    for comparison in tree.find_all(nodes.Compare):
+        sides = [comparison.expr, *(each.expr for each in comparison.ops)]
+        items = [item for side in sides for item in getattr(side, "items", [side])]
+        constants = [item.value for item in items if isinstance(item, nodes.Const)]
+        if constants and all(isinstance(each, int | float) for each in constants):
+            found += [(side.name, constants[0]) for side in sides if isinstance(side, nodes.Name)]
+    return found

@@ -72,7 +72,7 @@ def _print_unmatched(out: Console, store: Store, status: CheckpointStatus) -> No
         is_generation = result.provenance.definition.get("type") == "generation"
         matches = [result.metrics[n].value for n in DECIDING if n in result.metrics]
         if is_generation and "exact_match" in result.metrics and not any(matches):
-            with contextlib.suppress(OSError, ValueError):
+            with contextlib.suppress(OSError, ValueError, IndexError):  # it may have no targets
                 sample = store.samples(result)[0]
                 wrote, target = (
                     abridged(t[0], 80) for t in (outputs_in(sample), sample["targets"])

@@ -21,9 +21,12 @@ def why_unpaired(a: MetricRow, b: MetricRow) -> str | None:
         return next(filter(None, (why_unpaired(*pair) for pair in pairs)), None)
     if a.metric.formula not in FORMULAS or b.metric.formula not in FORMULAS:
         return "no per-example scores"
-    if len({(row.metric.n, row.result.task_key, row.result.examples_key) for row in (a, b)}) > 1:
+    # A row that a scorer leaves out is not in `n`, but keeps its place in the terms of a ratio.
+    is_as_long = a.metric.n == b.metric.n or "ratio" in (a.metric.formula, b.metric.formula)
+    keys = {(row.result.task_key, row.result.examples_key) for row in (a, b)}
+    if len(keys) > 1 or not is_as_long:
         return "not the same examples"
-    return "only one example" if a.metric.n == 1 else None
+    return "only one example" if 1 in (a.metric.n, b.metric.n) else None
 
 
 class TermReader:
