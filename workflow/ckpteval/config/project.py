@@ -1,14 +1,14 @@
 """A valid config with its tasks prepared: all that can be checked before any job starts."""
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckpteval.config.file import ConfigSource
+from ckpteval.config.preparation import Preparer, encoded
 from ckpteval.config.schema import Config
 from ckpteval.core.errors import UserError, out_of_memory
 from ckpteval.core.files import Stamp, changed_files, stamp, write_if_changed
-from ckpteval.core.notes import Notes, collected
+from ckpteval.core.notes import Notes
 from ckpteval.core.records import PlannedTask
 from ckpteval.core.store import Store
 from ckpteval.tasks.base import Example
@@ -24,6 +24,7 @@ class Project:
     examples: dict[str, list[Example]]
     stamps: dict[str, Stamp | None]
     notes: dict[str, Notes] = field(default_factory=dict)
+    preparer: Preparer | None = None
     _frozen: dict[Path, Stamp | None] = field(default_factory=dict, init=False)
     """The files of examples, as `freeze_examples` left them."""
 
@@ -36,27 +37,26 @@ class Project:
         if store_of(config).output != store.output:
             raise UserError(f"{source.locate(['output'])}: start the watcher again to change this")
         tasks, examples, notes, problems = {}, {}, {}, []
+        preparer = Preparer(store)
         for name, task in config.tasks.items():
             try:
                 stamps |= {str(file): stamp(file) for file in task.files()}
-                with collected() as notes[name]:
-                    examples[name] = task.prepare()
+                prepared = preparer.prepare(task)
+                examples[name], notes[name] = prepared.examples, prepared.notes
                 stamps |= {file: stamp(file) for file in task.files_named_in(examples[name])}
                 if isinstance(task, Composite):  # it takes no job
                     continue
                 tasks[name] = PlannedTask(
                     name=name,
                     settings=task.model_dump(mode="json", exclude_defaults=True),
-                    key=task.key(examples[name]),
-                    outputs_key=task.outputs_key(examples[name]),
-                    earlier_key=task.earlier_key(examples[name]),
+                    **prepared.keys.model_dump(),
                 )
             except (UserError, MemoryError) as error:
                 reason = error if isinstance(error, UserError) else out_of_memory()
                 problems.append((name, str(reason)))
         if problems:
             raise UserError("\n".join(f"{source.locate(('tasks', n))}: {p}" for n, p in problems))
-        return cls(source, config, store, tasks, examples, stamps, notes)
+        return cls(source, config, store, tasks, examples, stamps, notes, preparer)
 
     def changed_files(self) -> list[str]:
         changed = list(changed_files(self.stamps))
@@ -71,8 +71,10 @@ class Project:
         for name, task in self.tasks.items():
             file = self.store.examples_file(task.key)
             if file not in self._frozen or stamp(file) != self._frozen[file]:
-                write_if_changed(file, json.dumps(self.examples[name]).encode())
+                write_if_changed(file, encoded(self.examples[name]))
                 self._frozen[file] = stamp(file)
+        if self.preparer:
+            self.preparer.save()
 
 
 def store_of(config: Config) -> Store:

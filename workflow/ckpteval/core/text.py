@@ -5,7 +5,7 @@ import gzip
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from io import BufferedIOBase, BytesIO
 from pathlib import Path
@@ -26,7 +26,7 @@ _LATIN_IN_UTF16 = re.compile(rb"(?:[^\0]\0){2}")
 
 
 def read_bytes(path: Path, largest: int = LARGEST_FILE) -> bytes:
-    """The content of a user's file, unpacked if its name ends in .gz."""
+    """The content of a user's file, unpacked if its name ends in .gz or .zst."""
     content = BytesIO()
     content.writelines(_blocks(path, largest))
     return content.getvalue()
@@ -77,7 +77,7 @@ def _plain(text: str) -> str:
 
 def _blocks(path: Path, largest: int) -> Iterator[bytes]:
     def start() -> tuple[BufferedIOBase, bytes]:
-        file = files.enter_context(gzip.GzipFile(path) if is_packed(path) else path.open("rb"))
+        file = files.enter_context(_UNPACKERS.get(path.suffix.lower(), _plain_file)(path))
         return file, file.read(_BLOCK)
 
     try:
@@ -94,8 +94,26 @@ def _blocks(path: Path, largest: int) -> Iterator[bytes]:
         raise UserError(f"{path} cannot be read: {error}") from None
 
 
+def _plain_file(path: Path) -> BufferedIOBase:
+    return path.open("rb")
+
+
+def _zstd_file(path: Path) -> BufferedIOBase:
+    import pyarrow
+
+    file: BufferedIOBase = pyarrow.input_stream(path.open("rb"), compression="zstd")
+    return file
+
+
+_UNPACKERS: dict[str, Callable[[Path], BufferedIOBase]] = {
+    ".gz": gzip.GzipFile,
+    ".zst": _zstd_file,
+    ".zstd": _zstd_file,
+}
+
+
 def is_packed(path: Path) -> bool:
-    return path.suffix.lower() == ".gz"
+    return path.suffix.lower() in _UNPACKERS
 
 
 def _decoded(path: Path, largest: int, stated: str | None) -> Iterator[str]:

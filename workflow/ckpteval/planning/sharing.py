@@ -16,6 +16,7 @@ from ckpteval.planning.status import CheckpointStatus, State
 from ckpteval.planning.timings import Timings
 from ckpteval.tasks import workload
 from ckpteval.tasks.base import Task, WholeTask
+from ckpteval.tasks.perplexity import Perplexity
 
 _START_UP_HERE, _START_UP_ON_A_CLUSTER = 10.0, 30.0  # seconds, before the weights are read
 _BYTES_PER_SECOND = 1e9
@@ -118,12 +119,14 @@ def divide(
 
 def _goes_whole(project: Project, name: str) -> bool:
     task = project.config.tasks[name]
-    return isinstance(task, WholeTask) or (_is_listed(task) and len(project.examples[name]) < 2)
+    is_single = _is_listed(task) and task.example_count(project.examples[name]) < 2
+    return isinstance(task, WholeTask) or is_single
 
 
 def _is_listed(task: Task) -> bool:
     """Whether the controller has the task's examples. Otherwise only a job knows them."""
-    return type(task).examples_for is Task.examples_for
+    # A job only cuts a perplexity task's token files into windows.
+    return isinstance(task, Perplexity) or type(task).examples_for is Task.examples_for
 
 
 def _tokens_in(project: Project, name: str) -> float:

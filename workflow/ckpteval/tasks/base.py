@@ -76,6 +76,13 @@ class Task(Settings):
         """List the local files that `prepare` reads. A watcher prepares again when one changes."""
         return []
 
+    def reads_only_files(self) -> bool:
+        """Whether `prepare` depends only on its settings, `files` and `files_named_in`.
+
+        A later command then takes the examples of an earlier one, until one of those changes.
+        """
+        return False
+
     def prepare(self) -> list[Example]:
         """Read and check all input, as plain JSON data. The controller runs this, without torch."""
         return []

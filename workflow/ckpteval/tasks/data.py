@@ -1,20 +1,23 @@
 """Reads a task's data as rows. Each row knows its file and line, for error messages."""
 
+import glob
+import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Discriminator, Tag
+from pydantic import Discriminator, Field, Tag
 
-from ckpteval.core.errors import UserError, missing_extra
+from ckpteval.core.errors import UserError, missing_extra, some_of
 from ckpteval.core.limits import DEEPEST_NESTING, LARGEST_FILE, LARGEST_ROW, MOST_ROWS, mebibytes
-from ckpteval.core.settings import Settings
-from ckpteval.core.text import read_text
+from ckpteval.core.settings import Settings, Strings
+from ckpteval.core.text import is_packed, read_text, what_is_near
+from ckpteval.formats.token_files import Dtype, without_side_files
 from ckpteval.tasks.json_files import read_json, read_json_lines
 from ckpteval.tasks.parquet_files import read_parquet
-from ckpteval.tasks.rows import Row
+from ckpteval.tasks.rows import FILE_FIELDS, Row
 from ckpteval.tasks.tables import Expected, read_delimited, read_workbook
 
 _KEPT_UNCHECKED = 128 << 20
@@ -31,10 +34,57 @@ class HubData(Settings):
     revision: str | None = None
 
 
+def _kind(value: Any) -> str:
+    if isinstance(value, TokenData) or (
+        isinstance(value, dict) and value.keys() & {"tokens", "dtype"}
+    ):
+        return "<tokens>"
+    if isinstance(value, dict | HubData):
+        return "<hub>"
+    return "<files>" if isinstance(value, list) else "<file>"
+
+
+class TokenData(Settings):
+    """Files of token ids, for a perplexity task."""
+
+    tokens: Annotated[Strings, Field(min_length=1)]
+    """A file, a glob, or a list of them."""
+    dtype: Dtype | None = None
+    """The type of the ids, where the file does not say."""
+
+
 Data = Annotated[
-    Annotated[str, Tag("<file>")] | Annotated[HubData, Tag("<hub>")],
-    Discriminator(lambda value: "<hub>" if isinstance(value, dict | HubData) else "<file>"),
+    Annotated[str, Tag("<file>")]
+    | Annotated[list[str], Field(min_length=1), Tag("<files>")]
+    | Annotated[HubData, Tag("<hub>")]
+    | Annotated[TokenData, Tag("<tokens>")],
+    Discriminator(_kind),
 ]
+
+
+def files_of(data: Data | None) -> list[Path]:
+    """List the local files in sorted order. A glob that matches none is listed as it is."""
+    if data is None or isinstance(data, HubData):
+        return []
+    files = sorted({file for name in _names(data) for file in _matches(name)})
+    return without_side_files(files) if isinstance(data, TokenData) else files
+
+
+def _names(data: Data) -> list[str]:
+    if isinstance(data, HubData | str):
+        return [data if isinstance(data, str) else data.hub]
+    return data.tokens if isinstance(data, TokenData) else data
+
+
+def _is_glob(path: Path) -> bool:
+    """A file that is really called `a[1].csv` is no pattern."""
+    return glob.has_magic(str(path)) and not os.path.exists(path)
+
+
+def _matches(name: str) -> list[Path]:
+    path = Path(name).expanduser()
+    found = glob.glob(str(path), recursive=True) if _is_glob(path) else ()
+    return [Path(each) for each in found if not os.path.isdir(each)] or [path]
 
 
 def read_rows(
@@ -47,7 +97,7 @@ def read_rows(
         return islice(filter(where, stream_rows(data, expected)), limit)
 
     # Large data is measured to its end before it is kept, so that a refusal takes little memory.
-    name, rows, count, size = data.hub if isinstance(data, HubData) else data, [], 0, 0
+    name, rows, count, size = some_of(_names(data)), [], 0, 0
     for count, row in enumerate(first_rows(), 1):
         size += _size_of(row)
         if size > LARGEST_FILE or count > MOST_ROWS:
@@ -61,16 +111,39 @@ def read_rows(
 
 
 def stream_rows(data: Data, expected: Expected) -> Iterator[Row]:
+    """Yield the rows of each file in turn. A token file is one row, which only names the file."""
     if isinstance(data, HubData):
-        return _hub(data)
-    path = Path(data).expanduser()
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+        yield from _hub(data)
+        return
+    files = files_of(data)
+    # All are checked first, since `limit` may end the reading before a mistake is reached.
+    for path in files:
+        if _is_glob(path):
+            raise UserError(f"no file matches {path}", what_is_near(path))
+        if not os.path.exists(path) and len(files) > 1:
+            raise UserError(f"{path} does not exist", what_is_near(path))
+    is_one_file = isinstance(data, str) and files == [Path(data).expanduser()]
+    for path in files:
+        names = path.name, Path(os.path.abspath(path)).parent.name
+        added = {} if is_one_file else dict(zip(FILE_FIELDS, names, strict=True))
+        is_ids = isinstance(data, TokenData)
+        for row in [Row({}, str(path))] if is_ids else _reader_of(path)(path, expected):
+            row.file = path
+            for name, value in added.items():
+                row.fields.setdefault(name, value)
+            yield row
+
+
+def _reader_of(path: Path) -> Callable[[Path, Expected], Iterator[Row]]:
+    suffix = Path((path.stem if is_packed(path) else path.name).lower()).suffix
     if suffix not in _READERS:
-        raise UserError(
-            f"{path}: cannot tell the format from the name",
-            f"it must end in one of {', '.join(_READERS)}, perhaps followed by .gz",
-        )
-    return _READERS[suffix](path, expected)
+        remedies = [f"it must end in one of {', '.join(_READERS)}, perhaps followed by .gz or .zst"]
+        if suffix in (".bin", ".npy", ".ds", ".idx"):
+            remedies.append(f"for token ids, write `data: {{tokens: {path}}}`")
+        elif path.is_dir():
+            remedies = [f"for the files in a folder, write `data: {path}/*`"]
+        raise UserError(f"{path}: cannot tell the format from the name", *remedies)
+    return _READERS[suffix]
 
 
 def _size_of(row: Row) -> int:

@@ -25,9 +25,7 @@ class ImageTask(DataTask):
     NOT_IN_KEY: ClassVar = DataTask.NOT_IN_KEY | {"image"}
 
     def images(self, template: str, rows: list[Row]) -> list[Example]:
-        data_file = os.path.expanduser(self.data) if isinstance(self.data, str) else ""
-        beside = os.path.dirname(data_file)
-        paths = [_located(render_varying(template, row, "image"), beside) for row in rows]
+        paths = [_located(render_varying(template, row, "image"), row.file) for row in rows]
         places = dict(zip(reversed(paths), (row.place for row in reversed(rows)), strict=True))
         with ThreadPoolExecutor(_READERS) as pool:
             digests = dict(zip(places, pool.map(_checked, places, places.values()), strict=True))
@@ -58,10 +56,10 @@ def opened_image(file: IO[bytes], path: str) -> Iterator[Any]:
         ) from None
 
 
-def _located(name: str, beside: str) -> str:
+def _located(name: str, data_file: Path | None) -> str:
     """Look for an image in the working directory, and then in the data file's folder."""
     path = os.path.expanduser(name)
-    other = os.path.join(beside, path)
+    other = os.path.join(os.path.dirname(data_file or ""), path)
     return other if not os.path.exists(path) and os.path.exists(other) else path
 
 

@@ -22,7 +22,7 @@ from ckpteval.core.settings import Strings
 from ckpteval.tasks import categories
 from ckpteval.tasks.base import Example, Sample, Scores, Task
 from ckpteval.tasks.conversations import checked_options
-from ckpteval.tasks.data import Data, read_rows, stream_rows
+from ckpteval.tasks.data import Data, HubData, TokenData, files_of, read_rows, stream_rows
 from ckpteval.tasks.fewshot import FewShot
 from ckpteval.tasks.fields import numbers_in_column
 from ckpteval.tasks.requests import Chat, Continuation, Message, Prompt
@@ -50,7 +50,8 @@ class DataTask(Task):
     """Names that readers of samples.jsonl look for, so no kept field may have them."""
 
     data: Data
-    """A jsonl, json, csv, tsv, xlsx, parquet or txt file, perhaps gzipped; or a Hub data set."""
+    """A jsonl, json, csv, tsv, xlsx, parquet or txt file, perhaps with .gz or .zst; a glob or a
+    list of such files; a Hub data set; or, for perplexity, files of token ids."""
     columns: list[str] | None = None
     """The names of the fields of a table that has no header."""
     limit: PositiveInt | None = None
@@ -77,8 +78,20 @@ class DataTask(Task):
             ) from None
         return name and codecs.lookup(name).name
 
+    @model_validator(mode="after")
+    def _tokens_need_perplexity(self) -> Self:
+        if self.type != "perplexity" and any(isinstance(d, TokenData) for d in self._all_data()):
+            raise ValueError("only a perplexity task can read `tokens`; the others need text")
+        return self
+
+    def _all_data(self) -> list[Data]:
+        return [self.data]
+
     def files(self) -> list[Path]:
-        return _local(self.data)
+        return [file for data in self._all_data() for file in files_of(data)]
+
+    def reads_only_files(self) -> bool:
+        return not any(isinstance(data, HubData) for data in self._all_data())
 
     def rows(self) -> list[Row]:
         return read_rows(self.data, self._expected(), self.limit, self._where(self.data))
@@ -180,8 +193,8 @@ class PromptedTask(DataTask):
             raise ValueError("`chat_options` needs `chat: true`")
         return self
 
-    def files(self) -> list[Path]:
-        return super().files() + _local(self.fewshot.data if self.fewshot else None)
+    def _all_data(self) -> list[Data]:
+        return [self.data, *([self.fewshot.data] if self.fewshot and self.fewshot.data else [])]
 
     def uses_chat(self) -> bool:
         return self.chat
@@ -279,15 +292,13 @@ class PromptedTask(DataTask):
         return {"prompt": as_text(prompt), "answer": self.solution(examples[0])}
 
 
-def _local(data: Data | None) -> list[Path]:
-    return [Path(data).expanduser()] if isinstance(data, str) else []
-
-
 def _is_same(first: Data, second: Data) -> bool:
-    if isinstance(first, str) and isinstance(second, str):
-        with contextlib.suppress(OSError):  # reading the file reports this error later
-            return Path(first).expanduser().samefile(Path(second).expanduser())
-    return first == second
+    if first == second:
+        return True
+    ours, theirs = files_of(first), files_of(second)
+    with contextlib.suppress(OSError):  # reading the file reports this error later
+        return len(ours) == len(theirs) > 0 and all(map(Path.samefile, ours, theirs))
+    return False
 
 
 def as_text(prompt: Prompt) -> str:

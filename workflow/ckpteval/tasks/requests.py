@@ -7,6 +7,9 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
+from ckpteval.core.files import Stamp
+from ckpteval.formats.token_files import TokenFile
+
 Turn = dict[str, Any]
 """A message as a chat template takes it."""
 
@@ -79,6 +82,18 @@ class Reply(NamedTuple):
 
 Request = Continuation | Document | Reply
 """A request that is answered with a `Likelihood`."""
+
+
+class Window(NamedTuple):
+    """Score the ids of a token file from `start` up to `end`, except the first of them."""
+
+    file: TokenFile
+    start: int
+    end: int
+    stamp: Stamp
+    """The file's stamp when it was hashed."""
+    highest: int
+    """The highest id that the task uses of the file."""
 
 
 class Likelihood(NamedTuple):
@@ -167,7 +182,7 @@ class Embed(NamedTuple):
     content: Picture | tuple[str]
 
 
-AnyRequest = Request | Generate | Classify | Embed
+AnyRequest = Request | Window | Generate | Classify | Embed
 
 
 class Vectors(NamedTuple):

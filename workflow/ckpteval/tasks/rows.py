@@ -5,9 +5,13 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from ckpteval.core.errors import UserError, some_of
+
+FILE_FIELDS = ("_file", "_folder")
+"""The names of a row's file and of its folder, where the data is a glob or a list."""
 
 
 @lru_cache(maxsize=4096)
@@ -33,13 +37,15 @@ class Fields(dict[str, Any]):
 
     def alike(self, name: Any) -> list[str]:
         is_name = isinstance(name, str) and bool(loose_name(name))
-        return [key for key in self if is_name and loose_name(str(key)) == loose_name(name)]
+        own = (key for key in self if is_name and key not in FILE_FIELDS)
+        return [key for key in own if loose_name(str(key)) == loose_name(name)]
 
 
 @dataclass
 class Row:
     fields: dict[str, Any]
     place: str
+    file: Path | None = None
 
     def __post_init__(self) -> None:
         self.fields = Fields(self.fields)

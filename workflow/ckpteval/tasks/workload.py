@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ckpteval.tasks.requests import AnyRequest, Continuation, Generate, Picture
+from ckpteval.tasks.requests import AnyRequest, Continuation, Generate, Picture, Window
 
 CHARACTERS_PER_TOKEN = 4
 _CHARACTERS_PER_IMAGE = 200 * CHARACTERS_PER_TOKEN
@@ -26,6 +26,8 @@ def size_of(requests: Sequence[AnyRequest]) -> int:
             size += each.decoding.max_new_tokens * CHARACTERS_PER_TOKEN * _COST_OF_GENERATING
         elif isinstance(each, Continuation):
             size += len(each.text)
+        elif isinstance(each, Window):
+            size += (each.end - each.start) * CHARACTERS_PER_TOKEN
         elif isinstance(each[0], Picture):
             size += _CHARACTERS_PER_IMAGE
     return size

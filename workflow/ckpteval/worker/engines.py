@@ -15,6 +15,7 @@ from ckpteval.worker.engine.language import LanguageEngine, Trust
 from ckpteval.worker.engine.model import LanguageModel
 from ckpteval.worker.engine.plain import Progress
 from ckpteval.worker.engine.seq2seq import Seq2SeqEngine
+from ckpteval.worker.engine.token_windows import WindowEngine
 from ckpteval.worker.engine.tokenization import Encoder
 from ckpteval.worker.engine.wrapper import CausalLMWrapper
 from ckpteval.worker.models.base import Loader
@@ -22,13 +23,24 @@ from ckpteval.worker.models.mistral_tokens import MistralEncoder, MistralTokeniz
 
 
 def language(loader: Loader, loaded: Any, progress: Progress) -> Backend:
+    return _language(loader, loaded, progress, has_text=True)
+
+
+def token_windows(loader: Loader, loaded: Any, progress: Progress) -> WindowEngine:
+    engine = _language(loader, loaded, progress, has_text=False)
+    if not isinstance(engine, LanguageEngine):
+        raise Unsuited("a causal language model", "an encoder-decoder model")
+    return WindowEngine(engine)
+
+
+def _language(loader: Loader, loaded: Any, progress: Progress, *, has_text: bool) -> Backend:
     model = loader.runnable(loaded)
     is_bare = not isinstance(model, loader.runtime.transformers.PreTrainedModel)
     if is_bare:
         model = CausalLMWrapper(model)
     elif not _writes_text(loader, model):
         raise Unsuited("a language model that writes text", type(model).__name__)
-    wrapped, (encoder, trusts) = LanguageModel(model), encoding(loader)
+    wrapped, (encoder, trusts) = LanguageModel(model), encoding(loader, has_text=has_text)
     budget = _budget(loader, wrapped.dtype, wrapped.device)
     if model.config.is_encoder_decoder:
         return Seq2SeqEngine(wrapped, encoder, budget, progress)
@@ -37,9 +49,9 @@ def language(loader: Loader, loaded: Any, progress: Progress) -> Backend:
     return LanguageEngine(wrapped, encoder, budget, trust, progress)
 
 
-def encoding(loader: Loader) -> tuple[Encoder, dict[object, Trust]]:
+def encoding(loader: Loader, *, has_text: bool = True) -> tuple[Encoder, dict[object, Trust]]:
     """The self-check's verdicts are kept with the encoder, since it caches their inputs."""
-    tokenizer = loader.tokenizer()
+    tokenizer = loader.tokenizer() if has_text else None
     kind = MistralEncoder if isinstance(tokenizer, MistralTokenizer) else Encoder
     return loader.runtime.keep(
         "encoder", tokenizer, lambda: (kind(tokenizer), defaultdict[object, Trust](Trust))

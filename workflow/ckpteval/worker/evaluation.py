@@ -8,7 +8,7 @@ from typing import Any
 
 from ckpteval.tasks import workload
 from ckpteval.tasks.base import Example, Sample, Task
-from ckpteval.tasks.requests import Classify, Document, Embed, Generate, Picture
+from ckpteval.tasks.requests import Classify, Document, Embed, Generate, Picture, Window
 from ckpteval.worker.loaded_checkpoint import LoadedCheckpoint
 
 
@@ -95,6 +95,8 @@ def _answerer(task: Task, request: object, checkpoint: LoadedCheckpoint) -> Any:
     """Return the backend or encoder for this kind of request."""
     if isinstance(request, Classify | Embed):
         return checkpoint.classifier() if isinstance(request, Classify) else checkpoint.embedder()
+    if isinstance(request, Window):
+        return checkpoint.token_windows()
     return checkpoint.backend(chat=task.uses_chat(), generates=isinstance(request, Generate))
 
 

@@ -16,6 +16,7 @@ from ckpteval.worker.hasher import Hasher
 from ckpteval.worker.runtime import Runtime
 
 if TYPE_CHECKING:
+    from ckpteval.worker.engine.token_windows import WindowEngine
     from ckpteval.worker.engine.tokenization import Encoder
     from ckpteval.worker.models.base import Loader
 
@@ -36,6 +37,7 @@ class LoadedCheckpoint:
         self._dtype = planned.inputs.get("dtype") or store.fixed_dtype(planned.run)
         self._model: Any = None
         self._backend: Backend | None = None
+        self._windows: WindowEngine | None = None
         self._model_error: UserError | None = None
         self._reads: set[str] = set()
         self._tokenizer: Any = None
@@ -71,7 +73,7 @@ class LoadedCheckpoint:
 
     def close(self) -> None:
         if self._model is not None:
-            self._model = self._backend = None
+            self._model = self._backend = self._windows = None
             self._runtime.free_memory()
 
     # What tasks call
@@ -94,6 +96,14 @@ class LoadedCheckpoint:
         from ckpteval.worker import engines
 
         return engines.encoding(loader)[0]
+
+    def token_windows(self) -> "WindowEngine":
+        model = self._shared_model()
+        from ckpteval.worker import engines
+
+        if self._windows is None:
+            self._windows = engines.token_windows(self._loader, model, lambda s: self.progress(s))
+        return self._windows
 
     def classifier(self) -> Classifier:
         model = self._shared_model()

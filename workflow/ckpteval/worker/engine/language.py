@@ -56,7 +56,11 @@ class LanguageEngine:
     def score(self, requests: Sequence[Request], max_length: int | None) -> list[Likelihood]:
         encoded = self.encoder.requests(requests, self._window(max_length))
         self.model.require_known(encoded.highest_token)
-        scores = self._score_fast(encoded) or plain.score(
+        return self.likelihoods(encoded, id(encoded))
+
+    def likelihoods(self, encoded: Encoded, inputs: Hashable) -> list[Likelihood]:
+        """A fast path is checked once for each value of `inputs`."""
+        scores = self._score_fast(encoded, inputs) or plain.score(
             self.model, encoded.spans, self.budget, self.progress
         )
         require_finite(scores.logprobs)
@@ -138,10 +142,10 @@ class LanguageEngine:
             return None
         return answer
 
-    def _score_fast(self, encoded: Encoded) -> TokenScores | None:
+    def _score_fast(self, encoded: Encoded, inputs: Hashable) -> TokenScores | None:
         if self.trust is None:
             return None
-        spans, inputs = encoded.spans, id(encoded)
+        spans = encoded.spans
         width = max(len(span.inputs) for span in spans)
         little_to_share = len(spans) * width <= _WORTH_A_TREE * len(encoded.trie)
         if little_to_share and width <= self.budget.tokens:
