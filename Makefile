@@ -40,6 +40,9 @@ schema: venv
 bench: venv
 	python benchmarks/sweep.py --data $(abspath $(DATA)) $(ARGS)
 
+bench-race: venv
+	python benchmarks/race.py --data $(abspath $(DATA)) $(ARGS)
+
 bench-scale bench-adapters bench-console bench-publish: bench-%: venv
 	python benchmarks/$*.py $(ARGS)
 

@@ -13,6 +13,7 @@ from ckpteval.config.project import Project
 from ckpteval.control.look import lookup
 from ckpteval.core.errors import UserError
 from ckpteval.results.analysis.flips import flips_between
+from ckpteval.tasks.harness.task import HarnessTask
 from support.engine import assert_parts_equal_the_whole
 from support.inprocess import CONFIG, evaluate
 from support.models import (
@@ -311,3 +312,21 @@ def test_an_encoder_decoder_equals_the_harness(project, tasks, model):
         assert peer["resps"][0][0].startswith(text)
     assert all(written)
     assert 'the perplexity task "whole" needs a causal' in project.states("whole", "reason")[1]
+
+
+def test_some_documents_score_as_they_do_among_all(project, tasks, monkeypatch):
+    """A race needs this. The sample has no document of the subtasks `pick_again` and `whole`."""
+    seen, summarize = [], HarnessTask.summarize
+    monkeypatch.setattr(HarnessTask, "summarize", lambda *a: seen.append(a) or summarize(*a))
+    save_model("runs/a/checkpoint-1")
+    project.configure(tasks={"h": tasks})
+    evaluate()
+    [(task, prepared, samples)] = seen
+    whole = summarize(task, prepared, samples)
+    order = list(dict.fromkeys(sample["task"] for sample in whole.samples))
+    indices = [order.index(n) * len(ROWS) + i for n in ("pick", "word", "write") for i in (1, 4)]
+    some = task.summarize_some(prepared, {i: samples[i] for i in sorted(indices)}, [])
+    for name in ("pick/acc", "both/acc", "word/perplexity", "write/exact_match.letter"):
+        assert some.metrics[name].terms == [whole.metrics[name].terms[i] for i in (1, 4)]
+    assert some.higher_is_better["word/perplexity"] is False
+    assert summarize(task, prepared, samples) == whole

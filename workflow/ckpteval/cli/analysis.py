@@ -9,6 +9,8 @@ from ckpteval.cli.app import CHECKPOINT, PASS_ON, ConfigFile, Overrides, app, lo
 from ckpteval.core.errors import printable
 
 RunName = Annotated[str, typer.Option("--run", metavar="RUN", help="The run's name in the tables.")]
+FirstStep = Annotated[int, typer.Option("--from", metavar="STEP", help="Search from here.")]
+LastStep = Annotated[int | None, typer.Option("--to", metavar="STEP", help="Search up to here.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -62,10 +64,8 @@ def bisect(
     run: RunName,
     metric: Annotated[str, typer.Option(metavar="TASK/METRIC", help="The metric to follow.")],
     threshold: Annotated[float, typer.Option(metavar="X", help="The value that it crosses.")],
-    first: Annotated[int, typer.Option("--from", metavar="STEP", help="Search from here.")] = 0,
-    last: Annotated[
-        int | None, typer.Option("--to", metavar="STEP", help="Search up to here.")
-    ] = None,
+    first: FirstStep = 0,
+    last: LastStep = None,
     as_json: AsJson = False,
     overrides: Overrides = None,
 ) -> None:
@@ -77,6 +77,31 @@ def bisect(
 
     question = Question(run, metric, threshold, first, last)
     bisect(load_project(config, overrides), question, context.args, as_json=as_json)
+
+
+@app.command(context_settings=PASS_ON)
+def race(
+    context: typer.Context,
+    config: ConfigFile,
+    run: RunName,
+    metric: Annotated[str, typer.Option(metavar="TASK/METRIC", help="The metric to rank by.")],
+    first: FirstStep = 0,
+    last: LastStep = None,
+    as_json: AsJson = False,
+    overrides: Overrides = None,
+) -> None:
+    """Find a run's best checkpoint, and stop scoring each other one once it is measurably worse.
+
+    Other options go to Snakemake, as for `run`.
+    """
+    from ckpteval.control.race import RaceCommand
+
+    command = RaceCommand(load_project(config, overrides), run, metric, (first, last))
+    result = command.run(context.args)
+    if as_json:
+        print(result.to_json())
+    else:
+        result.print()
 
 
 @app.command()

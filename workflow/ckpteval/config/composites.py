@@ -53,10 +53,12 @@ def definition_of(config: Names, name: str) -> Definition:
 
 
 def _examples_of(task: Task, name: str, metric: str) -> str:
-    """Two tasks share their examples if they read the same rows, or run the same subtask."""
+    """Two tasks share their examples if they read the same rows, or run the same subtask.
+
+    Each category of `by` has examples of its own.
+    """
     rows = task.model_dump(mode="json", include={"data", "where"}, exclude_none=True)
-    group = metric.partition(".")[2] if getattr(task, "by", None) else ""
-    return json.dumps([rows or name, group])
+    return json.dumps([rows or name, task.split_metric(metric)[1]])
 
 
 def mistakes_in_composites(config: Names) -> Iterator[tuple[tuple[str, ...], str]]:

@@ -1,6 +1,6 @@
 """The one loop: look, hold, plan, start jobs, publish.
 
-`run`, `watch`, `eval` and `bisect` differ only in which results are due, and in when they stop.
+The commands that evaluate differ only in which results are due, and in when they stop.
 """
 
 import math
@@ -11,6 +11,7 @@ from ckpteval.checkpoints.catalog import Key
 from ckpteval.control.dispatch import Dispatcher
 from ckpteval.control.launch import Launcher
 from ckpteval.control.session import Session
+from ckpteval.core.errors import UserError
 from ckpteval.core.files import stamp
 
 IsDue = Callable[[Key, str], bool]
@@ -32,7 +33,13 @@ class Controller:
         self._look()
         self.dispatcher.note_unfinished()
         if is_due is not nothing_is_due:
-            self.dispatcher.start([s.only(is_due) for s in self.session.statuses if s.has_work])
+            waits, pending = (
+                self.session.raced.waits,
+                (s for s in self.session.statuses if s.has_work),
+            )
+            self.dispatcher.start(
+                [s.only(lambda *r: is_due(*r) and not waits(*r)) for s in pending]
+            )
         self.session.publish()
 
     def run_until(self, is_done: Callable[[], bool], is_due: IsDue) -> None:
@@ -43,17 +50,18 @@ class Controller:
                 return
             self._wait(started, before)
 
-    def compute(self, is_due: IsDue) -> None:
+    def compute(self, is_due: IsDue, after_step: Callable[[], object] = lambda: None) -> None:
         """Go on until the results that are due are there, or a job has failed to make them."""
         dispatcher = self.dispatcher
 
         def is_done() -> bool:
+            after_step()
             has_work = any(status.only(is_due).has_work for status in self.session.statuses)
             return not dispatcher.batches and not (has_work and dispatcher.active)
 
         try:
             self.run_until(is_done, is_due)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, UserError):
             dispatcher.cancel()
             for batch in dispatcher.batches:
                 batch.process.wait()

@@ -10,6 +10,7 @@ from ckpteval.control.session import Session
 from ckpteval.core.console import announce, explain_unfinished
 from ckpteval.core.errors import count, some_of
 from ckpteval.core.files import write_atomically
+from ckpteval.core.races import RaceFolder
 from ckpteval.core.records import Job
 from ckpteval.planning.job_files import checkpoints_in
 from ckpteval.planning.memory import most_needed, weights_of
@@ -83,6 +84,8 @@ class Dispatcher:
         if any(part.provenance.job in ids for part in parts):
             return False
         planned = [c for job in jobs for c in job.checkpoints if (c.run, c.step) == status.key]
+        if (race := planned[0].race) and RaceFolder.of(self._store, race).has_dropped(status.step):
+            return False
         given = {jobs[0].tasks[name].key for c in planned for name in (*c.tasks, *c.hash_for)}
         # A watcher's checkpoint may have got further tasks, which are worth a job now.
         return state == planned[0].state and (

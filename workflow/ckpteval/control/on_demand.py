@@ -1,4 +1,4 @@
-"""Getting one result at a time from the workflow, whatever the selection."""
+"""Getting results from the workflow, whatever the selection."""
 
 import time
 from collections.abc import Sequence
@@ -17,6 +17,11 @@ from ckpteval.planning.status import CheckpointStatus
 _SHORTEST_PAUSE = 0.3
 
 
+def pause_after(started: float) -> None:
+    """Wait between two looks, and longer where the last took long."""
+    time.sleep(max(_SHORTEST_PAUSE, 4 * (time.monotonic() - started)))
+
+
 class OnDemand:
     """Asks the watcher, if there is one. Otherwise it is the controller until it is closed."""
 
@@ -28,6 +33,13 @@ class OnDemand:
 
     def result(self, step: int) -> CheckpointStatus:
         """The checkpoint, once the tasks are done there or cannot be."""
+        while (controller := self.turn()) is None:
+            if status := self._from_watcher(step):
+                return status
+        return self._from_own_job(controller, (self._run, step))
+
+    def turn(self) -> Controller | None:
+        """Wait for any plain run. Return None if a watcher has the output, else take it over."""
         while self._controller is None:
             holder = Holder.of(self._store)
             if holder is None:
@@ -38,10 +50,10 @@ class OnDemand:
             if holder != self._awaited:
                 say(f"{'Leaving requests for' if holder.watching else 'Waiting for'} {holder}")
                 self._awaited = holder
-            if holder.watching and (status := self._from_watcher(step)):
-                return status
+            if holder.watching:
+                break
             time.sleep(_SHORTEST_PAUSE)
-        return self._from_own_job(self._controller, (self._run, step))
+        return self._controller
 
     def close(self) -> None:
         if self._controller:
@@ -67,7 +79,7 @@ class OnDemand:
                         f"{some_of(sorted(self._tasks))}",
                         "use the config file that it uses, or end it with `ckpteval stop`",
                     )
-                time.sleep(max(_SHORTEST_PAUSE, 4 * (time.monotonic() - started)))
+                pause_after(started)
             return None
         finally:
             if not stood_before:

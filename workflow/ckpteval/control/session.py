@@ -12,11 +12,13 @@ from ckpteval.config.project import Project
 from ckpteval.control.active_jobs import ActiveJobs, new_job_id
 from ckpteval.control.look import Observer
 from ckpteval.control.old_parts import remove_old_parts
+from ckpteval.control.raced import Raced
 from ckpteval.control.requests import Holder, forget_served
 from ckpteval.control.retention import HoldUpdate, update_hold
 from ckpteval.core.console import warn
 from ckpteval.core.errors import UserError, some_of
 from ckpteval.core.files import write_atomically
+from ckpteval.core.races import Race
 from ckpteval.core.records import Job
 from ckpteval.planning.machine import Machine
 from ckpteval.planning.memory import weights_of
@@ -42,6 +44,9 @@ class Session:
         self.machine, self.read_only, self.store = machine, read_only, project.store
         self.extra_tasks: dict[Key, set[str]] = {}
         """Tasks that this command wants for some checkpoints, whatever the selection."""
+        self.races: list[Race] = []
+        """The races that the next look takes up."""
+        self.raced = Raced()
         self._lock = self.store.controller_lock()
         self._mutex = threading.RLock()  # Snakemake runs local rules in threads
         self._jobs_of: dict[Key, list[Job]] = {}
@@ -102,7 +107,9 @@ class Session:
                 warn(f"{run}@{step} could not be copied to the hold: {reason}")
             if project is not None:
                 self._observer.log.forget_guesses()
-            snapshot = self._observer.look(project or self.project, self.extra_tasks)
+            self.raced = Raced.of(self.store, self.races)
+            extra = self.raced.added_to(self.extra_tasks)
+            snapshot = self._observer.look(project or self.project, extra)
             if project is not None:
                 project.freeze_examples()
             self.snapshot = snapshot
@@ -128,7 +135,8 @@ class Session:
         weights = {s.key: weights_of(s.run, s.checkpoint) for s in todo}
         held = {key: self.hold.copy_of(key) for key in weights.keys() & self._hold_update.held}
         may_share = most is not None or not self._jobs_of
-        pending = Pending(todo, weights, held, Timings(self.statuses), may_share)
+        races = {key: race.id for key, race in self.raced.remaining.items()}
+        pending = Pending(todo, weights, held, Timings(self.statuses), may_share, races)
         jobs = pack(self.project, self.machine, pending, new_job_id, most)
         for job in jobs:
             if not self.read_only:

@@ -12,6 +12,7 @@ from ckpteval.config.project import Project
 from ckpteval.control.controller import Controller, IsDue
 from ckpteval.control.launch import Launcher
 from ckpteval.control.notices import notices
+from ckpteval.control.raced import races_to_serve
 from ckpteval.control.session import OutputGone, Session
 from ckpteval.control.terminal.live import LiveView
 from ckpteval.control.terminal.summary import print_summary
@@ -72,6 +73,7 @@ class Watcher(Controller):
             self._problem = str(error)
 
     def _look(self) -> None:
+        self.session.races = races_to_serve(self.session.snapshot)
         if not self._look_under_new_config():
             self.session.look()
         self._warn_once()

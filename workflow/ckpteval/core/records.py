@@ -246,6 +246,8 @@ class PlannedCheckpoint(Record):
     outdated: list[str] = []
     """The keys of its stored results that a correction has outdated."""
     share: Share | None = None
+    race: str | None = None
+    """The id of the race that may drop it before it has its results."""
 
     def location(self) -> Location:
         """Return the first location whose files are unchanged, or else the original."""

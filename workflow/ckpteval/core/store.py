@@ -312,7 +312,10 @@ class Store:
 
     def busy_folders(self) -> list[Path]:
         """List the folders that change whenever a job or another command does something."""
-        return [self.work / name for name in ("failures", "receipts", "requests")]
+        return [self.work / name for name in ("failures", "receipts", "requests", "races")]
+
+    def race_locks(self) -> Path:
+        return self.work / "races"
 
     def hold_dir(self) -> Path:
         return self.work / "hold"

@@ -10,7 +10,9 @@ from ckpteval.core.records import Job, Location, PlannedCheckpoint
 from ckpteval.planning.status import CheckpointStatus, State
 
 
-def planned_checkpoint(status: CheckpointStatus, held: HeldCopy | None) -> PlannedCheckpoint:
+def planned_checkpoint(
+    status: CheckpointStatus, held: HeldCopy | None, race: str | None = None
+) -> PlannedCheckpoint:
     run, checkpoint = status.run, status.checkpoint
     record, model = checkpoint.record, checkpoint.model
     pending = {task: status.outcomes[task].work for task in status.tasks_in(State.PENDING)}
@@ -39,6 +41,7 @@ def planned_checkpoint(status: CheckpointStatus, held: HeldCopy | None) -> Plann
         tasks=[task for task, work in pending.items() if work != "hash"],
         hash_for=[task for task, work in pending.items() if work == "hash"],
         outdated=list(status.stored.corrected),
+        race=race,
     )
 
 

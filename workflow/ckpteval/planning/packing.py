@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ckpteval.checkpoints.catalog import Key
 from ckpteval.checkpoints.hold import HeldCopy
@@ -35,6 +35,8 @@ class Pending:
     timings: Timings
     may_share: bool = True
     """False where jobs that were planned before may have taken the job slots."""
+    races: Mapping[Key, str] = field(default_factory=dict)
+    """The race's id for each checkpoint that is in one, in the order in which they are to start."""
 
 
 def pack(
@@ -48,7 +50,7 @@ def pack(
     jobs: list[Job] = []
     extra = 0  # the job slots that sharing has taken
     for resources, needs_weights, statuses in _alike(
-        project.config, newest_first(pending.statuses)
+        project.config, newest_first(pending.statuses, pending.races)
     ):
         on_gpu = machine.gives_gpu(resources)
         largest = most_needed((pending.weights[s.key] for s in statuses), on_gpu=on_gpu)
@@ -62,12 +64,16 @@ def pack(
         spare = min(slots, most or slots) - len(pending.statuses) - extra
         divided = {}
         if spare > 0 and number == len(statuses) and pending.may_share:
+            unraced = [status for status in statuses if status.key not in pending.races]
             divided = divide(
-                project, machine, resources, statuses, pending.weights, pending.timings, spare
+                project, machine, resources, unraced, pending.weights, pending.timings, spare
             )
         plans: list[tuple[list[CheckpointStatus], list[PlannedCheckpoint]]] = []
         for hand in _deal(statuses, number, free)[: most and most - len(jobs)]:
-            planned = [planned_checkpoint(s, pending.held.get(s.key)) for s in hand]
+            planned = [
+                planned_checkpoint(s, pending.held.get(s.key), pending.races.get(s.key))
+                for s in hand
+            ]
             if hand[0].key in divided:
                 load, count = divided[hand[0].key]
                 shares = load.shares(planned[0], new_id(), count)
@@ -120,11 +126,17 @@ def source_of(config: Config, status: CheckpointStatus) -> Source:
     return (status.checkpoint.sources or status.run.sources or config.checkpoints)[0]
 
 
-def newest_first(statuses: list[CheckpointStatus]) -> list[CheckpointStatus]:
-    """Requested checkpoints, then every run's newest, every run's second newest, and so on."""
+def newest_first(
+    statuses: list[CheckpointStatus], raced: Iterable[Key] = ()
+) -> list[CheckpointStatus]:
+    """Requested checkpoints, then every run's newest, every run's second newest, and so on.
+
+    Within a run, the `raced` checkpoints come first, in the order given.
+    """
+    places = {key: place for place, key in enumerate(raced)}
     seen: Counter[str] = Counter()
     ranked = []
-    for status in sorted(statuses, key=lambda status: -status.step):
+    for status in sorted(statuses, key=lambda s: (places.get(s.key, math.inf), -s.step)):
         ranked.append((-1 if status.is_requested else seen[status.run.name], status))
         seen[status.run.name] += 1
     return [status for _, status in sorted(ranked, key=lambda pair: pair[0])]

@@ -1,7 +1,7 @@
 """The base classes of task types, and what a task can ask of a checkpoint."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self
@@ -116,6 +116,15 @@ class Task(Settings):
     def finish(self, examples: list[Example], scores: Scores) -> Scores:
         """Add what is computed from the finished samples alone, such as the categories of `by`."""
         return scores
+
+    def summarize_some(
+        self, prepared: list[Example], samples: Mapping[int, Sample], metrics: Collection[str]
+    ) -> Scores:
+        """Compute at least these metrics of some examples alone. `samples` are by index."""
+        scores = self.summarize(prepared, list(samples.values()))
+        if scores.metrics.keys() >= set(metrics):
+            return scores
+        return self.finish([prepared[index] for index in samples], scores)
 
     def uses_chat(self) -> bool:
         return False

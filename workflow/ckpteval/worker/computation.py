@@ -26,6 +26,8 @@ from ckpteval.worker.runtime import Runtime, library_versions
 
 log = logging.getLogger(__name__)
 
+Compute = Callable[[PlannedTask, Task, list[Example], LoadedCheckpoint], None]
+
 
 @dataclass(frozen=True)
 class _Computed:

@@ -101,6 +101,14 @@ class DividedTask:
             self._checkpoint.progress = announce
         return {index: self.samples[index] for index in wanted}
 
+    def smallest_piece(self, indices: Iterable[int]) -> int:
+        """Return how many examples are worth scoring at once, if any of these generate text."""
+        if not self._requests.in_order(set(indices) - self.samples.keys()).get(True):
+            return 1
+        return self._requests.batch_size(
+            self._requests.in_order(range(self.total))[True], self._checkpoint
+        )
+
     def save(self) -> None:
         """Store the samples that no part has yet."""
         self._is_saving = True

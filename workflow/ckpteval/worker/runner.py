@@ -13,16 +13,18 @@ from pathlib import Path
 from ckpteval.core.errors import InputsChanged, Unsuited, UserError, abridged
 from ckpteval.core.files import read_whole, write_durably
 from ckpteval.core.locks import Lock
+from ckpteval.core.races import RaceFolder
 from ckpteval.core.records import Base, Failure, Job, PlannedCheckpoint, PlannedTask, Receipt
 from ckpteval.core.store import Store
 from ckpteval.tasks import TASK_TYPES
 from ckpteval.tasks.base import Example, Task, WholeTask
 from ckpteval.worker.announcer import Announcer
-from ckpteval.worker.computation import Computation
+from ckpteval.worker.computation import Computation, Compute
 from ckpteval.worker.cursor import Cursor, Work
 from ckpteval.worker.devices import JobError, gpu_error, is_gpu_fault
 from ckpteval.worker.hasher import Hasher
 from ckpteval.worker.loaded_checkpoint import LoadedCheckpoint
+from ckpteval.worker.racer import Racer, dropped_tasks
 from ckpteval.worker.runtime import Runtime
 
 log = logging.getLogger(__name__)
@@ -40,6 +42,7 @@ class JobRunner:
         self._blame: Callable[[bool], None] = lambda guilty: None
         self._task = cache(self._load_task)
         self._computation = Computation(job, store, cursor, self._runtime)
+        self._racer = cache(partial(Racer.of, store))
 
     def run(self) -> None:
         checkpoints = self._job.checkpoints
@@ -62,9 +65,17 @@ class JobRunner:
     def _run_tasks(self, index: int, planned: PlannedCheckpoint) -> None:
         with self._store.checkpoint_lock(planned.run, planned.step, planned.share) as lock:
             loaded = LoadedCheckpoint(planned, self._job, self._runtime, self._hasher, self._store)
-            for name in sorted([*planned.tasks, *planned.hash_for], key=self._task_order):
+
+            def attempt(name: str, step: Compute | None = None) -> None:
                 if (work := Work(index, name)) not in self._skipped:
-                    self._attempt(work, loaded, lock)
+                    self._attempt(work, loaded, lock, step)
+
+            dropped = dropped_tasks(
+                self._racer(planned.race), planned.step, self._computation, attempt
+            )
+            for name in sorted([*planned.tasks, *planned.hash_for], key=self._task_order):
+                if name not in dropped:
+                    attempt(name)
             loaded.close()
 
     @contextmanager
@@ -88,7 +99,10 @@ class JobRunner:
         failures = self._store.failures(planned.run, planned.step).values()
         return max((each.deaths for each in failures if each.state == planned.state), default=0)
 
-    def _attempt(self, work: Work, checkpoint: LoadedCheckpoint, lock: Lock) -> None:
+    def _attempt(
+        self, work: Work, checkpoint: LoadedCheckpoint, lock: Lock, step: Compute | None
+    ) -> None:
+        """Compute the result, or only take this `step` towards it, which clears no failure."""
         planned, task = checkpoint.planned, self._job.tasks[work.task]
         failures = self._store.failures(planned.run, planned.step, planned.share)
         failure = earlier = task.failure_among(failures, planned.state)
@@ -120,8 +134,12 @@ class JobRunner:
         checkpoint.progress = Announcer(lock, task.name, None if is_whole else planned.share)
         try:
             with self._cursor.at(work):
-                self._computation.run(task, *self._task(task.name), checkpoint)
-            failure = None
+                if step:
+                    with self._runtime.own_precision(task.key):
+                        step(task, *self._task(task.name), checkpoint)
+                else:
+                    self._computation.run(task, *self._task(task.name), checkpoint)
+                    failure = None
         except BaseException as error:  # SystemExit from user code too
             self._cursor.take()
             if job_error := self._as_job_error(error):
@@ -164,6 +182,8 @@ def receipt_for(job: Job, store: Store) -> Receipt:
         # While other jobs share the checkpoint, they may yet remove the file.
         if planned.share is None or any(each.deaths == 0 for each in failures):
             notes.append(store.failures_file(planned.run, planned.step))
+        if planned.race:
+            notes.append(RaceFolder.of(store, planned.race).drop_file(planned.step))
         files |= {*map(store.result_file, results), *filter(Path.exists, notes)}
         base = [planned.base.stamp] if isinstance(planned.base, Base) else []
         for stamp in (planned.weights_stamp, *base):

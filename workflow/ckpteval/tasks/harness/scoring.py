@@ -5,7 +5,7 @@ import json
 import math
 import numbers
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import datasets
@@ -53,6 +53,28 @@ def summarize(settings: HarnessSettings, planned: Example, samples: list[Sample]
                 direction = output["higher_is_better"].get(name, {}).get(metric)
                 directions |= {full: direction} if isinstance(direction, bool) else {}
     return Scores(metrics, list(_samples(output)), sum(column(samples, "truncated")), directions)
+
+
+def summarize_some(
+    settings: HarnessSettings, planned: Example, samples: Mapping[int, Sample]
+) -> Scores:
+    """Score only some documents. The harness still filters all, so the others get blank answers."""
+    loaded, chosen = _built_once(settings, planned).loaded, defaultdict(list)
+    documents = _documents(loaded)
+    for first, *_ in (documents[index] for index in samples):
+        chosen[first.task_name].append((first.doc_id, first.doc))
+    blank = {"logprob": 0.0, "tokens": 1, "greedy_tokens": 0, "text": ""}
+    filled = [
+        samples.get(index) or {"answers": [blank] * len(instances), "truncated": False}
+        for index, instances in enumerate(documents)
+    ]
+    for name, task in loaded["tasks"].items():
+        task.doc_iterator = lambda name=name, **_: iter(chosen[name])
+    try:
+        return summarize(settings, planned, filled)
+    finally:
+        for task in loaded["tasks"].values():
+            del task.doc_iterator
 
 
 def _built_once(settings: HarnessSettings, planned: Example) -> Built:

@@ -4,7 +4,7 @@ import importlib.util
 import json
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -110,3 +110,10 @@ class HarnessTask(Task):
         from ckpteval.tasks.harness.scoring import summarize
 
         return summarize(self.model_dump(mode="json"), prepared[0], samples)
+
+    def summarize_some(
+        self, prepared: list[Example], samples: Mapping[int, Sample], metrics: Collection[str]
+    ) -> Scores:
+        from ckpteval.tasks.harness.scoring import summarize_some
+
+        return summarize_some(self.model_dump(mode="json"), prepared[0], samples)
