@@ -1,5 +1,6 @@
 """Tiny real models and tokenizers, and reference values computed without ckpteval."""
 
+import copy
 import functools
 import os
 import subprocess
@@ -70,6 +71,13 @@ def save_model(folder, seed=0, tokenizer=True, **options):
     if tokenizer:
         tiny_tokenizer().save_pretrained(folder)
     return model
+
+
+def by_hand(models):
+    """A model with the mean of these ones' weights, in float32."""
+    states, average = [each.state_dict() for each in models], copy.deepcopy(models[-1]).float()
+    average.load_state_dict({n: sum(s[n].float() for s in states) / len(states) for n in states[0]})
+    return average
 
 
 def reference_loss(model, tokenizer=None, texts=tuple(SENTENCES)):

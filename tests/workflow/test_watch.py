@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from support.models import reference_loss, text_task, tiny_model, tiny_tokenizer, train
+from support.models import by_hand, reference_loss, text_task, tiny_model, tiny_tokenizer, train
 from support.project import probe_task, wait_until
 
 FAST = {"watch": {"poll": 0.2}}
@@ -42,6 +42,33 @@ def test_a_trainer_that_keeps_one_checkpoint(project):
     assert [path.name for path in (project.root / "runs/a").iterdir()] == ["checkpoint-6"]
     assert project.held() == []
     assert "done: a@6: text/loss" in watcher.text()
+
+
+@pytest.mark.slow
+def test_averages_beside_a_trainer_that_keeps_one_checkpoint(project):
+    """The first job waits until training has ended, so the averages are made from the hold."""
+    project.write("hook-all.py", "wait_for('trained')")
+    source = {"path": "runs", "average": {"last": 3}}
+    tasks = {"text": text_task(project), "probe": probe_task()}
+    project.configure(checkpoints=[source], tasks=tasks, **FAST)
+    watcher, models = project.watch("--cores", "1"), []
+
+    class Pace(transformers.TrainerCallback):
+        def on_save(self, args, state, control, model, **_):
+            models.append(by_hand([model]))
+            wait_until(lambda: is_held(project, f"checkpoint-{state.global_step}"))
+
+    train(project.root / "runs/a", steps=6, save_steps=1, save_total_limit=1, callbacks=[Pace()])
+    project.write("trained", "")
+    wait_until(lambda: len(project.table("status")) == 20 and project.all_done(), 200)
+    project.ckpteval("stop")
+
+    assert watcher.wait() == 0, watcher.text()
+    rows = (row for row in project.table("summary") if row["run"] == "a-avg3")
+    expected = {step: reference_loss(by_hand(models[step - 3 : step])) for step in range(3, 7)}
+    assert {int(row["step"]): float(row["text/loss"]) for row in rows} == pytest.approx(expected)
+    assert [path.name for path in (project.root / "runs/a").iterdir()] == ["checkpoint-6"]
+    assert [n for n in range(1, 7) if is_held(project, f"checkpoint-{n}")] == [4, 5, 6]
 
 
 def test_a_file_that_is_rewritten_in_place(project):

@@ -19,6 +19,9 @@ from ckpteval.core.settings import Axis, ModelSettings
 Key = tuple[str, int]
 """A run's name and a step."""
 
+AVERAGE = "average_last"
+"""An averaged run has this beside the trainer's arguments, so that it is a setting of its own."""
+
 _NEED_A_CONFIG = ("hf", "torchtitan", "olmo_core")
 
 
@@ -46,6 +49,8 @@ class Checkpoint:
     """The digest of each part that is known. A result is current if it read these."""
     is_start: bool = False
     """Whether this is the model that the config's `start` puts at step 0."""
+    tokenizer_from: "Checkpoint | None" = None
+    """For that model: one of the run's checkpoints, if it is to have that one's tokenizer."""
     members: tuple["Checkpoint", ...] = ()
     """For an average: the checkpoints of which it is the mean, oldest first."""
     tokens: int | None = None
@@ -86,6 +91,13 @@ class Checkpoint:
         return self.members or (self,)
 
     @property
+    def to_hold(self) -> tuple["Checkpoint", ...]:
+        """The trainer's checkpoints that must be kept for as long as this one is needed."""
+        if self.is_start:
+            return (self.tokenizer_from,) if self.tokenizer_from else ()
+        return self.read_from
+
+    @property
     def current_path(self) -> str | None:
         """Where its files are now: with the trainer, or else in the hold. An average has none."""
         if not (self.members or self.is_only_in_hold):
@@ -108,10 +120,15 @@ class Checkpoint:
 
     @property
     def weights_stamp(self) -> str:
+        if self.members:
+            return digest([each.weights_stamp for each in self.members])
         return self.record.weights_stamp(self.run, self.step)
 
     @property
     def awaits_hash(self) -> bool:
+        if self.members:
+            can_be_known = all(m.is_readable or "weights" in m.inputs for m in self.members)
+            return can_be_known and any(each.awaits_hash for each in self.members)
         is_unknown = not self.record.hashed or bool(self.base and not self.record.base_weights)
         return is_unknown and self.is_readable
 
@@ -149,13 +166,14 @@ class Run:
         for checkpoint in reversed(list(self.checkpoints.values())):
             found = self.arguments_by_digest.get(checkpoint.inputs.get("run_args", ""))
             if isinstance(found, dict) and not checkpoint.superseded:
-                return found
+                return found | {AVERAGE: self.average_last} if found and self.average_of else found
         return {}
 
     @property
     def has_known_model(self) -> bool:
         models = (each.model for each in self.checkpoints.values() if each.model)
-        return all(model.type not in _NEED_A_CONFIG or "config" in model.parts for model in models)
+        unconverted = (model for model in models if not model.settings.convert)
+        return all(m.type not in _NEED_A_CONFIG or "config" in m.parts for m in unconverted)
 
     def tasks(self, config: Config) -> set[str]:
         return set[str]().union(*map(config.tasks_of, self.sources))

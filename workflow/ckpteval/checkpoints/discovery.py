@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
+from ckpteval.checkpoints.any_format import search_for
 from ckpteval.checkpoints.hub import local_folder
-from ckpteval.checkpoints.search import Search, is_excluded, paths_matching
+from ckpteval.checkpoints.search import is_excluded, paths_matching
 from ckpteval.config.project import Project
 from ckpteval.config.sources import Reference, Source
 from ckpteval.core.errors import UserError, some_of
@@ -71,11 +72,11 @@ def discover_all(project: Project) -> Discovery:
 
 def _discover(source: Source, discovery: Discovery) -> Iterator[Found]:
     if isinstance(source, Reference):
-        yield _reference(source)
+        yield find_reference(source)
         return
     base, pattern = _split(source.path)
     run_of = cache(lambda parent: _run_of(Path(parent), base))
-    search = Search(source, discovery.skipped)
+    search = search_for(source, discovery.skipped)
     for candidate in search.candidates(base, pattern):
         run, run_dir = run_of(os.path.dirname(candidate.named_by))
         if not is_excluded(source, run):
@@ -85,8 +86,8 @@ def _discover(source: Source, discovery: Discovery) -> Iterator[Found]:
     discovery.skipped |= search.missed
 
 
-def _reference(source: Reference) -> Found:
-    path, search = os.path.expanduser(source.path), Search(source, {})
+def find_reference(source: Reference) -> Found:
+    path, search = os.path.expanduser(source.path), search_for(source, {})
     if not os.path.isfile(path):
         path = local_folder(path, "the model", weights=True)
     found = next(search.itself(os.path.normpath(path)), None)

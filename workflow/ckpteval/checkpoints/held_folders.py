@@ -31,6 +31,8 @@ class Entry(Record):
     tasks: list[str] = Field(default=[])
     was_best: bool | None = None
     """Whether `keep_best` has ever chosen it. None where that was not recorded."""
+    for_average: str | None = None
+    """The averaged run that needed it when it was last needed."""
 
     @property
     def size(self) -> int:

@@ -258,6 +258,8 @@ class History(BaseModel):
     """The trainer's arguments, without secrets, by their digests."""
     bases: dict[str, str] = {}
     """The digests of base models' weights, by their files' stamp and by their sketch."""
+    start: "History | None" = None
+    """The history of the model that `start` puts at step 0. Its `sources` has that key's value."""
     _changes: dict[str, tuple[dict[str, Stamp], float]] = PrivateAttr(default_factory=dict)
 
     def update(self, step: int, **changes: Any) -> None:
@@ -298,7 +300,7 @@ class History(BaseModel):
             epoch=epoch,
             files=candidate.files,
             nested=candidate.nested,
-            left_out=sorted(left_out),
+            left_out=[] if contents.is_converted else sorted(left_out),
             contents=contents.model_copy(update={"run_args": {}, "private_files": []}),
             own=own.model_copy(update={"run_args": {}, "private_files": private}),
             inner=inner,

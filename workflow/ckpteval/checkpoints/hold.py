@@ -34,6 +34,7 @@ from ckpteval.core.files import (
 from ckpteval.core.names import run_folder, safe_name
 from ckpteval.core.store import Store
 from ckpteval.layouts.naming import is_step_folder
+from ckpteval.layouts.unknown import UNKNOWN
 
 _FICLONE = 0x40049409
 _COPY_AGAIN_AFTER = 1800.0
@@ -138,6 +139,10 @@ class Hold:
     def mark_best(self, key: Key) -> None:
         if not (self.entry(key).was_best or self.is_copying(key)):
             self._revise(key, was_best=True)
+
+    def mark_average(self, key: Key, run: str | None) -> None:
+        if self.entry(key).for_average != run and not self.is_copying(key):
+            self._revise(key, for_average=run)
 
     def _revise(self, key: Key, **changes: object) -> None:
         self._held[key] = _Held(self.entry(key).model_copy(update=changes), self.folder(key))
@@ -304,6 +309,8 @@ class Hold:
         place = Path(os.path.relpath(record.folder if in_step_folder else record.path, run_dir))
         # A path that is written again and again needs a name for each step.
         has_step = step in map(int, re.findall(r"\d+", str(place)))
+        # A small file of an unknown format is also copied with the run's own, under its name.
+        has_step = has_step and not (record.layout == UNKNOWN and record.path != record.folder)
         name = place.name if has_step else f"{place.stem}-{step}"
         parent = self.run_dir(run) / _within(record) / place.parent
         while self._is_anothers(folder := parent / safe_name(name), key):
@@ -332,7 +339,7 @@ def _building(folder: Path, entry: Entry) -> Iterator[Path]:
     draft = partial_path(folder)
     try:
         yield draft
-        for name in entry.beside:
+        for name in set(entry.beside) - entry.files.keys():
             (draft / name).symlink_to(f"../{name}")
         remove_folder(folder)
         os.rename(draft, folder)

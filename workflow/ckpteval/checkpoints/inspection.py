@@ -243,6 +243,8 @@ def as_configured(contents: Contents, file_names: Collection[str], source: Sourc
     """An adapter beside a full model is applied, unless the config names another type of model."""
     detected = "hf" if contents.is_merged else "peft"
     stated = source.model.type or ("python" if source.model.factory else detected)
+    if contents.is_converted != bool(source.model.convert):
+        contents = contents.model_copy(update={"is_converted": not contents.is_converted})
     return with_adapter(contents, file_names, applied=stated == "peft")
 
 

@@ -20,6 +20,7 @@ from ckpteval.formats.arguments import RUN_FILES
 from ckpteval.layouts import mistral
 from ckpteval.layouts.base import Candidate, Incomplete
 from ckpteval.layouts.weight_sets import weights_of
+from ckpteval.tasks.converter import FIELDS, converter
 from ckpteval.tasks.user_code import UserFunction
 
 _BY_ARGUMENT = {"math_operator": "grok", "vision_patch_size": "graphcore_clip"}
@@ -35,6 +36,7 @@ class ModelSpec:
     code: dict[str, Stamp]
     inputs: dict[str, str]
     """A digest of each of these things that there is, but for the base's weights."""
+    settings: ModelSettings
 
     @property
     def base_weights(self) -> Base | None:
@@ -64,11 +66,14 @@ class ModelFinder:
     def find(self, record: CheckpointRecord) -> ModelSpec:
         """The run's folder supplies only what it offered while the checkpoint could be read."""
         own, settings, contents = record.own, self._settings, record.contents
-        model_type = settings.type or ("python" if settings.factory else contents.model_type)
+        saved_type = "hf" if settings.convert else contents.model_type
+        model_type = settings.type or ("python" if settings.factory else saved_type)
         run_args = self._merged_arguments(record)
         inner = record.inner
         has_config = any(each and "config" in each.digests for each in (inner, own))
-        if model_type == "hf" and not (settings.type or self._base or has_config):
+        if model_type == "hf" and not (
+            settings.type or settings.convert or self._base or has_config
+        ):
             names = run_args if isinstance(run_args, dict) else {}
             model_type = next((kind for key, kind in _BY_ARGUMENT.items() if key in names), "hf")
         run = self._run if self._run and record.run_offered else None
@@ -88,7 +93,14 @@ class ModelFinder:
         needs_base = model_type == "peft" and not has_own_base
         if needs_base or (model_type == "mistral" and mistral.ADAPTER in contents.weights):
             base, stated = self._base_weights(settings.base or reference, model_type)
-        parts |= first("config", *([stated] if needs_base else [inner, own, stated, run]))
+        parts |= first(
+            "config",
+            *(
+                [stated]
+                if needs_base or (settings.convert and stated)
+                else [inner, own, stated, run]
+            ),
+        )
         parts |= first("tokenizer", self._tokenizer, inner, own, run, stated)
         parts |= first("image_processor", inner, own, run, stated, self._tokenizer)
         if "tokenizer" not in parts and not stated and reference:
@@ -100,7 +112,7 @@ class ModelFinder:
         ends = parts["adapter"].end_tokens if "adapter" in parts else None
         if ends and "config" in parts and ends != parts["config"].end_tokens:
             inputs["end_tokens"] = ends
-        if model_type == "hf" and contents.weights == [mistral.ADAPTER]:
+        if model_type == "hf" and contents.weights == [mistral.ADAPTER] and not settings.convert:
             # As an adapter without a base, it fails only the tasks that need the model.
             remedy = "restore those files; a PEFT adapter must be called adapter_model.safetensors"
             model_type, base = "peft", str(UserError(mistral.LONE_ADAPTER, remedy))
@@ -108,7 +120,11 @@ class ModelFinder:
             inputs["run_args"] = self._digest_of(run_args)
         if contents.logged:
             inputs["logged"] = digest(contents.logged)
-        return ModelSpec(model_type, parts, base, self._code, inputs | self._inputs)
+        inputs |= self._inputs
+        if settings.convert:  # it may read any of the checkpoint's files
+            read = [own.digests, inner and inner.digests, record.other_files]
+            inputs["model_code"] = digest([inputs["model_code"], read])
+        return ModelSpec(model_type, parts, base, self._code, inputs, settings)
 
     @cached_property
     def _run_args(self) -> RunArgs:
@@ -183,6 +199,14 @@ def _stated_inputs(settings: ModelSettings) -> tuple[dict[str, Stamp], dict[str,
             inputs["model_code"] = digest([function.name, function.digest()])
         except UserError as error:
             raise UserError(f"model.factory: {error}") from None
+    if settings.convert is not None:
+        program = converter(settings.convert)
+        program.check(FIELDS)
+        scripts = program.sources()
+        code |= {os.path.abspath(file): each for file in scripts if (each := stamp(file))}
+        own = [program.without_scripts(), sorted(digest_files([file]) for file in scripts)]
+        inputs["model_code"] = digest([inputs.get("model_code"), own])
+        inputs["weight_names"] = digest([inputs.get("weight_names"), "converted"])
     return code, inputs
 
 

@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from ckpteval.checkpoints.averages import averaged, mean_of, sizes_of_averages
 from ckpteval.checkpoints.catalog import Catalog, Checkpoint, Key, Run
 from ckpteval.checkpoints.discovery import Found, discover_all, why_nothing
 from ckpteval.checkpoints.history import CheckpointRecord, History
@@ -13,6 +15,7 @@ from ckpteval.checkpoints.inspection import Inspection
 from ckpteval.checkpoints.renumbering import moved_to_other_runs, renumber, reread
 from ckpteval.checkpoints.resumes import join, leave_out
 from ckpteval.checkpoints.run_scan import RunScan
+from ckpteval.checkpoints.start import with_start
 from ckpteval.config.project import Project
 from ckpteval.config.sources import Reference, Source
 from ckpteval.config.task_names import TaskNames
@@ -62,10 +65,19 @@ class Scanner:
             histories[name] = history
             runs[name] = self._run_scan(history, sources).run(on_disk, dtype)
             _check_results_in_run(runs[name])
+            with self._setting("start", project, runs[name], warnings):
+                runs[name] = with_start(runs[name], history, self._run_scan)
             skipped |= on_disk.skipped | on_disk.missed
             missed |= on_disk.missed
             warnings += on_disk.warnings
-        catalog = Catalog(runs, task_names, skipped, ())
+        for run in list(runs.values()):
+            for added, size in sizes_of_averages(run).items():
+                with self._setting("average", project, run, warnings):
+                    history = histories.setdefault(added, History(run=added))
+                    if added in discovery.runs or any(r.layout for r in history.steps.values()):
+                        raise UserError(f"there is a run {added} already", "set `name` or `run`")
+                    runs[added] = averaged(run, size, history, store)
+        catalog = Catalog(dict(sorted(runs.items())), task_names, skipped, ())
         warnings += (*_empty_sources(project, catalog), *_missed_paths(missed, catalog), *lasting)
         self._histories, self._lasting_warnings = histories, lasting
         return replace(catalog, warnings=tuple(warnings))
@@ -73,12 +85,18 @@ class Scanner:
     def after_job(self, run: Run, step: int) -> Checkpoint:
         """One checkpoint, with the digests and the dtype that a job has found since the scan."""
         checkpoint, history = run.checkpoints[step], (self._histories or {})[run.name]
+        dtype = run.dtype or self._store.fixed_dtype(run.name)
+        if run.average_of and checkpoint.members:
+            members = [self.after_job(run.average_of, each.step) for each in checkpoint.members]
+            return mean_of(members, run.name, run.sources, dtype)
+        if checkpoint.is_start and history.start:
+            history = history.start
         if step not in history.steps:
             return checkpoint
         scan, is_readable = self._run_scan(history, run.sources), checkpoint.is_readable
         scan.learn_digest(step)
         scan.learn_base_digest(step, checkpoint.base, is_readable=is_readable)
-        record, dtype = history.steps[step], run.dtype or self._store.fixed_dtype(run.name)
+        record = history.steps[step]
         inputs = record.current_inputs(dtype, is_readable=is_readable)
         return replace(checkpoint, record=record, inputs=inputs)
 
@@ -101,6 +119,19 @@ class Scanner:
                 write_if_changed(store.spare_history_file(name), content)
         while self._hashed:
             store.forget_hash(self._hashed.pop())
+
+    @contextmanager
+    def _setting(self, key: str, project: Project, run: Run, warnings: list[str]) -> Iterator[None]:
+        """Name the key in an error. A watcher only warns, since it must go on holding."""
+        try:
+            yield
+        except UserError as error:
+            places = project.config.placed_sources()
+            own = (place for place, s in places if s in run.sources and getattr(s, key))
+            problem = f"{project.source.locate((*next(own, ()), key))}: {error}"
+            if self._histories is None:
+                raise UserError(problem) from None
+            warnings.append(problem)
 
     def _run_scan(self, history: History, sources: tuple[Source, ...]) -> RunScan:
         return RunScan(history, sources, self._store, self.hold, self._hashed.add)
@@ -147,7 +178,8 @@ def _load_history(store: Store, run: str, steps: list[int] | None, warnings: lis
         warnings.append(f"{store.history_file(run)} was damaged or missing, so {outcome}")
     history = history or History(run=run)
     for step in steps or ():
-        if step not in history.steps and (results := store.results(run, step, damaged_too=True)):
+        is_known = step in history.steps or (step == 0 and history.start)
+        if not is_known and (results := store.results(run, step, damaged_too=True)):
             history.steps[step] = CheckpointRecord.from_results(results)
             history.run_dir = history.run_dir or str(Path(results[-1].checkpoint).parent)
     return history

@@ -147,7 +147,7 @@ class Search:
             if is_excluded(self._source, path) or layouts.IGNORED_PATH.search(path):
                 self._left_out += 1
             elif (layout := layout_of_file(name)) is None or "/" in name:  # or among the shards
-                if _is_of_another_format(name):
+                if is_of_another_format(name):
                     self.missed[path] = _UNKNOWN
                 elif say_why or name.endswith(WEIGHT_SUFFIXES):
                     self._skipped[path] = _UNKNOWN
@@ -268,7 +268,7 @@ def _has_model_in_subfolder(folder: str, files: Collection[str], below: list[Can
     return is_alone and not loadable and any(has_pretrained_files(c.files) for c in usable)
 
 
-def _is_of_another_format(name: str) -> bool:
+def is_of_another_format(name: str) -> bool:
     may_be_anything = name.endswith(_ARCHIVES) and re.search("ckpt|checkpoint|model", name)
     return bool(name.endswith(_OTHER_FORMATS) or may_be_anything) and not is_for_resuming(name)
 

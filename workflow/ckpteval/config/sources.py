@@ -33,6 +33,11 @@ def _count_or_template(value: Any) -> int | str:
 TokensPerStep = Annotated[int | str, BeforeValidator(_count_or_template)]
 
 
+class Average(Settings):
+    last: Annotated[int, Field(ge=2, le=1000)]
+    """How many checkpoints each average has: that step's, and those just before it."""
+
+
 class Source(Settings):
     """A set of checkpoints, and how to treat them."""
 
@@ -48,6 +53,10 @@ class Source(Settings):
     """Finds the step in the path, where it is not the number that rises from save to save."""
     tokens_per_step: TokensPerStep | None = None
     """Where the trainer does not record tokens: a number, or a template over its arguments."""
+    start: Annotated[str, Field(min_length=1)] | None = None
+    """The model at step 0 of each run: a folder, a file, a Hub id, or `base` for an adapter's."""
+    average: Average | None = None
+    """Adds the run RUN-avgK, whose weights are the mean of the last K checkpoints."""
     settle: Seconds = 20
     """Seconds without change, only where nothing proves a checkpoint complete."""
     select: Select | None = None

@@ -121,7 +121,8 @@ class Dispatcher:
     def _is_ready(self, status: CheckpointStatus) -> bool:
         if not self._retries:
             return not self.backoffs
-        if not status.tasks_in(State.PENDING) or self._session.hold.is_copying(status.key):
+        is_copying = any(self._session.hold.is_copying(c.key) for c in status.checkpoint.to_hold)
+        if not status.tasks_in(State.PENDING) or is_copying:
             return False
         backoff = self.backoffs.get(status.key)
         is_waiting = backoff is not None and time.monotonic() < backoff.until

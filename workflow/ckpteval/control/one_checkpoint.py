@@ -18,10 +18,8 @@ def readable_checkpoint(snapshot: Snapshot, label: str, action: str) -> Checkpoi
 
 
 def planned_alone(status: CheckpointStatus, hold: Hold) -> PlannedCheckpoint:
-    held = {
-        each.key: hold.copy_of(each.key) for each in status.checkpoint.read_from if each.is_held
-    }
-    return planned_checkpoint(status, held.get(status.key))
+    held = {each.key: hold.copy_of(each.key) for each in status.checkpoint.to_hold if each.is_held}
+    return planned_checkpoint(status, held)
 
 
 def _named(snapshot: Snapshot, label: str) -> CheckpointStatus:

@@ -61,6 +61,10 @@ def _may_be_needed(hold: Hold, snapshot: Snapshot, status: CheckpointStatus) -> 
         return f"{some_of(changed) or 'its weights'} changed in the hold"
     if status.stored.damaged_files:
         return "one of its results is damaged"
+    if average := hold.entry(status.key).for_average:
+        run = snapshot.catalog.runs.get(average)
+        if not (run and run.average_of):
+            return f"this config does not ask for {average}, which it was held for"
     names, tasks = snapshot.catalog.task_names, hold.entry(status.key).tasks
     removed = {t for t in tasks if not status.run.sources or names.was_removed(snapshot.project, t)}
     evaluated = {*status.results(), *(result.task for result in status.stored.results)}

@@ -1,12 +1,13 @@
 """Deciding which checkpoints the hold keeps within its size, and then taking and releasing them."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import pairwise
+from typing import NamedTuple
 
-from ckpteval.checkpoints.catalog import Key, Run
+from ckpteval.checkpoints.averages import members_among
+from ckpteval.checkpoints.catalog import Checkpoint, Key, Run
 from ckpteval.checkpoints.hold import Hold
 from ckpteval.checkpoints.mirror import mirror
 from ckpteval.config.schema import Config
@@ -29,6 +30,13 @@ class _Priority(IntEnum):
     FAILED = 5
 
 
+class _Need(NamedTuple):
+    priority: _Priority
+    status: CheckpointStatus
+    average: str | None
+    """The averaged run that needs it, if any."""
+
+
 @dataclass
 class HoldUpdate:
     held: set[Key] = field(default_factory=set)
@@ -43,8 +51,9 @@ def update_hold(hold: Hold, snapshot: Snapshot) -> HoldUpdate:
     before, best = hold.keys(), best_checkpoints(config, snapshot.statuses)
     mirrors = hold.mirrors()
     saving = {name for name, run in runs.items() if _is_saving(run)}
-    needed = sorted(_needed(snapshot.statuses, best, saving), key=lambda n: (n[0], -n[1].step))
-    precautions = reasons_to_keep(hold, snapshot, before - {status.key for _, status in needed})
+    needs = _needed(snapshot, best, saving)
+    needed = sorted((need[:2] for need in needs.values()), key=lambda n: (n[0], -n[1].step))
+    precautions = reasons_to_keep(hold, snapshot, before - needs.keys())
     room, chosen = config.hold.max_gb * 1e9 - sum(map(hold.size, precautions)), []
     staying = {status.key for why, status in needed if _must_stay(hold, why, status, config)}
     # The checkpoints that stay in any case get their room first, so that no other overfills it.
@@ -72,6 +81,8 @@ def update_hold(hold: Hold, snapshot: Snapshot) -> HoldUpdate:
             update.not_held[status.key] = _take(hold, status, config.hold.mode, is_at_risk)
     for key in best & hold.keys():
         hold.mark_best(key)
+    for key in needs.keys() & hold.keys():
+        hold.mark_average(key, needs[key].average)
     hold.save()
     for folder, (name, step) in hold.mirrors().items():
         if name in runs and step in runs[name].checkpoints:
@@ -86,31 +97,52 @@ def update_hold(hold: Hold, snapshot: Snapshot) -> HoldUpdate:
 
 def best_checkpoints(config: Config, statuses: list[CheckpointStatus]) -> set[Key]:
     """Each run's `keep_best` checkpoints, among those whose weights can still be read."""
-    readable = (s for s in statuses if s.checkpoint.is_readable and not s.run.is_reference)
+    trained = (s for s in statuses if not (s.run.is_reference or s.checkpoint.is_start))
+    readable = (status for status in trained if status.checkpoint.is_readable)
     by_run = grouped(readable if config.hold.keep_best else (), lambda status: status.run.name)
     ranked = (best_first(config, each)[: config.hold.keep_best] for each in by_run.values())
     return {status.key for best in ranked for status in best}
 
 
-def _needed(
-    statuses: list[CheckpointStatus], best: set[Key], saving: set[str]
-) -> Iterator[tuple[_Priority, CheckpointStatus]]:
-    for status in statuses:
-        checkpoint = status.checkpoint
-        to_evaluate = {o.state for o in status.outcomes.values() if o.work == "evaluate"}
-        if status.run.is_reference or not checkpoint.is_readable:
-            continue
-        if State.RUNNING in to_evaluate and checkpoint.is_held:
-            yield _Priority.IN_USE, status
-        elif status.key in best or status.is_best_so_far:
-            yield _Priority.BEST, status
-        elif status.has_work and not checkpoint.is_present:
-            yield _Priority.ONLY_COPY, status
-        elif to_evaluate:
-            is_saving = status.run.name in saving
-            yield _Priority.MAY_BE_ROTATED if is_saving else _Priority.PENDING, status
-        elif status.tasks_in(State.FAILED):
-            yield _Priority.FAILED, status
+def _needed(snapshot: Snapshot, best: set[Key], saving: set[str]) -> dict[Key, _Need]:
+    """The checkpoints to hold. One that several need has the strongest of their reasons."""
+    needs: dict[Key, _Need] = {}
+
+    def add(each: Checkpoint, priority: _Priority | None, run: Run) -> None:
+        if priority is not None and each.is_readable:
+            earlier = needs.get(each.key, _Need(priority, snapshot.by_key[each.key], None))
+            average = run.name if run.average_of else earlier.average
+            needs[each.key] = _Need(min(priority, earlier.priority), earlier.status, average)
+
+    for status in snapshot.statuses:
+        if status.checkpoint.is_readable and not status.run.is_reference:
+            for each in status.checkpoint.to_hold:
+                add(each, _priority(status, each, best, saving), status.run)
+    # The next average will need the newest few, whenever the trainer saves again.
+    for run in snapshot.catalog.runs.values():
+        for each in members_among(run.average_of)[-run.average_last :] if run.average_of else ():
+            add(each, _until_evaluated(each, saving), run)
+    return needs
+
+
+def _priority(
+    status: CheckpointStatus, needed: Checkpoint, best: set[Key], saving: set[str]
+) -> _Priority | None:
+    """Why the first checkpoint needs the files of the second, which is mostly itself."""
+    to_evaluate = {o.state for o in status.outcomes.values() if o.work == "evaluate"}
+    if State.RUNNING in to_evaluate and needed.is_held:
+        return _Priority.IN_USE
+    if status.key in best or status.is_best_so_far:
+        return _Priority.BEST
+    if to_evaluate or (status.has_work and not needed.is_present):
+        return _until_evaluated(needed, saving)
+    return _Priority.FAILED if status.tasks_in(State.FAILED) else None
+
+
+def _until_evaluated(checkpoint: Checkpoint, saving: set[str]) -> _Priority:
+    if not checkpoint.is_present:
+        return _Priority.ONLY_COPY
+    return _Priority.MAY_BE_ROTATED if checkpoint.run in saving else _Priority.PENDING
 
 
 def _must_stay(hold: Hold, priority: _Priority, status: CheckpointStatus, config: Config) -> bool:
@@ -139,7 +171,7 @@ def _take(hold: Hold, status: CheckpointStatus, mode: str, is_at_risk: bool) -> 
 
 
 def _is_saving(run: Run) -> bool:
-    records = (each.record for each in run.checkpoints.values())
+    records = (each.record for each in run.checkpoints.values() if not each.is_start)
     times = sorted(record.version.saved_at / 1e9 for record in records if record.versions)[-4:]
     longest_gap = max((later - earlier for earlier, later in pairwise(times)), default=0)
     is_recent = bool(times) and time.time() - times[-1] < max(_SURELY_IDLE, 3 * longest_gap)

@@ -16,6 +16,7 @@ from ckpteval.core.errors import UserError
 from ckpteval.core.files import partial_path
 from ckpteval.core.saving import SaveReport, SaveRequest
 from ckpteval.core.worker_calls import call
+from ckpteval.planning.job_files import arguments_for
 
 
 def save(project: Project, label: str, folder: Path, dtype: str | None = None) -> list[str]:
@@ -25,14 +26,14 @@ def save(project: Project, label: str, folder: Path, dtype: str | None = None) -
     observer = Observer(project)
     status = readable_checkpoint(observer.look(project), label, "saved")
     run, checkpoint = status.run, status.checkpoint
-    # Merging makes new numbers. Rounding them to the base's dtype could lose what was trained.
-    is_merged = any(each.is_adapter for each in checkpoint.read_from)
+    # Merging and averaging make new numbers. In the saved dtype, they could score otherwise.
+    is_derived = checkpoint.is_adapter or checkpoint.members
     draft = partial_path(target)
     request = SaveRequest(
         checkpoint=planned_alone(status, observer.scanner.hold),
-        arguments=run.arguments_by_digest.get(checkpoint.inputs.get("run_args", ""), {}),
+        arguments=arguments_for([status]),
         folder=str(draft / "model"),
-        dtype=dtype or (run.dtype if is_merged else None),
+        dtype=dtype or (run.dtype if is_derived else None),
     )
     on_term = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

@@ -133,7 +133,8 @@ class Session:
         if not self.read_only:
             self.project.freeze_examples()  # again, should they have been damaged under a watcher
         weights = {s.key: weights_of(s.run, s.checkpoint) for s in todo}
-        held = {key: self.hold.copy_of(key) for key in weights.keys() & self._hold_update.held}
+        needed = {each.key for status in todo for each in status.checkpoint.to_hold}
+        held = {key: self.hold.copy_of(key) for key in needed & self._hold_update.held}
         may_share = most is not None or not self._jobs_of
         races = {key: race.id for key, race in self.raced.remaining.items()}
         pending = Pending(todo, weights, held, Timings(self.statuses), may_share, races)

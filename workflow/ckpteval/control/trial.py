@@ -18,6 +18,7 @@ from ckpteval.core.records import Job
 from ckpteval.core.settings import Resources
 from ckpteval.core.trial import TrialReport, TrialRequest, TriedRow, TriedTask
 from ckpteval.core.worker_calls import call
+from ckpteval.planning.job_files import arguments_for
 from ckpteval.planning.packing import source_of
 from ckpteval.planning.status import CheckpointStatus
 
@@ -54,6 +55,7 @@ def chat_prompts(snapshot: Snapshot, hold: Hold) -> dict[str, list[tuple[str, st
         (status.checkpoint.inputs.get("chat_template"), frozenset(names)): status
         for status in snapshot.statuses
         if status.checkpoint.is_present and (names := chats & status.run.tasks(config))
+        if not (status.run.model.convert or status.run.average_of)  # `check` runs no converter
     }
     for (_, own), status in list(newest.items())[:_MOST_TEMPLATES]:
         for name, tried in _tried(project, status, hold, sorted(own), 1).items():
@@ -81,7 +83,6 @@ def _tried(
         tasks[name] = project.tasks[name].model_copy(update={"settings": settings})
     # The config's GPUs are those of a job, and this may be a login node.
     is_as_in_job = runs_model and visible_gpus()
-    key = status.checkpoint.inputs.get("run_args", "")
     with tempfile.TemporaryDirectory(prefix="ckpteval-try-") as folder:
         job = Job(
             id="try",
@@ -95,7 +96,7 @@ def _tried(
             shared_gpus=[],
             tasks=tasks,
             checkpoints=[planned_alone(status, hold)],
-            arguments={key: status.run.arguments_by_digest.get(key, {})},
+            arguments=arguments_for([status]),
         )
         report = _call(TrialRequest(job=job, examples=examples, limit=limit, runs_model=runs_model))
     return report.tasks or dict.fromkeys(names, TriedTask(error=report.error))

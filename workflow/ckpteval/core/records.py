@@ -1,14 +1,17 @@
 """What the controller and the workers write for each other, and for later releases."""
 
+import copy
 import json
+import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import PydanticSerializationError, to_json
 
 from ckpteval.core.digest import digest
+from ckpteval.core.errors import UserError
 from ckpteval.core.files import Stamp, changed_files
 from ckpteval.core.settings import ModelSettings, Resources
 
@@ -219,6 +222,12 @@ class Share(Record):
     """The job scores this stretch, within 0 to 1, of each task that can be divided."""
 
 
+def digest_of_mean(members: Iterable[Mapping[str, str]]) -> str:
+    """The digest of an average's weights, from the inputs of the checkpoints in it."""
+    names = ("weights", "base_weights", "adapter", "config", "model_code")
+    return digest([[each.get(name, ABSENT) for name in names] for each in members])
+
+
 class PlannedCheckpoint(Record):
     """One checkpoint in a job: where to read it, how to load it, and which tasks to run."""
 
@@ -248,11 +257,30 @@ class PlannedCheckpoint(Record):
     share: Share | None = None
     race: str | None = None
     """The id of the race that may drop it before it has its results."""
+    is_unknown_format: bool = False
+    """Whether only a converter can read its weights. All their bytes are then hashed."""
+    members: list["PlannedCheckpoint"] = []
+    """For an average: its checkpoints, oldest first. `locations` are then the newest's."""
+
+    @property
+    def read_from(self) -> list["PlannedCheckpoint"]:
+        return self.members or [self]
 
     def location(self) -> Location:
         """Return the first location whose files are unchanged, or else the original."""
         intact = (each for each in self.locations[:-1] if not changed_files(each.stamps))
         return next(intact, self.locations[-1])
+
+    def run_dir(self, location: Location) -> str:
+        """The run's folder, or the hold's copy of its small files if that is gone."""
+        original = self.locations[-1].run_dir
+        return original if os.path.isdir(original) else location.run_dir
+
+    def run_args(self, by_digest: Mapping[str, dict[str, Any] | str]) -> dict[str, Any]:
+        found = by_digest.get(self.inputs.get("run_args", ABSENT), {})
+        if isinstance(found, str):
+            raise UserError(found)
+        return copy.deepcopy(found)
 
 
 class Job(Record):

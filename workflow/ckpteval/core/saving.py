@@ -7,8 +7,8 @@ from ckpteval.core.records import PlannedCheckpoint, Record, Report
 
 class SaveRequest(Record):
     checkpoint: PlannedCheckpoint
-    arguments: dict[str, Any] | str
-    """The trainer's arguments, or why they cannot be read."""
+    arguments: dict[str, dict[str, Any] | str]
+    """As in `Job`."""
     folder: str
     """The folder to write. The one above it is scratch space."""
     dtype: str | None

@@ -196,6 +196,8 @@ class ModelSettings(Settings):
     """Default: the saved tensors' on a GPU, float32 on a CPU, fixed at the run's first result."""
     factory: str | None = None
     """file.py:build or module:build, where build(run_args) returns a torch.nn.Module."""
+    convert: Annotated[list[str], Field(min_length=1)] | None = None
+    """A program and its arguments, which write {{ checkpoint }} to {{ out }} for transformers."""
     weights_key: str | None = None
     """Where the weights are within the checkpoint, such as "ema" or "state_dict.teacher"."""
     rename: dict[Regex, str | None] = Field(default={})
@@ -211,4 +213,8 @@ class ModelSettings(Settings):
     def _check_factory(self) -> Self:
         if self.type is not None and (self.type == "python") != (self.factory is not None):
             raise ValueError("`type: python` and `factory` go together")
+        if self.convert and not any(re.search(r"{{.*\bout\b", word) for word in self.convert):
+            raise ValueError('`convert` must be told where to write: one word needs "{{ out }}"')
+        if self.convert and self.type not in (None, "hf", "python"):
+            raise ValueError(f"`convert` writes a transformers model, so `type` is not {self.type}")
         return self

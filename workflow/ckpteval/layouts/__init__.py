@@ -19,6 +19,7 @@ from ckpteval.layouts.own import OwnLayout
 from ckpteval.layouts.single_file import SingleFile
 from ckpteval.layouts.torchtitan import Torchtitan
 from ckpteval.layouts.torchtune import Torchtune
+from ckpteval.layouts.unknown import UNKNOWN, Unknown
 from ckpteval.layouts.valle import VallE
 from ckpteval.layouts.verl import Verl
 
@@ -38,6 +39,7 @@ LAYOUTS: dict[str, Layout] = {
     "litgpt": LitGPT(),
     "nanochat": Nanochat(),
     "single_file": SingleFile(),
+    UNKNOWN: Unknown(),
 }
 """The first layout that recognises a path gets it. Histories store these names."""
 

@@ -75,6 +75,8 @@ class Contents(Record):
     """Whether the trainer treats everything in the run's folder as a checkpoint to rotate."""
     only_trainable: bool = False
     """Whether frozen weights were left out on purpose, for the user's factory to supply."""
+    is_converted: bool = False
+    """Whether `model.convert` reads it. That may need any file, so the hold leaves none out."""
     evaluate: bool = False
     """Whether the trainer asks for its evaluation, whatever the selection."""
     logged: dict[str, float] = Field(default={})

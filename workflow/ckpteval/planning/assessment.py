@@ -135,9 +135,13 @@ class Assessment:
         if damaged := self.stored.damaged_files:
             return f"the checkpoint is gone, and {damaged[0]} is damaged or missing"
         failure, not_held = self.stored.failures.get(task.key), self.checkpoint.record.not_held
+        deleted = "the checkpoint"
+        if gone := next((m for m in self.checkpoint.members if not m.is_readable), None):
+            deleted, not_held = f"{gone.run}@{gone.step}", gone.record.not_held
         earlier = f"; before that: {failure.reason}" if failure else ""
         why = f", and was not held: {not_held}" if not_held else ""
-        return f"the checkpoint was deleted before it had this result{why}{earlier}"
+        subject = "the average" if gone else "it"
+        return f"{deleted} was deleted before {subject} had this result{why}{earlier}"
 
     def _remarks(self, result: Result) -> str:
         remarks = []

@@ -40,6 +40,7 @@ class Weights(NamedTuple):
 
 def weights_of(run: Run, checkpoint: Checkpoint) -> Weights:
     """This reads the files' headers, so its answers are an input of `pack`."""
+    checkpoint = checkpoint.read_from[-1]  # an average is built a tensor at a time
     record, base = checkpoint.record, checkpoint.base
     folder = record.folder if checkpoint.is_present else checkpoint.held_in or record.folder
     own = {os.path.join(folder, name): stamp for name, stamp in record.weights.items()}

@@ -12,7 +12,7 @@ from ckpteval.config.schema import Config
 from ckpteval.config.sources import Source
 from ckpteval.core.records import Job, PlannedCheckpoint
 from ckpteval.core.settings import Resources
-from ckpteval.planning.job_files import planned_checkpoint
+from ckpteval.planning.job_files import arguments_for, planned_checkpoint
 from ckpteval.planning.machine import Machine
 from ckpteval.planning.memory import Weights, mem_mb_for, most_needed
 from ckpteval.planning.sharing import divide
@@ -70,10 +70,7 @@ def pack(
             )
         plans: list[tuple[list[CheckpointStatus], list[PlannedCheckpoint]]] = []
         for hand in _deal(statuses, number, free)[: most and most - len(jobs)]:
-            planned = [
-                planned_checkpoint(s, pending.held.get(s.key), pending.races.get(s.key))
-                for s in hand
-            ]
+            planned = [planned_checkpoint(s, pending.held, pending.races.get(s.key)) for s in hand]
             if hand[0].key in divided:
                 load, count = divided[hand[0].key]
                 shares = load.shares(planned[0], new_id(), count)
@@ -85,7 +82,6 @@ def pack(
         for hand, planned in plans:
             weights = (pending.weights[s.key] for s in hand if needs_weights)
             mem_mb = mem_mb_for(resources, most_needed(weights, on_gpu=on_gpu))
-            digests = ((s.run, s.checkpoint.inputs.get("run_args")) for s in hand)
             job = Job(
                 id=new_id(),
                 output=str(project.store.output.absolute()),
@@ -96,9 +92,7 @@ def pack(
                 shared_gpus=machine.gpus,
                 tasks=project.tasks,
                 checkpoints=planned,
-                arguments={
-                    key: run.arguments_by_digest.get(key, {}) for run, key in digests if key
-                },
+                arguments=arguments_for(hand),
             )
             jobs.append(job)
     return jobs

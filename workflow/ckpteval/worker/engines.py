@@ -87,7 +87,11 @@ def _writes_text(loader: Loader, model: Any) -> bool:
 
 
 def _architecture(loader: Loader, dtype: torch.dtype) -> object:
-    return loader.input("config", "adapter", "model_code", *sorted(loader.READS)), dtype
+    return (
+        loader.input("config", "adapter", "model_code", *sorted(loader.READS)),
+        dtype,
+        bool(loader.members),
+    )
 
 
 def _budget(loader: Loader, dtype: torch.dtype, device: torch.device) -> Budget:

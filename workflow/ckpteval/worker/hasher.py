@@ -2,9 +2,10 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from ckpteval.core.digest import digest_files
 from ckpteval.core.errors import InputsChanged
 from ckpteval.core.files import changed_files, write_atomically
-from ckpteval.core.records import Base, PlannedCheckpoint
+from ckpteval.core.records import Base, PlannedCheckpoint, digest_of_mean
 from ckpteval.core.store import Store
 from ckpteval.worker.weights.hashing import digest_weights
 
@@ -17,9 +18,10 @@ class Hasher:
         self._started: dict[str, Future[str]] = {}
 
     def start(self, planned: PlannedCheckpoint) -> None:
-        for name, stamp in _unhashed(planned).items():
-            if stamp not in self._started:
-                self._started[stamp] = self._pool.submit(self._hash, planned, name, stamp)
+        for each in planned.read_from:
+            for name, stamp in _unhashed(each).items():
+                if stamp not in self._started:
+                    self._started[stamp] = self._pool.submit(self._hash, each, name, stamp)
 
     def read_ahead(self, checkpoints: list[PlannedCheckpoint]) -> None:
         """Read already hashed weights into the page cache, so that loading them is quick."""
@@ -30,6 +32,10 @@ class Hasher:
     def digests(self, planned: PlannedCheckpoint) -> dict[str, str]:
         """Wait for the digests that the job file lacks, and return them by input name."""
         self.start(planned)
+        if planned.members:
+            found = [self.digests(each) for each in planned.members]
+            inputs = (each.inputs | own for each, own in zip(planned.members, found, strict=True))
+            return found[-1] | {"weights": digest_of_mean(inputs)}
         stamps = _unhashed(planned)
         for stamp in stamps.values():
             if self._started[stamp].exception():  # try again: it may be in the hold now
@@ -45,7 +51,9 @@ class Hasher:
         else:
             location = planned.location()
             stamps = {path: location.stamps[path] for path in location.weights}
-        weights_digest = digest_weights(list(stamps))
+        weights_digest = (digest_files if planned.is_unknown_format else digest_weights)(
+            list(stamps)
+        )
         if changed_files(stamps):
             raise InputsChanged("the weights changed after the job was planned")
         write_atomically(self._store.hash_file(stamp), weights_digest.encode(), durable=False)

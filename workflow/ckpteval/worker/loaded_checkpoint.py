@@ -31,14 +31,17 @@ class LoadedCheckpoint:
         self, planned: PlannedCheckpoint, job: Job, runtime: Runtime, hasher: Hasher, store: Store
     ) -> None:
         self.planned = planned
-        self.location = planned.location()
+        self._locations = [each.location() for each in planned.read_from]
+        self._stamps = {path: s for each in self._locations for path, s in each.stamps.items()}
+        self.location = self._locations[-1]
         self._runtime, self._hasher = runtime, hasher
-        self._run_args = job.arguments.get(planned.inputs.get("run_args", ABSENT), {})
+        self._arguments = job.arguments
         self._dtype = planned.inputs.get("dtype") or store.fixed_dtype(planned.run)
         self._model: Any = None
         self._backend: Backend | None = None
         self._windows: WindowEngine | None = None
         self._model_error: UserError | None = None
+        self._loader_error: UserError | None = None
         self._reads: set[str] = set()
         self._tokenizer: Any = None
         self._model_exposed = self._files_exposed = False
@@ -49,8 +52,10 @@ class LoadedCheckpoint:
 
     def inputs_read(self) -> dict[str, str]:
         # A deletion is harmless to a task that has succeeded. A rewrite may have reached it.
-        if self._files_exposed and any(changed_files(self.location.stamps).values()):
+        if self._files_exposed and any(changed_files(self._stamps).values()):
             raise InputsChanged("the checkpoint was rewritten while the task read it")
+        if self.planned.model.convert and self._reads & {"weight_names", "tokenizer"}:
+            self._reads.add("model_code")
         inputs, read = self.inputs(), sorted({"weights", "config", *self._reads})
         return {name: inputs.get(name, ABSENT) for name in read}
 
@@ -61,7 +66,7 @@ class LoadedCheckpoint:
         return self._runtime.keep("vocabulary", tokenizer, lambda: digest(tokenizer.get_vocab()))
 
     def changed(self) -> str | None:
-        for path, now in changed_files(self.location.stamps).items():
+        for path, now in changed_files(self._stamps).items():
             return f"{path} was {'changed' if now else 'deleted'} after the job was planned"
         return None
 
@@ -148,14 +153,10 @@ class LoadedCheckpoint:
         return self._runtime.device
 
     def run_args(self) -> dict[str, Any]:
-        self._reads.add("run_args")
-        if isinstance(self._run_args, str):
-            raise UserError(self._run_args)
-        return copy.deepcopy(self._run_args)
+        return self._run_args_of(self.planned)
 
     def run_dir(self) -> Path:
-        original = Path(self.planned.locations[-1].run_dir)
-        return original if original.is_dir() else Path(self.location.run_dir)
+        return Path(self.planned.run_dir(self.location))
 
     def path(self) -> Path:
         """Return the checkpoint's folder or file. The files directly in it count as read."""
@@ -164,7 +165,11 @@ class LoadedCheckpoint:
         self._reads |= {"other_files", "adapter", "base_weights"}
         if self.location.parts.get("tokenizer") == self.location.path:
             self._reads |= {"tokenizer", "chat_template"}
-        return Path(self.location.path)
+        if not self.planned.members:
+            return Path(self.location.path)
+        if not self._is_as_saved:
+            self._reads |= _OF_A_MODEL | self._loader.READS | {"tokenizer", "chat_template"}
+        return self._written_average
 
     def seed(self, *, with_torch: bool) -> None:
         self._runtime.seed(with_torch=with_torch)
@@ -172,17 +177,51 @@ class LoadedCheckpoint:
     @cached_property
     def _loader(self) -> "Loader":
         assert self._runtime.device  # sets torch up, where a failure is the job's
-        from ckpteval.worker.models import MODEL_TYPES
+        from ckpteval.worker.models import loader_for
 
-        kind = MODEL_TYPES[self.planned.model_type]
-        return kind(self.planned, self.location, self._runtime, self.run_args)
+        if self._loader_error is not None:  # a converter is not run again for each task
+            raise self._loader_error
+        try:
+            return loader_for(self.planned, self._locations, self._runtime, self._run_args_of)
+        except UserError as error:
+            self._loader_error = error
+            raise
+
+    @property
+    def _is_as_saved(self) -> bool:
+        """Whether an average can be written in the trainer's own files, with no model built."""
+        members, files = self.planned.members, self.location.weights
+        is_plain = not any(m.base or m.model_type == "peft" or m.model.convert for m in members)
+        return is_plain and all(path.endswith(".safetensors") for path in files)
+
+    @cached_property
+    def _written_average(self) -> Path:
+        """An average has no files until users' code asks for its path."""
+        loader, folder = self._loader, self._runtime.scratch_folder()
+        from ckpteval.worker.models.pretrained import write_pretrained
+        from ckpteval.worker.weights.mean_files import write_mean_files
+
+        self.unload()
+        if self._is_as_saved:
+            path = write_mean_files(self._locations, folder)
+        else:
+            is_on_cpu = self._runtime.device == "cpu"
+            self._dtype = self._dtype or ("float32" if is_on_cpu else loader.saved_dtype())
+            write_pretrained(loader, path := folder, self._dtype)
+        self._require_unchanged()
+        return path
+
+    def _run_args_of(self, planned: PlannedCheckpoint) -> dict[str, Any]:
+        self._reads.add("run_args")
+        return planned.run_args(self._arguments)
 
     def _shared_model(self) -> Any:
         if self._model_error is not None:
             raise self._model_error
         if self._model is None:
+            loader = self._loader
             try:
-                model, dtype = self._loader.model(self._dtype)
+                model, dtype = loader.model(self._dtype)
             except UserError as error:
                 self._model_error = UserError(str(error))  # without the traceback's tensors
                 raise

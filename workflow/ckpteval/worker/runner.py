@@ -185,8 +185,8 @@ def receipt_for(job: Job, store: Store) -> Receipt:
         if planned.race:
             notes.append(RaceFolder.of(store, planned.race).drop_file(planned.step))
         files |= {*map(store.result_file, results), *filter(Path.exists, notes)}
-        base = [planned.base.stamp] if isinstance(planned.base, Base) else []
-        for stamp in (planned.weights_stamp, *base):
+        bases = (each.base.stamp for each in planned.read_from if isinstance(each.base, Base))
+        for stamp in (*(each.weights_stamp for each in planned.read_from), *bases):
             if known := store.weights_digest(stamp):
                 hashes[stamp] = known
     return Receipt(files=sorted(map(str, files)), hashes=hashes)

@@ -17,12 +17,8 @@ from ckpteval.worker.runtime import Runtime
 
 def answer(request: SaveRequest) -> SaveReport:
     planned, folder = request.checkpoint, Path(request.folder)
-    location, runtime = planned.location(), Runtime(Resources(), contextlib.nullcontext)
-
-    def run_args() -> dict[str, object]:
-        if isinstance(request.arguments, str):
-            raise UserError(request.arguments)
-        return request.arguments
+    locations = [each.location() for each in planned.read_from]
+    runtime = Runtime(Resources(), contextlib.nullcontext)
 
     @contextlib.contextmanager
     def scratch() -> Iterator[Path]:
@@ -30,11 +26,13 @@ def answer(request: SaveRequest) -> SaveReport:
             yield Path(made)
 
     try:
-        from ckpteval.worker.models import MODEL_TYPES
+        from ckpteval.worker.models import loader_for
         from ckpteval.worker.models.pretrained import write_pretrained
 
         with runtime.scratch_space(scratch):
-            loader = MODEL_TYPES[planned.model_type](planned, location, runtime, run_args)
+            loader = loader_for(
+                planned, locations, runtime, lambda c: c.run_args(request.arguments)
+            )
             report = SaveReport(**write_pretrained(loader, folder, request.dtype)._asdict())
         for path in filter(Path.is_file, folder.rglob("*")):
             with path.open("rb") as file:
@@ -43,7 +41,7 @@ def answer(request: SaveRequest) -> SaveReport:
         report = SaveReport(error=str(error))
     except Exception as error:  # a full disk, or anything in users' code and in the libraries
         report = SaveReport(error=f"{type(error).__name__}: {error}")
-    if changed := changed_files(location.stamps):
+    if changed := [path for each in locations for path in changed_files(each.stamps)]:
         return SaveReport(error=f"{min(changed)} was changed or deleted while it was read")
     return report
 

@@ -156,7 +156,8 @@ class _Supervisor:
             limits = task.limits
         log.error("%s@%s %s: %s", planned.run, planned.step, task.name, reason)
         # Truncating a memory-mapped checkpoint kills its reader, and that is not a failure.
-        if self._job.needs_weights and changed_files(planned.location().stamps):
+        stamps = (each.location().stamps for each in planned.read_from)
+        if self._job.needs_weights and any(map(changed_files, stamps)):
             self._set_failure(work, None)
             return False
         if status in _KILLED:

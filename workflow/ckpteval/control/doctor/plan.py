@@ -56,7 +56,7 @@ def _newest_checkpoints(project: Project) -> Iterator[tuple[Run, Checkpoint]]:
         runs = Scanner(project.store).scan(project).runs.values()
     except UserError:
         return
-    for run in runs:
+    for run in (run for run in runs if not run.average_of):
         yield from [(run, each) for each in run.checkpoints.values() if each.is_present][-1:]
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
+from ckpteval.checkpoints.catalog import AVERAGE
 from ckpteval.results.table import Arguments, grouped
 
 _SEED = re.compile(r"(.*[._])?seed", re.IGNORECASE)
@@ -38,14 +39,19 @@ def differing(arguments: Arguments) -> list[str]:
 def settings_of(arguments: Arguments, group_by: list[str] | None) -> dict[str, str]:
     """The name of each run's setting. A run that is alone in its setting gives it its name."""
     names = group_by or [name for name in differing(arguments) if not _SEED.fullmatch(name)]
+    if AVERAGE not in names and any(AVERAGE in each for each in arguments.values()):
+        names = [*names, AVERAGE]  # an average is not another seed
 
     def values(run: str) -> tuple[Any, ...]:
         return tuple(
             run if name == "run" and group_by else arguments[run].get(name) for name in names
         )
 
+    def is_known(run: str) -> bool:
+        return any(v is not None and n != AVERAGE for n, v in zip(names, values(run), strict=True))
+
     if group_by:
-        alike = grouped(arguments, lambda r: values(r) if set(values(r)) != {None} else r)
+        alike = grouped(arguments, lambda r: values(r) if is_known(r) else r)
         groups = list(alike.values())
     else:
         alike = grouped(arguments, lambda run: values(run) if arguments[run] else _unseeded(run))
@@ -83,5 +89,8 @@ def _label(runs: list[str], names: list[str], arguments: Arguments) -> str:
     if len(patterns := set(map(_unseeded, runs))) == 1:
         return patterns.pop()
     if 0 < len(names) <= _MOST_IN_A_NAME:
-        return ", ".join(f"{name}={arguments[runs[0]].get(name)}" for name in names)
+        own = arguments[runs[0]]
+        return ", ".join(
+            f"{name}={own.get(name)}" for name in names if name != AVERAGE or name in own
+        )
     return f"{os.path.commonprefix(runs)}*"  # noqa: RUF071 (they are names, not paths)

@@ -47,6 +47,8 @@ class AdapterLoader(HuggingFaceLoader):
     def model(self, dtype: str | None) -> tuple[Any, str]:
         if isinstance(self.planned.base, str):
             raise UserError(self.planned.base)
+        if self.members:
+            return self.plain_model(dtype)
         if self.planned.base is None:
             return self._with_own_base().model(dtype)
         peft, tensors = self.runtime.library("peft"), self.state_dict()
@@ -93,6 +95,8 @@ class AdapterLoader(HuggingFaceLoader):
 
     def runnable(self, model: Any) -> Any:
         """Return the inner model with PEFT's layers, or a wrapper if PEFT changes the input."""
+        if self.members:  # they are merged
+            return model
         config = model.active_peft_config
         on_input = config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None)
         if config.peft_type in _NEED_MORE or (on_input and config.task_type != "CAUSAL_LM"):

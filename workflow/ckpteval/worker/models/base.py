@@ -12,6 +12,7 @@ from ckpteval.core.files import changed_files
 from ckpteval.core.records import ABSENT, Base, Location, PlannedCheckpoint
 from ckpteval.core.settings import ModelSettings
 from ckpteval.worker.runtime import Runtime
+from ckpteval.worker.weights.mean import mean_tensors
 from ckpteval.worker.weights.names import renamed, unwrapped
 from ckpteval.worker.weights.reading import Tensors, main_dtype, open_tensors, read_all
 
@@ -30,6 +31,8 @@ class Loader(ABC):
     files: Location
     runtime: Runtime
     run_args: Callable[[], dict[str, Any]]
+    members: Sequence["Loader"] = ()
+    """For an average: its checkpoints, oldest first. The other fields are then the newest's."""
 
     def model(self, dtype: str | None) -> tuple[Any, str]:
         """Return the model, on the job's devices and in evaluation mode, and its dtype's name."""
@@ -37,15 +40,11 @@ class Loader(ABC):
 
     def plain_model(self, dtype: str | None) -> tuple[Any, str]:
         """The same as `model`, but with any adapter merged into the weights."""
-        return self.mean_of([self], dtype)
+        return self.mean_of(self.members or [self], dtype)
 
     @abstractmethod
     def mean_of(self, members: Sequence["Loader"], dtype: str | None) -> tuple[Any, str]:
         """Build this model with the mean of these checkpoints' weights, the oldest first."""
-
-    def source(self) -> "Loader":
-        """The loader of the files that the model is built from. A converter makes them first."""
-        return self
 
     def saved_dtype(self) -> str:
         return main_dtype(self.tensors())
@@ -75,7 +74,10 @@ class Loader(ABC):
         return self.tensors()
 
     def state_dict(self) -> dict[str, Any]:
-        return read_all(unwrapped(self.tensors()))
+        if self.members and (self.planned.base or self.planned.model_type == "peft"):
+            merged = self.plain_model("float32")[0].state_dict()
+            return {name: each.cpu().clone() for name, each in merged.items()}
+        return read_all(mean_tensors([unwrapped(m.tensors()) for m in self.members or [self]]))
 
     def base_tensors(self) -> Tensors:
         if not isinstance(self.planned.base, Base):

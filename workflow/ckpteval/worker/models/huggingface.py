@@ -50,7 +50,7 @@ class HuggingFaceLoader(Loader):
     def has_pretrained_weights(self) -> bool:
         settings, folder = self.planned.model, self.files.parts.get("config")
         is_as_saved = type(self) is HuggingFaceLoader and not (
-            settings.rename or settings.weights_key
+            settings.rename or settings.weights_key or self.members
         )
         paths = [os.path.split(path) for path in self.files.weights]
         if not is_as_saved or not all(f == folder and _PRETRAINED.fullmatch(n) for f, n in paths):

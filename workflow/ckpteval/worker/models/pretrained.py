@@ -6,11 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from ckpteval.core.errors import UserError
 from ckpteval.worker.models.base import Loader
 from ckpteval.worker.models.mistral_tokens import MistralTokenizer
 
 _LARGEST_SHARD = "5GB"
+_STATE_DICT = "pytorch_model.bin"
 _MODEL_FILES = ("config.json", "generation_config.json", "model.safetensors.index.json", "*.py")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
@@ -31,7 +34,8 @@ def write_pretrained(loader: Loader, folder: Path, dtype: str | None = None) -> 
     loader.runtime.evict_resident()
     runtime = copy.copy(loader.runtime)
     runtime.device = "cpu"
-    loader = replace(loader.source(), runtime=runtime)
+    members = [replace(each, runtime=runtime) for each in loader.members]
+    loader = replace(loader, runtime=runtime, members=members)
     saved = loader.saved_dtype()
     notes = _write_tokenizer(loader, folder)
     if dtype in (None, saved) and loader.has_pretrained_weights():
@@ -39,16 +43,21 @@ def write_pretrained(loader: Loader, folder: Path, dtype: str | None = None) -> 
         for path in map(Path, loader.files.weights):
             shutil.copyfile(path, folder / path.name)
     else:
-        _write_model(loader, loader.plain_model(dtype or saved)[0], folder)
+        notes += _write_model(loader, loader.plain_model(dtype or saved)[0], folder)
         runtime.evict_resident()
     if processor := loader.files.parts.get("image_processor"):
         _copy(processor, _PROCESSOR_FILES, folder)
     return Written(dtype or saved, notes)
 
 
-def _write_model(loader: Loader, model: Any, folder: Path) -> None:
+def _write_model(loader: Loader, model: Any, folder: Path) -> list[str]:
     transformers = loader.runtime.transformers
     if not isinstance(model, transformers.PreTrainedModel):
+        if loader.members:  # these weights exist nowhere else
+            torch.save(model.state_dict(), folder / _STATE_DICT)
+            return [
+                f"a {type(model).__name__} is no transformers model: {_STATE_DICT} has its weights"
+            ]
         raise UserError(
             f"the model is a {type(model).__name__}, which transformers cannot load, so it cannot "
             "be written as a transformers folder",
@@ -62,6 +71,7 @@ def _write_model(loader: Loader, model: Any, folder: Path) -> None:
     model.save_pretrained(folder, max_shard_size=_LARGEST_SHARD)
     if generation is not None:
         generation.to_json_file(folder / "generation_config.json")
+    return []
 
 
 def _write_tokenizer(loader: Loader, folder: Path) -> list[str]:
