@@ -43,6 +43,9 @@ bench: venv
 bench-race: venv
 	python benchmarks/race.py --data $(abspath $(DATA)) $(ARGS)
 
+bench-parts: venv
+	python benchmarks/parts.py --data $(abspath $(DATA)) $(ARGS)
+
 bench-scale bench-adapters bench-console bench-publish: bench-%: venv
 	python benchmarks/$*.py $(ARGS)
 

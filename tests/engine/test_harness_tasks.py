@@ -12,6 +12,7 @@ import yaml
 from ckpteval.config.project import Project
 from ckpteval.control.look import lookup
 from ckpteval.core.errors import UserError
+from ckpteval.planning.machine import Machine
 from ckpteval.results.analysis.flips import flips_between
 from ckpteval.tasks.harness.task import HarnessTask
 from support.engine import assert_parts_equal_the_whole
@@ -221,6 +222,21 @@ def test_two_shuffled_parts_give_the_whole_result(project, tasks, monkeypatch):
     assert_parts_equal_the_whole(project, monkeypatch)
     repeats = [line["repeats"] for line in project.samples("a", 1, "h") if line["task"] == "sample"]
     assert len({text for row in repeats for text in row}) == 2 * len(ROWS)
+
+
+@pytest.mark.slow
+def test_jobs_that_share_a_harness_task_give_the_result_of_one(project, tasks):
+    save_model("runs/a/checkpoint-1")
+    tasks, found = {"h": tasks | {"tasks": [*tasks["tasks"], "sample"], "max_length": 24}}, []
+    for number in (1, 3):
+        shutil.rmtree(project.output, ignore_errors=True)
+        project.configure(tasks=tasks, resources={"jobs_per_checkpoint": number})
+        assert len(evaluate(machine=Machine(1, cluster_jobs=4))) == number
+        rows, samples = project.table("metrics"), project.samples("a", 1, "h")
+        values = {(row["task"], row["metric"]): float(row["value"]) for row in rows}
+        found.append((values, [sample["output"] for sample in samples if "output" in sample]))
+    assert len(found[0][0]) > 8 and found[1][0] == pytest.approx(found[0][0], rel=1e-4)
+    assert len(found[0][1]) == 2 * len(ROWS) and found[1][1] == found[0][1]
 
 
 @pytest.mark.slow

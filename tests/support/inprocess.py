@@ -31,9 +31,9 @@ def run_jobs(session, jobs):
         JobRunner(job, session.store, Cursor(), set()).run()
 
 
-def evaluate(before_jobs=lambda: None):
+def evaluate(before_jobs=lambda: None, machine=None):
     """Do what a run of the workflow does, and return its jobs."""
-    with contextlib.closing(open_session()) as session:
+    with contextlib.closing(open_session(machine)) as session:
         jobs = session.plan(session.statuses)
         before_jobs()
         run_jobs(session, jobs)

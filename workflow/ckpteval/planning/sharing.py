@@ -80,17 +80,17 @@ def divide(
 ) -> dict[Key, tuple[Load, int]]:
     """Give spare job slots to the checkpoints that would end last. Return each one's job count."""
     on_gpu, tokens = machine.gives_gpu(resources), cache(partial(_tokens_in, project))
-    slots = len(statuses) + spare
+    slots, examples_in = len(statuses) + spare, partial(_examples_in, project)
     threads = machine.threads(resources, slots, slots)
     speed = _OPERATIONS_PER_GPU if on_gpu else _OPERATIONS_PER_THREAD * threads
 
     def load_of(status: CheckpointStatus) -> Load:
         load, size = Load({}, {}), weights[status.key].values + _WEIGHTS_WORTH_OF_OVERHEAD
         for name in status.tasks_in(State.PENDING):
-            outcome, is_whole = status.outcomes[name], _goes_whole(project, name)
+            outcome, is_whole = status.outcomes[name], examples_in(name) < 2
             seconds = timings.of_task(status, name) if outcome.work == "evaluate" else 0.0
             if seconds is None:
-                seconds = 0.0 if is_whole else 2 * size * tokens(name) / speed
+                seconds = 2 * size * tokens(name) / speed
             can_divide = outcome.work == "evaluate" and share_done(outcome.parts) < 1
             # No task is free, so each job that gets only quick ones still gets some.
             (load.divisible if can_divide and not is_whole else load.whole)[name] = seconds + 1e-3
@@ -98,7 +98,7 @@ def divide(
 
     def gains_by_another(key: Key) -> bool:
         load, more = loads[key], jobs[key] + 1
-        if not load.divisible and more > len(load.whole):
+        if more > len(load.whole) + max(map(examples_in, load.divisible), default=0):
             return False
         if resources.jobs_per_checkpoint != "auto":
             return more <= resources.jobs_per_checkpoint
@@ -117,10 +117,15 @@ def divide(
     return {key: (loads[key], number) for key, number in jobs.items() if number > 1}
 
 
-def _goes_whole(project: Project, name: str) -> bool:
+def _examples_in(project: Project, name: str) -> int:
+    """Count the examples into which a task can be divided, or guess where only a job can."""
     task = project.config.tasks[name]
-    is_single = _is_listed(task) and task.example_count(project.examples[name]) < 2
-    return isinstance(task, WholeTask) or is_single
+    if isinstance(task, WholeTask):
+        return 1
+    prepared = task.example_count(project.examples[name])
+    if _is_listed(task) or prepared > 1:
+        return prepared
+    return getattr(task, "limit", 0) or _UNSEEN_EXAMPLES
 
 
 def _is_listed(task: Task) -> bool:
@@ -132,9 +137,10 @@ def _is_listed(task: Task) -> bool:
 def _tokens_in(project: Project, name: str) -> float:
     """Estimate a task's size from a few of its examples. A prefix that all share is free."""
     task, examples = project.config.tasks[name], project.examples[name]
+    if isinstance(task, WholeTask):
+        return 0.0
     if not _is_listed(task):
-        rows = len(examples) if len(examples) > 1 else getattr(task, "limit", None)
-        return (rows or _UNSEEN_EXAMPLES) * _TOKENS_PER_UNSEEN_EXAMPLE
+        return _examples_in(project, name) * _TOKENS_PER_UNSEEN_EXAMPLE
     sampled = list(map(task.requests, examples[:: max(1, len(examples) // _EXAMPLES_SAMPLED)]))
     shared = len(os.path.commonprefix(list(map(workload.opening, sampled))))  # noqa: RUF071
     mean = sum(map(workload.size_of, sampled)) / len(sampled) - shared

@@ -14,12 +14,14 @@ class Announcer:
         self._lock, self._last = lock, time.monotonic()
         self._activity = Activity(task=task, share=share)
         self._first: tuple[float, float] | None = None
+        self._done = 0.0
         lock.announce(self._activity.model_dump_json())
 
     def __call__(self, done: float) -> None:
         now = time.monotonic()
-        if self._first is None or done < self._first[1]:
+        if self._first is None or done < self._done:  # the engine has started over
             self._first = now, done
+        self._done = done
         since, done_then = self._first
         if now - self._last > 1:
             self._last, left = now, None
