@@ -39,7 +39,7 @@ def test_no_escape_sequence_reaches_the_terminal(project):
     )
     steps = f"{run}@1", f"{run}@2"
     project.configure()
-    said = [project.run(status=1), project.ckpteval("status", status=None)]
+    said = [project.run("--verbose", status=1), project.ckpteval("status", status=None)]
     said += [project.ckpteval("compare", *steps, *more) for more in (["--flips"], ["--json"])]
     assert json.loads(said[-1])[0]["metric"] == f"acc{ESCAPE}"
     said.append(project.ckpteval("compare", "none@1", "none@2", status=1))

@@ -37,7 +37,7 @@ rule evaluate:
 
 
 rule rescore:
-    """Score stored generations in another way. It needs no weights, so it takes no GPU."""
+    """Score stored outputs again, or read what the trainer logged. Neither needs a GPU."""
     output:
         store.receipt_file("{job}", needs_weights=False),
     log:
@@ -49,7 +49,7 @@ rule rescore:
         worker=pipeline.worker,
         checkpoints=pipeline.describe,
     message:
-        "Scoring the stored outputs of {params.checkpoints}"
+        "Scoring {params.checkpoints}, without the weights"
     shell:
         "{params.worker:q} &>> {log:q}"
 

@@ -183,13 +183,14 @@ class CheckpointRecord(BaseModel):
         """What results tell of their checkpoint, for when the history file is missing."""
         result = results[-1]
         inputs = {name: value for each in results for name, value in each.inputs.items()}
+        weights = inputs.get("weights")  # `logged` results may not have it
         return cls.empty(result.checkpoint, result.epoch).updated(
             inputs={
                 k: v for k, v in inputs.items() if k not in ("weights", "base_weights", "dtype")
             },
             base_weights=inputs.get("base_weights"),
             other_files=inputs.get("other_files", ABSENT),
-            versions=[Version(sketch="", digest=result.inputs["weights"], saved_at=0, seen_in=0)],
+            versions=[Version(sketch="", digest=weights, saved_at=0, seen_in=0)],
         )
 
     def with_digest(self, found: str) -> Self:

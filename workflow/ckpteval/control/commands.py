@@ -118,8 +118,7 @@ def _print_misfits(out: Console, project: Project, statuses: list[CheckpointStat
     config, machine = project.config, Machine(1, gpus=visible_gpus())
     labels = defaultdict(list)
     for status in statuses:
-        pending = (name for name, each in status.outcomes.items() if each.work == "evaluate")
-        if any(config.tasks[name].type != "logged" for name in pending):
+        if any(each.work == "evaluate" for each in status.outcomes.values()):
             resources = config.resources_for(source_of(config, status))
             weights = weights_of(status.run, status.checkpoint)
             for reason in why_it_cannot_fit(weights, resources, machine.gpus, machine.memory):

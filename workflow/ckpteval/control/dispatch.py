@@ -108,10 +108,14 @@ class Dispatcher:
         ready = list(filter(self._is_ready, statuses))
         size = most_needed((weights_of(s.run, s.checkpoint) for s in ready), on_gpu=False)
         asked = (config.resources_for(source) for source in config.checkpoints)
-        free = min(session.machine.slots(resources, size) for resources in asked) - len(self.active)
+        in_slots = sum(job.needs_weights for job in self.active)
+        free = min(session.machine.slots(resources, size) for resources in asked) - in_slots
         if free <= 0:
-            self._make_way(ready)
-        elif len(self.batches) < _MOST_BATCHES and (jobs := session.plan(ready, most=free)):
+            self._make_way([status for status in ready if status.needs_weights])
+            # Work without weights takes no job slot. One such job runs at a time.
+            is_taken = in_slots < len(self.active)
+            ready, free = [s for s in ready if not (is_taken or s.needs_weights)], 1
+        if len(self.batches) < _MOST_BATCHES and (jobs := session.plan(ready, most=free)):
             self.batches.append(batch := self._launcher.start(self._store, jobs))
             self.active += jobs
             self._batch_of |= {job.id: batch for job in jobs}

@@ -144,7 +144,9 @@ class Pipeline(Rules):
         if jobs := self._jobs.values():
             checkpoints = count(len(checkpoints_in(jobs)), "checkpoint")
             logs = self.store.log_file("").parent
-            say(f"Evaluating {checkpoints} in {count(len(jobs), 'job')}; logs are in {logs}")
+            in_slots = sum(job.needs_weights for job in jobs)
+            how = f"in {count(in_slots, 'job')}" if in_slots else "here, which needs no weights"
+            say(f"Evaluating {checkpoints} {how}; logs are in {logs}")
             self._controller.follow_in_background()
 
     def finish(self, *, jobs_failed: bool) -> None:
@@ -157,6 +159,7 @@ class Pipeline(Rules):
                 self._explain_failed_jobs()
             session.jobs.hosted = set()
             self._take_in_results(go_on=not jobs_failed)
+            self._controller.progress.stop()
             print_summary(session.snapshot, session.hold, session.cpu_warnings())
             session.close()
         if not session.read_only:

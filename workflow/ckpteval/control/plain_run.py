@@ -3,31 +3,37 @@
 import threading
 import time
 
+from ckpteval.checkpoints.catalog import Key
 from ckpteval.control.controller import Controller, IsDue, nothing_is_due
 from ckpteval.control.launch import Launcher
 from ckpteval.control.session import Session
-from ckpteval.control.terminal.states import activity, totals
-from ckpteval.core.console import announce, say, warn
+from ckpteval.control.terminal.progress import ProgressView
+from ckpteval.core.console import say, warn
 from ckpteval.core.errors import UserError, count
+from ckpteval.planning.status import CheckpointStatus
+from ckpteval.planning.timings import Timings, outlook
 
-_BUSY_SHARE = 0.2  # of the time, at most, goes into scanning a large output
+_BAR_PAUSE = 1.0
+# On a large output, at most these shares of the time go into scans and into the progress bar.
+_SCANNING_SHARE, _BAR_SHARE = 0.2, 0.02
 
 
 class PlainRun(Controller):
     def __init__(self, session: Session, launcher: Launcher) -> None:
         super().__init__(session, launcher)
         self._thread = threading.Thread(target=self._follow, daemon=True)
-        self._stopped, self._last_line = threading.Event(), ""
-        self._last_said = time.monotonic()
+        self._stopped, self._last_warning = threading.Event(), ""
+        self.progress = ProgressView()
+        self._given: set[tuple[Key, str]] = set()
+        """The results that this command's jobs were to compute."""
+        self._shown: list[CheckpointStatus] = []
+        self._others: list[CheckpointStatus] = []
 
     def step(self, is_due: IsDue) -> None:
         super().step(is_due)
-        statuses, poll = self.session.statuses, self.session.project.config.watch.poll
-        if self.dispatcher.active and time.monotonic() - self._last_said >= poll:
-            line = f"{totals(statuses)}; {activity(statuses) or 'waiting for jobs'}"
-            if line != self._last_line:
-                announce(line)
-            self._last_line, self._last_said = line, time.monotonic()
+        if self.dispatcher.active:
+            self._take_statuses()
+            self._show_progress()
 
     def await_earlier_jobs(self) -> None:
         """A controller that was killed has left its jobs running. They must not get duplicates."""
@@ -43,22 +49,46 @@ class PlainRun(Controller):
         self._thread.start()
 
     def stop_following(self) -> None:
-        self._last_said = time.monotonic()
         self._stopped.set()
         if self._thread.is_alive():
             self._thread.join()
 
     def _follow(self) -> None:
-        pause = poll = self.session.project.config.watch.poll
-        while not self._stopped.wait(pause):
+        """The bar moves between the scans, by reading only this command's unfinished results."""
+        poll = self.session.project.config.watch.poll
+        pause, next_scan = _BAR_PAUSE, time.monotonic() + poll
+        self._take_statuses()
+        while not self._stopped.wait(min(pause, next_scan - time.monotonic())):
             started = time.monotonic()
             try:
-                self.step(nothing_is_due)
+                if started >= next_scan:
+                    next_scan = started + poll
+                    self.step(nothing_is_due)
+                    spent = time.monotonic() - started
+                    next_scan = time.monotonic() + max(poll, spent / _SCANNING_SHARE)
+                elif self.progress.has_bar:
+                    self._shown = [self.session.afresh(s) if s.has_work else s for s in self._shown]
+                    self._show_progress()
+                    pause = max(_BAR_PAUSE, (time.monotonic() - started) / _BAR_SHARE)
             except (UserError, OSError) as error:
-                if str(error) != self._last_line:
+                if str(error) != self._last_warning:
                     warn(str(error))
-                self._last_line = str(error)
-            pause = max(poll, (time.monotonic() - started) / _BUSY_SHARE)
+                self._last_warning = str(error)
+
+    def _take_statuses(self) -> None:
+        planned = (each for job in self.session.jobs.by_id.values() for each in job.checkpoints)
+        self._given |= {
+            ((c.run, c.step), task) for c in planned for task in (*c.tasks, *c.hash_for)
+        }
+        keys = {key for key, _ in self._given}
+        self._shown = [status for status in self.session.statuses if status.key in keys]
+        self._others = [status for status in self.session.statuses if status.key not in keys]
+
+    def _show_progress(self) -> None:
+        session = self.session
+        own = [status.only(lambda *result: result in self._given) for status in self._shown]
+        slots = session.machine.slots(session.project.config.resources)
+        self.progress.update(own, outlook(own, slots, Timings([*self._others, *self._shown])))
 
     def _signs_of_change(self) -> object:
         """An earlier command's job may be killed without a trace in the folders."""

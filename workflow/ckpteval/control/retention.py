@@ -129,7 +129,7 @@ def _priority(
     status: CheckpointStatus, needed: Checkpoint, best: set[Key], saving: set[str]
 ) -> _Priority | None:
     """Why the first checkpoint needs the files of the second, which is mostly itself."""
-    to_evaluate = {o.state for o in status.outcomes.values() if o.work == "evaluate"}
+    to_evaluate = {o.state for o in status.outcomes.values() if o.work in ("evaluate", "read")}
     if State.RUNNING in to_evaluate and needed.is_held:
         return _Priority.IN_USE
     if status.key in best or status.is_best_so_far:

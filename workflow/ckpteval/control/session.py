@@ -186,6 +186,12 @@ class Session:
         self.extra_tasks[status.key] = tasks = status.run.tasks(self.project.config)
         return self._observer.look_at(self.snapshot, status.run, status.step, tasks)
 
+    def afresh(self, status: CheckpointStatus) -> CheckpointStatus:
+        """Read one checkpoint's results again, without a scan."""
+        with self._mutex:
+            tasks = {*status.selected, *self.extra_tasks.get(status.key, ())}
+            return self._observer.look_at(self.snapshot, status.run, status.step, tasks)
+
     def complete(self, key: Key) -> None:
         with self._mutex:
             jobs = self.jobs_of(key)
@@ -194,8 +200,7 @@ class Session:
         with self._mutex:
             self.require_output()
             if before := self.snapshot.by_key.get(key):
-                tasks = {*before.selected, *self.extra_tasks.get(key, ())}
-                status = self._observer.look_at(self.snapshot, before.run, before.step, tasks)
+                status = self.afresh(before)
                 table = MetricTable(self.project.config, [status])
                 update_view(self.store, table, status, even_if_empty=True)
 

@@ -252,6 +252,8 @@ class PlannedCheckpoint(Record):
     tasks: list[str]
     hash_for: list[str] = []
     """Tasks that are not to run, but whose stored results wait for the weights' hash."""
+    reads_weights: bool = True
+    """False where its tasks only read what the trainer logged. The weights are then not hashed."""
     outdated: list[str] = []
     """The keys of its stored results that a correction has outdated."""
     share: Share | None = None

@@ -6,7 +6,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -14,7 +14,7 @@ from ckpteval.core import failures, files
 from ckpteval.core.activity import Activity
 from ckpteval.core.digest import digest
 from ckpteval.core.locks import Lock
-from ckpteval.core.names import RESULTS_PREFIX, run_folder
+from ckpteval.core.names import RESULTS_PREFIX, run_folder, safe_name
 from ckpteval.core.parts import Part, read_parts
 from ckpteval.core.record_files import Versioned, read_record
 from ckpteval.core.records import Failure, Failures, Job, Receipt, Result, Share
@@ -103,6 +103,16 @@ class Store:
 
     def result_link(self, result: Result) -> str:
         return f"{_RESULTS}/{result.key}"
+
+    def link_task(self, task: str, result: Result) -> None:
+        """Make eval-results-STEP/TASK lead to this result."""
+        path = self.results_dir(result.run, result.step) / safe_name(task)
+        # On a file system without links, metrics.json still names the result's folder.
+        with suppress(OSError), files.replacing(path) as link:
+            os.symlink(self.result_link(result), link)
+            # Some ways of copying turn a link into a folder, which would keep an old result.
+            if not path.is_symlink() and (path / RESULT).is_file():
+                shutil.rmtree(path)
 
     def is_result_link(self, path: Path) -> bool:
         return path.is_symlink() and os.readlink(path).startswith(f"{_RESULTS}/")

@@ -103,6 +103,8 @@ class Assessment:
         self, task: PlannedTask, work: Work, reason: str, correction: str | None = None
     ) -> Outcome:
         """The outcome of a result that needs work: it is running, has failed or is pending."""
+        if work == "evaluate" and not self.project.config.tasks[task.name].NEEDS_WEIGHTS:
+            work = "read"
         failures, activities, failure = self.stored.failures, self.stored.activities, None
         if task.key in failures:
             failure = task.failure_among(failures, self.run.failure_state(self.checkpoint))

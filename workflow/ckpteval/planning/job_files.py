@@ -21,6 +21,7 @@ def planned_checkpoint(
         "state": status.run.failure_state(status.checkpoint),
         "tasks": [task for task, work in pending.items() if work != "hash"],
         "hash_for": [task for task, work in pending.items() if work == "hash"],
+        "reads_weights": set(pending.values()) != {"read"},
         "outdated": list(status.stored.corrected),
         "race": race,
     }

@@ -109,7 +109,7 @@ def _alike(
     }
     groups: dict[tuple[str, bool], tuple[Resources, bool, list[CheckpointStatus]]] = {}
     for status in statuses:
-        needs_weights = any(o.work in ("evaluate", "hash") for o in status.outcomes.values())
+        needs_weights = status.needs_weights
         source = id(source_of(config, status))
         group = groups.setdefault((keys[source], needs_weights), (asked[source], needs_weights, []))
         group[2].append(status)

@@ -12,8 +12,9 @@ from ckpteval.core.activity import Activity
 from ckpteval.core.parts import Part
 from ckpteval.core.records import Failure, Result
 
-Work = Literal["evaluate", "rescore", "hash"]
-"""What a job must do: run the task, score stored outputs again, or only hash the weights."""
+Work = Literal["evaluate", "rescore", "read", "hash"]
+"""What a job must do: run the task, score stored outputs again, read what the trainer logged, or
+only hash the weights."""
 
 
 class State(StrEnum):
@@ -90,6 +91,10 @@ class CheckpointStatus:
     @property
     def has_work(self) -> bool:
         return any(outcome.work for outcome in self.outcomes.values())
+
+    @property
+    def needs_weights(self) -> bool:
+        return any(outcome.work in ("evaluate", "hash") for outcome in self.outcomes.values())
 
     def results(self, state: State = State.DONE) -> dict[str, Result]:
         return {t: o.result for t, o in self.outcomes.items() if o.state == state and o.result}

@@ -10,12 +10,10 @@ from ckpteval.core.files import (
     names_in,
     read_if_present,
     read_json_object,
-    replacing,
     write_if_changed,
 )
 from ckpteval.core.names import RESULTS_PREFIX, safe_name
 from ckpteval.core.records import FORMAT, indented_json
-from ckpteval.core.result_files import RESULT
 from ckpteval.core.store import METRICS, PROBLEMS, Store
 from ckpteval.planning.status import CheckpointStatus, State
 from ckpteval.results.table import MetricTable
@@ -37,10 +35,10 @@ def update_view(
     if results or even_if_empty:
         has_changed = write_if_changed(folder / METRICS, _metrics_json(store, table, status))
         if has_changed or not _has_links(folder, links):
-            _update_links(store, folder, links)
+            _update_links(store, folder, status)
     else:
         (folder / METRICS).unlink(missing_ok=True)
-        _update_links(store, folder, links)
+        _update_links(store, folder, status)
         with contextlib.suppress(OSError):
             folder.rmdir()
 
@@ -114,14 +112,13 @@ def _has_links(folder: Path, links: dict[str, str]) -> bool:
         return False
 
 
-def _update_links(store: Store, folder: Path, links: dict[str, str]) -> None:
-    for name in names_in(folder):
-        if name not in links and store.is_result_link(folder / name):
-            (folder / name).unlink()
-    for name, target in links.items():
-        # On a file system without links, metrics.json still names the folder.
-        with contextlib.suppress(OSError), replacing(folder / name) as link:
-            os.symlink(target, link)
-            # Some ways of copying turn a link into a folder, which would keep an old result.
-            if not (folder / name).is_symlink() and (folder / name / RESULT).is_file():
-                shutil.rmtree(folder / name)
+def _update_links(store: Store, folder: Path, status: CheckpointStatus) -> None:
+    """A job links each result that it stores. That link stays until a look has seen the result."""
+    results = status.results()
+    seen = set(map(store.result_link, status.stored.results))
+    for name in set(names_in(folder)) - set(map(safe_name, results)):
+        path = folder / name
+        if store.is_result_link(path) and (os.readlink(path) in seen or not status.has_work):
+            path.unlink()
+    for task, result in results.items():
+        store.link_task(task, result)

@@ -63,6 +63,8 @@ class Task(Settings):
     METRICS: ClassVar[tuple[str, ...]] = ()
     """The names of the metrics. It is empty if they are known only once the task has run."""
     RUNS_USER_CODE: ClassVar[bool] = False
+    NEEDS_WEIGHTS: ClassVar[bool] = True
+    """A task that does not takes no job slot: it runs where the command was typed."""
     HAS_SUBTASKS: ClassVar[bool] = False
     """Whether metrics are stored as "subtask/metric", with their directions in the result."""
 

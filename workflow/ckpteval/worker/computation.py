@@ -64,7 +64,9 @@ class Computation:
         # waits, since it may succeed on a checkpoint that is then deleted.
         waits_for_hash = stored or planned_task.name in planned.hash_for or task.RUNS_USER_CODE
         inputs = checkpoint.inputs() if waits_for_hash else {}
-        if planned_task.name in planned.hash_for or planned_task.result_among(stored, inputs):
+        if current := planned_task.result_among(stored, inputs):
+            self._store.link_task(planned_task.name, current)
+        if current or planned_task.name in planned.hash_for:
             log.info("%s: nothing to compute", planned_task.name)
             return
         parts = self._store.parts_dir(planned.run, planned.step)
@@ -115,7 +117,10 @@ class Computation:
         with self._storing():
             if "dtype" in result.inputs:
                 self._store.fix_dtype(result.run, result.inputs["dtype"])
-            self._store.commit(draft, result.beside(planned.outdated), scores.samples)
+            result = result.beside(planned.outdated)
+            # The link comes first, so that it is there as soon as `status` finds the result.
+            self._store.link_task(result.task, result)
+            self._store.commit(draft, result, scores.samples)
             self._note_progress("results")
 
     def divided(

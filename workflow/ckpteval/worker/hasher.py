@@ -18,7 +18,7 @@ class Hasher:
         self._started: dict[str, Future[str]] = {}
 
     def start(self, planned: PlannedCheckpoint) -> None:
-        for each in planned.read_from:
+        for each in planned.read_from if planned.reads_weights else ():
             for name, stamp in _unhashed(each).items():
                 if stamp not in self._started:
                     self._started[stamp] = self._pool.submit(self._hash, each, name, stamp)
@@ -31,6 +31,8 @@ class Hasher:
 
     def digests(self, planned: PlannedCheckpoint) -> dict[str, str]:
         """Wait for the digests that the job file lacks, and return them by input name."""
+        if not planned.reads_weights:
+            return {}
         self.start(planned)
         if planned.members:
             found = [self.digests(each) for each in planned.members]

@@ -56,7 +56,8 @@ class LoadedCheckpoint:
             raise InputsChanged("the checkpoint was rewritten while the task read it")
         if self.planned.model.convert and self._reads & {"weight_names", "tokenizer"}:
             self._reads.add("model_code")
-        inputs, read = self.inputs(), sorted({"weights", "config", *self._reads})
+        always = ("weights", "config") if self.planned.reads_weights else ()
+        inputs, read = self.inputs(), sorted({*always, *self._reads})
         return {name: inputs.get(name, ABSENT) for name in read}
 
     def vocabulary(self) -> str | None:

@@ -15,6 +15,10 @@ from ckpteval.results.table import grouped
 
 _COLOURS = {State.FAILED: "red", State.LOST: "yellow", State.STALE: "yellow", State.DONE: "green"}
 _MOST_REASONS = 8
+_REMEDIES = {
+    State.INCOMPLETE: "Run again when the trainer has finished saving, or delete what it left.",
+    State.LOST: "To lose no more, keep `ckpteval watch` running during training.",
+}
 
 
 def totals(statuses: Iterable[CheckpointStatus]) -> str:
@@ -46,6 +50,8 @@ def print_problems(out: Console, snapshot: Snapshot) -> None:
         out.print(f"warning: {text}", style="yellow")
     for state in (State.INCOMPLETE, State.LOST, State.STALE, State.FAILED):
         print_grouped(out, statuses, state)
+        if state in _REMEDIES and next(outcomes_in(statuses, state), None):
+            out.print(f"  {_REMEDIES[state]}")
     cut = ((task, r) for s in statuses for task, r in s.results().items() if r.truncated)
     for task, pairs in grouped(cut, lambda pair: pair[0]).items():
         most = count(max(result.truncated for _, result in pairs), "input")

@@ -1,40 +1,42 @@
 """The end of a run: the newest results, what went wrong, and where the tables are."""
 
 import contextlib
+import shlex
 from collections import defaultdict
 from collections.abc import Iterable
 
 from rich.console import Console
-from rich.table import Table
 
 from ckpteval.checkpoints.hold import Hold
 from ckpteval.config.directions import Direction
-from ckpteval.config.schema import Config
 from ckpteval.control.look import Snapshot
 from ckpteval.control.retention import best_checkpoints
 from ckpteval.control.terminal.states import print_problems, totals
 from ckpteval.core.console import console, new_table
-from ckpteval.core.errors import abridged, did_you_mean, some_of
+from ckpteval.core.errors import abridged, count, did_you_mean, some_of
 from ckpteval.core.store import Store
 from ckpteval.planning.status import CheckpointStatus
-from ckpteval.results.table import Curve, MetricTable, grouped
+from ckpteval.results.table import MetricTable, grouped
 from ckpteval.tasks.generation import DECIDING, outputs_in
+from ckpteval.tasks.logged import Logged
 
 _TABLES = ("summary", "metrics", "best", "leaderboard", "references", "status", "stale")
 _COLUMNS = 4
-_MOST_ROWS = 40
+_MOST_ROWS = 7
+_MOST_REFERENCES = 2
 
 
 def print_summary(snapshot: Snapshot, hold: Hold, warnings: Iterable[str] = ()) -> None:
     out, table = console(stderr=True), snapshot.table
     store, config = snapshot.project.store, snapshot.project.config
-    statuses, curves = table.statuses, table.curves
+    statuses = table.statuses
     if newest := _newest(table.trained):
         out.print()
-        out.print(_results_table(table, newest))
+        _print_results(out, table, newest)
         _print_unmatched(out, store, newest[-1])
-    _print_best(out, config, curves)
-    _print_directions(out, [c for c in curves if not table.category_of(c.points[0])])
+    _print_best(out, table)
+    _print_references(out, table)
+    _print_directions(out, table)
     if kept := sorted(best_checkpoints(config, statuses) & hold.keys()):
         out.print(f"Kept as best: {some_of(map(hold.folder, kept))}")
     out.print()
@@ -58,12 +60,24 @@ def _newest(statuses: list[CheckpointStatus]) -> list[CheckpointStatus]:
     return [status for run in runs for status in by_run[run][-(_COLUMNS // len(runs)) :]]
 
 
-def _results_table(metrics: MetricTable, statuses: list[CheckpointStatus]) -> Table:
-    columns = [metrics.overall_values(status) for status in statuses]
-    table = new_table("newest results", *(status.label for status in statuses))
-    for name in list(dict.fromkeys(name for values in columns for name in values))[:_MOST_ROWS]:
-        table.add_row(name, *(f"{v[name]:.4g}" if name in v else "" for v in columns))
-    return table
+def _print_results(out: Console, metrics: MetricTable, statuses: list[CheckpointStatus]) -> None:
+    """The primary metric comes first. Of many metrics, only each task's first is shown."""
+    references = [status for status in metrics.references if status.results()][:_MOST_REFERENCES]
+    columns = {status.label: metrics.overall_values(status) for status in statuses}
+    columns |= {status.run.name: metrics.overall_values(status) for status in references}
+    names = dict.fromkeys(name for values in columns.values() for name in values)
+    primary = metrics.config.primary
+    shown = sorted(names, key=lambda name: name != primary)
+    if len(shown) > _MOST_ROWS:
+        by_task = grouped(shown, lambda name: name.partition("/")[0])
+        shown = [own[0] for own in by_task.values()][:_MOST_ROWS]
+    table = new_table("newest results", *columns)
+    for name in shown:
+        cells = (f"{values[name]:.4g}" if name in values else "" for values in columns.values())
+        table.add_row(name, *cells, style="bold" if name == primary else None)
+    out.print(table)
+    if others := len(names) - len(shown):
+        out.print(f"and {count(others, 'more metric')} in summary.csv", style="dim")
 
 
 def _print_unmatched(out: Console, store: Store, status: CheckpointStatus) -> None:
@@ -83,12 +97,15 @@ def _print_unmatched(out: Console, store: Store, status: CheckpointStatus) -> No
                 )
 
 
-def _print_best(out: Console, config: Config, curves: list[Curve]) -> None:
+def _print_best(out: Console, table: MetricTable) -> None:
+    config, curves = table.config, table.curves
     primary = [curve for curve in curves if curve.name == config.primary]
     ranked = [(c.direction.sign, c.best, c.run) for c in primary if c.direction and c.best]
     if ranked:
         _, best, run = max(ranked, key=lambda each: each[0] * each[1].value)
-        out.print(f"\nBest {config.primary}: {best.value:.4g} at {run}@{best.step}")
+        out.print(f"\nBest {config.primary}: {best.value:.4g} at {run}@{best.step}", style="bold")
+        status = next(each for each in table.trained if each.key == (run, best.step))
+        out.print(f"  {_where(status)}")
     elif primary:
         out.print(f"\nSet `higher_is_better` on its task to rank checkpoints by {config.primary}.")
     elif config.primary and curves:
@@ -96,10 +113,30 @@ def _print_best(out: Console, config: Config, curves: list[Curve]) -> None:
         out.print(f"\nNo checkpoint has the primary metric {config.primary} yet; {hint}")
 
 
-def _print_directions(out: Console, curves: list[Curve]) -> None:
+def _where(status: CheckpointStatus) -> str:
+    if path := status.checkpoint.current_path:
+        return path
+    if status.checkpoint.is_readable:
+        return f"write it as a folder with: ckpteval save {shlex.quote(status.label)} DIR"
+    return "its weights are gone; set hold.keep_best to keep the best checkpoints from deletion"
+
+
+def _print_references(out: Console, table: MetricTable) -> None:
+    """The table of newest results has room for only a few."""
+    primary = (curve for curve in table.reference_curves if curve.name == table.config.primary)
+    if values := [f"{curve.run} {curve.points[0].value:.4g}" for curve in primary]:
+        out.print(f"Reference models: {some_of(values)}")
+
+
+def _print_directions(out: Console, table: MetricTable) -> None:
     """What best.csv took for granted, and what it had to leave out."""
     names: dict[Direction | None, dict[str, None]] = defaultdict(dict)
-    for curve in (curve for curve in curves if not curve.chosen_by):
+    for curve in table.curves:
+        row = curve.points[0]
+        # Trainers log much that is neither good nor bad, such as the learning rate.
+        is_logged = isinstance(table.config.tasks[row.stored_as[0]], Logged)
+        if curve.chosen_by or table.category_of(row) or (is_logged and not curve.direction):
+            continue
         names[curve.direction][curve.name] = None
     for direction, each in names.items():
         if direction is None:

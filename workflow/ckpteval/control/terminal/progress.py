@@ -1,0 +1,57 @@
+"""How far a command's jobs are: a bar on a terminal, and an occasional line anywhere else."""
+
+import atexit
+import time
+
+from rich.console import RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Column, Table
+from rich.text import Text
+
+from ckpteval.control.terminal.states import activity
+from ckpteval.core.console import announce, console
+from ckpteval.core.errors import duration
+from ckpteval.planning.status import CheckpointStatus, State, tally
+from ckpteval.planning.timings import Outlook
+
+_BAR_WIDTH = 24
+_FIRST_PAUSE, _LONGEST_PAUSE = 10.0, 1800.0
+_PAUSE_GROWTH = 3  # so a run of any length prints a few lines, and the first ones soon
+
+
+class ProgressView:
+    def __init__(self) -> None:
+        out = console(stderr=True)
+        self.has_bar = out.is_interactive
+        self._live = Live(console=out, auto_refresh=False, transient=True, redirect_stdout=False)
+        self._last_said, self._pause = time.monotonic(), _FIRST_PAUSE
+
+    def update(self, statuses: list[CheckpointStatus], outlook: Outlook) -> None:
+        """`statuses` have only the results that this command computes."""
+        counts = tally(statuses)
+        words = f"{int(100 * outlook.done)}%, {counts[State.DONE]:,} of {counts.total():,} results"
+        words += f", {counts[State.FAILED]:,} failed" * bool(counts[State.FAILED])
+        if outlook.seconds_left:
+            words += f", about {duration(outlook.seconds_left)} left"
+        now = activity(statuses) or "waiting for a job to start" * bool(counts[State.PENDING])
+        if self.has_bar:
+            if not self._live.is_started:
+                self._live.start()
+                atexit.register(self.stop)  # after Ctrl-C too, the cursor must come back
+            self._live.update(_bar(outlook.done, words, now), refresh=True)
+        elif time.monotonic() - self._last_said >= self._pause:
+            announce(f"{words}; {now}" if now else words)
+            self._last_said = time.monotonic()
+            self._pause = min(_LONGEST_PAUSE, _PAUSE_GROWTH * self._pause)
+
+    def stop(self) -> None:
+        self._live.stop()
+
+
+def _bar(done: float, words: str, now: str) -> RenderableType:
+    row = Table.grid(Column(), Column(no_wrap=True), padding=(0, 1))
+    text = Text.assemble(words, (f"  {now}", "dim"), overflow="ellipsis")
+    row.add_row(ProgressBar(total=1, completed=done, width=_BAR_WIDTH), text)
+    row.columns[0].min_width = _BAR_WIDTH
+    return row
