@@ -5,6 +5,9 @@ export PATH := $(BIN):$(PATH)
 # The folder of public evaluation sets that the benchmarks read: see docs/performance.md.
 DATA ?= ../shared/data
 
+# A real inference server for the slow tests. This build still ships the converter to GGUF.
+LLAMA_CPP ?= $(CURDIR)/.venv/llama.cpp
+
 .PHONY: demo test test-slow check format venv schema bench published
 
 demo: venv
@@ -19,7 +22,8 @@ test: venv
 
 test-slow: venv
 	python -m pip install --quiet --requirement envs/requirements-slow.txt
-	pytest -m slow $(ARGS)
+	-test -d $(LLAMA_CPP) || micromamba create -qy -p $(LLAMA_CPP) -c conda-forge 'llama.cpp=8646=cpu*'
+	CKPTEVAL_TEST_LLAMA_CPP=$(LLAMA_CPP) pytest -m slow $(ARGS)
 
 check: venv
 	ruff check .

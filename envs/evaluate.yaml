@@ -16,6 +16,7 @@ dependencies:
   - pytorch>=2.6
   - pyyaml>=6.0.3
   - rapidfuzz>=3
+  - requests>=2.32.2
   - sacrebleu>=2.4
   - safetensors>=0.4.3
   - sentencepiece>=0.2

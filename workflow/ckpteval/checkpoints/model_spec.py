@@ -10,6 +10,7 @@ from ckpteval.checkpoints.hub import local_folder
 from ckpteval.checkpoints.listing import list_folder
 from ckpteval.checkpoints.model_files import FILES_OF
 from ckpteval.checkpoints.parts import Parts, RunArgs, arguments_of, parts_in
+from ckpteval.checkpoints.servers import server_digest
 from ckpteval.core.digest import digest, digest_files
 from ckpteval.core.errors import UserError
 from ckpteval.core.files import Stamp, stamp
@@ -190,6 +191,8 @@ def _stated_inputs(settings: ModelSettings) -> tuple[dict[str, Stamp], dict[str,
     code, inputs = {}, {}
     if settings.weights_key or settings.rename:
         inputs["weight_names"] = digest([settings.weights_key, list(settings.rename.items())])
+    if settings.server is not None:
+        inputs["server"] = server_digest(settings.server)
     if settings.factory is not None:
         try:
             function = UserFunction.find(settings.factory)

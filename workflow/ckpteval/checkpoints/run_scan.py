@@ -19,7 +19,7 @@ from ckpteval.core.stamp_cache import cached_by_stamp
 from ckpteval.core.store import Store
 from ckpteval.layouts.tensor_files import sample_digest
 
-_FROM_THE_CONFIG = ("weight_names", "model_code")
+_FROM_THE_CONFIG = ("weight_names", "model_code", "server")
 _sketch = cached_by_stamp(64)(sample_digest)
 
 

@@ -49,6 +49,7 @@ class Project:
                 tasks[name] = PlannedTask(
                     name=name,
                     settings=task.model_dump(mode="json", exclude_defaults=True),
+                    generates=task.generates(examples[name]),
                     **prepared.keys.model_dump(),
                 )
             except (UserError, MemoryError) as error:

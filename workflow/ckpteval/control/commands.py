@@ -9,6 +9,7 @@ from rich.console import Console
 
 from ckpteval.checkpoints.run_hints import resumed_runs
 from ckpteval.config.project import Project
+from ckpteval.control.judges import calls_ahead
 from ckpteval.control.look import Observer, Snapshot, look
 from ckpteval.control.requests import Holder, Request
 from ckpteval.control.terminal.fields import print_field
@@ -60,6 +61,8 @@ def check(project: Project) -> None:
     print_problems(out, found)
     _print_misfits(out, project, statuses)
     _print_unpublished(out, found)
+    for line in calls_ahead(found):
+        out.print(line)
     pending = sum(bool(status.tasks_in(State.PENDING)) for status in statuses)
     work = f"{count(tally(statuses)[State.PENDING], 'result')} for {count(pending, 'checkpoint')}"
     out.print(f"The config is valid. A run would compute {work}.", style="green")
@@ -84,9 +87,10 @@ def status(project: Project, *, as_json: bool) -> None:
 
 
 def forget_failures(project: Project) -> int:
-    failed = list(outcomes_in(look(project).statuses, State.FAILED))
-    for each, task, _ in failed:
-        project.store.set_failure(each.run.name, each.step, project.tasks[task].key, None)
+    found = look(project)
+    failed = list(outcomes_in(found.statuses, State.FAILED))
+    for each, task, outcome in failed:
+        project.store.set_failure(*each.key, outcome.key_for(found.project.tasks[task]), None)
     return len(failed)
 
 

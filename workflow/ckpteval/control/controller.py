@@ -9,10 +9,12 @@ from collections.abc import Callable
 
 from ckpteval.checkpoints.catalog import Key
 from ckpteval.control.dispatch import Dispatcher
+from ckpteval.control.judges import RemoteJudges
 from ckpteval.control.launch import Launcher
 from ckpteval.control.session import Session
 from ckpteval.core.errors import UserError
 from ckpteval.core.files import stamp
+from ckpteval.planning.status import CheckpointStatus
 
 IsDue = Callable[[Key, str], bool]
 """Whether this command is to compute a task's result for a checkpoint, should that be pending."""
@@ -27,20 +29,21 @@ def nothing_is_due(key: Key, task: str) -> bool:
 class Controller:
     def __init__(self, session: Session, launcher: Launcher) -> None:
         self.session, self.dispatcher = session, Dispatcher(session, launcher)
+        self.judges = RemoteJudges(session.store, session.machine)
 
     def step(self, is_due: IsDue) -> None:
         self.dispatcher.reap()
+        self.judges.reap()
         self._look()
         self.dispatcher.note_unfinished()
         if is_due is not nothing_is_due:
-            waits, pending = (
-                self.session.raced.waits,
-                (s for s in self.session.statuses if s.has_work),
-            )
-            self.dispatcher.start(
-                [s.only(lambda *r: is_due(*r) and not waits(*r)) for s in pending]
-            )
+            waits = self.session.raced.waits
+            self.dispatcher.start(self._due(lambda *r: is_due(*r) and not waits(*r)))
+        self.judges.start(self.session.snapshot, self._due(is_due))
         self.session.publish()
+
+    def _due(self, is_due: IsDue) -> list[CheckpointStatus]:
+        return [status.only(is_due) for status in self.session.statuses if status.has_work]
 
     def run_until(self, is_done: Callable[[], bool], is_due: IsDue) -> None:
         while True:
@@ -57,7 +60,8 @@ class Controller:
         def is_done() -> bool:
             after_step()
             has_work = any(status.only(is_due).has_work for status in self.session.statuses)
-            return not dispatcher.batches and not (has_work and dispatcher.active)
+            is_busy = dispatcher.batches or self.judges.is_busy
+            return not is_busy and not (has_work and dispatcher.active)
 
         try:
             self.run_until(is_done, is_due)
@@ -90,4 +94,5 @@ class Controller:
             [stamp(folder) for folder in self.session.store.busy_folders()],
             [batch.process.poll() for batch in self.dispatcher.batches],
             self.session.hold.copies(),
+            self.judges.signs_of_change(),
         )

@@ -13,6 +13,7 @@ from ckpteval.core.files import write_atomically
 from ckpteval.core.races import RaceFolder
 from ckpteval.core.records import Job
 from ckpteval.planning.job_files import checkpoints_in
+from ckpteval.planning.judge_jobs import for_next_job
 from ckpteval.planning.memory import most_needed, weights_of
 from ckpteval.planning.status import CheckpointStatus, State
 
@@ -54,7 +55,8 @@ class Dispatcher:
 
     def note_unfinished(self) -> None:
         """Explain each job that has ended with its work undone, and put that work off."""
-        pending = {status.key: status for status in self._session.statuses if status.has_work}
+        for_jobs = (for_next_job(self._session.project, s) for s in self._session.statuses)
+        pending = {status.key: status for status in for_jobs if status.has_work}
         self.backoffs = {key: each for key, each in self.backoffs.items() if key in pending}
         active = {job.id for job in self.active}
         for job_id in sorted(self._batch_of.keys() - active):
@@ -133,8 +135,9 @@ class Dispatcher:
         return not (backoff and is_waiting and backoff.work == self._work_of(status))
 
     def _work_of(self, status: CheckpointStatus) -> tuple[str, frozenset[str]]:
-        tasks = self._session.project.tasks
-        keys = frozenset(tasks[name].key for name, each in status.outcomes.items() if each.work)
+        project = self._session.project
+        work = for_next_job(project, status).outcomes.items()
+        keys = frozenset(each.key_for(project.tasks[name]) for name, each in work if each.work)
         return status.run.failure_state(status.checkpoint), keys
 
     def _back_off(self, key: Key, work: tuple[str, frozenset[str]]) -> float:

@@ -6,6 +6,7 @@ from functools import cache, cached_property
 from itertools import product
 
 from ckpteval.checkpoints.catalog import Catalog, Checkpoint, Key, Run
+from ckpteval.checkpoints.judge_models import with_judges
 from ckpteval.checkpoints.scan import Scanner
 from ckpteval.checkpoints.tokens import missing_positions
 from ckpteval.config.project import Project
@@ -54,6 +55,7 @@ class Observer:
 
     def look(self, project: Project, extra: Mapping[Key, set[str]] = {}) -> Snapshot:
         """`extra` are tasks that are wanted for some checkpoints, whatever the selection."""
+        project = with_judges(project)
         store, statuses, warnings = project.store, list[CheckpointStatus](), list[str]()
         requests, readings = standing_requests(store, warnings), cache(store.readings)
         catalog = self.scanner.scan(project, readings)

@@ -85,6 +85,9 @@ class Pipeline(Rules):
             return statuses
         return [status.only(lambda _, task: task in self._tasks) for status in statuses]
 
+    def _is_asked(self, key: Key, task: str) -> bool:
+        return task in self._tasks and (self._by_path is None or key in self._by_path)
+
     def _plan(self, statuses: list[CheckpointStatus]) -> None:
         self._jobs |= {job.id: job for job in self._session.plan(self._asked(statuses))}
         self._session.jobs.hosted = set(self._jobs)
@@ -147,7 +150,7 @@ class Pipeline(Rules):
             in_slots = sum(job.needs_weights for job in jobs)
             how = f"in {count(in_slots, 'job')}" if in_slots else "here, which needs no weights"
             say(f"Evaluating {checkpoints} {how}; logs are in {logs}")
-            self._controller.follow_in_background()
+            self._controller.follow_in_background(self._is_asked)
 
     def finish(self, *, jobs_failed: bool) -> None:
         """Write the tables, whatever has happened. A failed result makes the exit status 1."""
@@ -160,6 +163,7 @@ class Pipeline(Rules):
             session.jobs.hosted = set()
             self._take_in_results(go_on=not jobs_failed)
             self._controller.progress.stop()
+            self._controller.judges.close()
             print_summary(session.snapshot, session.hold, session.cpu_warnings())
             session.close()
         if not session.read_only:
@@ -168,7 +172,8 @@ class Pipeline(Rules):
         asked = tally(s for s in statuses if self._by_path is None or s.key in self._by_path)
         if asked[State.PENDING]:
             say("Some results are still pending: run the same command again.")
-        if asked[State.FAILED] or self._controller.dispatcher.backoffs:
+        controller = self._controller
+        if asked[State.FAILED] or controller.dispatcher.backoffs or controller.judges.has_failed:
             sys.exit(1)
 
     def _explain_failed_jobs(self) -> None:
@@ -193,15 +198,19 @@ class Pipeline(Rules):
         # On a file system that lags, each job of a checkpoint may have missed another's last part.
         shared = {(c.run, c.step) for job in jobs for c in job.checkpoints if c.share}
         tried = {(key, task) for key, task in tried if key not in shared}
+        planned = [each for job in jobs for each in job.checkpoints]
+        unjudged = {(status.key, task) for status in session.statuses for task in status.unjudged()}
+        unjudged -= {((each.run, each.step), task) for each in planned for task in each.to_judge}
+        may_go_on = self._by_path is None and bool(unjudged or any(each.tasks for each in planned))
 
         def is_due(key: Key, task: str) -> bool:
             """Later checkpoints are left out, or a run beside a trainer might never end."""
-            return key in self._first_found and task in self._tasks and (key, task) not in tried
+            is_new = may_go_on and key in self._first_found and (key, task) not in tried
+            return (is_new or (key, task) in unjudged) and self._is_asked(key, task)
 
         pending = outcomes_in(session.statuses, State.PENDING)
         tasks = {task: None for status, task, _ in pending if is_due(status.key, task)}
-        has_evaluated = any(each.tasks for job in jobs for each in job.checkpoints)
-        if go_on and has_evaluated and tasks and self._by_path is None:
+        if go_on and tasks:
             say(f"Going on with {some_of(tasks)}")
             self._controller.compute(is_due)
         else:

@@ -28,6 +28,7 @@ class PlainRun(Controller):
         """The results that this command's jobs were to compute."""
         self._shown: list[CheckpointStatus] = []
         self._others: list[CheckpointStatus] = []
+        self._is_due: IsDue = nothing_is_due
 
     def step(self, is_due: IsDue) -> None:
         super().step(is_due)
@@ -44,8 +45,9 @@ class PlainRun(Controller):
         elif had_jobs and not self.session.read_only:
             self.session.look()
 
-    def follow_in_background(self) -> None:
-        """Keep the hold and the tables current while Snakemake waits for its jobs."""
+    def follow_in_background(self, is_due: IsDue) -> None:
+        """While Snakemake waits for its jobs, keep the hold and the tables current, and judge."""
+        self._is_due = is_due
         self._thread.start()
 
     def stop_following(self) -> None:
@@ -64,6 +66,7 @@ class PlainRun(Controller):
                 if started >= next_scan:
                     next_scan = started + poll
                     self.step(nothing_is_due)
+                    self.judges.start(self.session.snapshot, self._due(self._is_due))
                     spent = time.monotonic() - started
                     next_scan = time.monotonic() + max(poll, spent / _SCANNING_SHARE)
                 elif self.progress.has_bar:

@@ -116,8 +116,9 @@ def _needed(snapshot: Snapshot, best: set[Key], saving: set[str]) -> dict[Key, _
 
     for status in snapshot.statuses:
         if status.checkpoint.is_readable and not status.run.is_reference:
+            waiting = _needing_weights(snapshot.project.config, status)
             for each in status.checkpoint.to_hold:
-                add(each, _priority(status, each, best, saving), status.run)
+                add(each, _priority(waiting, each, best, saving), status.run)
     # The next average will need the newest few, whenever the trainer saves again.
     for run in snapshot.catalog.runs.values():
         for each in members_among(run.average_of)[-run.average_last :] if run.average_of else ():
@@ -125,11 +126,21 @@ def _needed(snapshot: Snapshot, best: set[Key], saving: set[str]) -> dict[Key, _
     return needs
 
 
+def _needing_weights(config: Config, status: CheckpointStatus) -> CheckpointStatus:
+    """A judge needs no weights. But its grades may yet make the checkpoint the best."""
+    if not any(outcome.unjudged for outcome in status.outcomes.values()):
+        return status
+    keeps_best = config.hold.keep_best or config.tasks_for_best()
+    primary = config.definition(config.primary).tasks if config.primary and keeps_best else ()
+    return status.only(lambda _, task: task in primary or not status.outcomes[task].unjudged)
+
+
 def _priority(
     status: CheckpointStatus, needed: Checkpoint, best: set[Key], saving: set[str]
 ) -> _Priority | None:
     """Why the first checkpoint needs the files of the second, which is mostly itself."""
-    to_evaluate = {o.state for o in status.outcomes.values() if o.work in ("evaluate", "read")}
+    kinds = ("evaluate", "read", "judge")
+    to_evaluate = {o.state for o in status.outcomes.values() if o.work in kinds}
     if State.RUNNING in to_evaluate and needed.is_held:
         return _Priority.IN_USE
     if status.key in best or status.is_best_so_far:

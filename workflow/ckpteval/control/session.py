@@ -20,6 +20,7 @@ from ckpteval.core.errors import UserError, some_of
 from ckpteval.core.files import write_atomically
 from ckpteval.core.races import Race
 from ckpteval.core.records import Job
+from ckpteval.planning.judge_jobs import for_next_job, pack_for_judges
 from ckpteval.planning.machine import Machine
 from ckpteval.planning.memory import weights_of
 from ckpteval.planning.packing import Pending, pack
@@ -127,18 +128,23 @@ class Session:
 
     def plan(self, statuses: Iterable[CheckpointStatus], most: int | None = None) -> list[Job]:
         """New jobs for those of these checkpoints that have pending results and no job yet."""
-        todo = [s for s in statuses if s.tasks_in(State.PENDING) and not self.jobs_of(s.key)]
+        free = (for_next_job(self.project, s) for s in statuses if not self.jobs_of(s.key))
+        todo = [status for status in free if status.tasks_in(State.PENDING)]
         if not todo:
             return []
         if not self.read_only:
             self.project.freeze_examples()  # again, should they have been damaged under a watcher
+        active = (job for jobs in self._jobs_of.values() for job in jobs)
+        jobs = pack_for_judges(self.project, self.machine, todo, active, new_job_id)[:most]
+        todo, room = [s for s in todo if not s.unjudged()], most and most - len(jobs)
         weights = {s.key: weights_of(s.run, s.checkpoint) for s in todo}
         needed = {each.key for status in todo for each in status.checkpoint.to_hold}
         held = {key: self.hold.copy_of(key) for key in needed & self._hold_update.held}
         may_share = most is not None or not self._jobs_of
         races = {key: race.id for key, race in self.raced.remaining.items()}
         pending = Pending(todo, weights, held, Timings(self.statuses), may_share, races)
-        jobs = pack(self.project, self.machine, pending, new_job_id, most)
+        if todo and room != 0:
+            jobs += pack(self.project, self.machine, pending, new_job_id, room)
         for job in jobs:
             if not self.read_only:
                 write_atomically(self.store.plan_file(job.id), job.to_json())
@@ -221,7 +227,7 @@ class Session:
 
     def tidy(self) -> None:
         plans = [self.project.tasks, *(job.tasks for job in self.jobs.by_id.values())]
-        self.store.tidy({task.key for plan in plans for task in plan.values()}, _KEPT_LOGS)
+        self.store.tidy({task.examples_key for plan in plans for task in plan.values()}, _KEPT_LOGS)
         remove_old_parts(self.snapshot, self.jobs_of)
 
     def close(self) -> None:

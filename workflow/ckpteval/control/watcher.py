@@ -55,7 +55,7 @@ class Watcher(Controller):
         """Only the loss of its output ends a watcher. A full disk or a bad edit may be mended."""
         session, dispatcher = self.session, self.dispatcher
         try:
-            was_busy = dispatcher.has_fresh_work()
+            was_busy = dispatcher.has_fresh_work() or self.judges.has_fresh_work()
             super().step(is_due)
             has_news = any(run.has_new_weights for run in session.snapshot.catalog.runs.values())
             if was_busy or has_news or dispatcher.has_fresh_work():
@@ -93,6 +93,7 @@ class Watcher(Controller):
             return False
         self._config_problem = ""
         self.dispatcher.backoffs.clear()
+        self.judges.try_again()
         announce(f"Took up the change to {some_of(changed)}")
         return True
 
@@ -112,6 +113,8 @@ class Watcher(Controller):
             return True
         if self.dispatcher.batches or (self.dispatcher.active and self._signal is None):
             return False
+        if self.judges.is_busy:  # its replies are stored, so a stop need not wait for it
+            return self._is_stopping()
         is_idle = time.monotonic() >= self._last_busy + self._until_idle
         return (is_idle and not self.session.hold.copies()) or self._is_stopping()
 
@@ -133,6 +136,7 @@ class Watcher(Controller):
 
     def _finish(self) -> int:
         session = self.session
+        self.judges.close()
         print_summary(session.snapshot, session.hold, session.cpu_warnings())
         self._store.stop_file().unlink(missing_ok=True)
         session.close()
@@ -141,6 +145,5 @@ class Watcher(Controller):
         for number in _SIGNALS:  # all else is done, so they may cut the wait for a tracker short
             signal.signal(number, signal.SIG_DFL)
         self._publisher.finish(session.project, session.snapshot.table)
-        return int(
-            bool(tally(session.statuses)[State.FAILED] or self._problem or self.dispatcher.backoffs)
-        )
+        is_stuck = self.dispatcher.backoffs or self.judges.has_failed
+        return int(bool(tally(session.statuses)[State.FAILED] or self._problem or is_stuck))

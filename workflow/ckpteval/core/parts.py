@@ -45,7 +45,7 @@ class Part(Record):
 def usable(parts: Iterable[Part], task: PlannedTask, inputs: Mapping[str, str]) -> list[Part]:
     """Return the parts that this task, run now on these inputs, would compute again."""
     own = (each for each in parts if each.task_key == task.key and each.revision == REVISION)
-    return [each for each in own if not each.changed_inputs(inputs)]
+    return [each for each in own if not task.changed_inputs(each.inputs, inputs)]
 
 
 def scored(parts: Iterable[Part]) -> set[int]:

@@ -118,9 +118,6 @@ class Result(Record):
         """Return a result that only keeps the outputs. It is no task's, so no table shows it."""
         return self.model_copy(update={"task_key": digest([self.outputs_key]), "metrics": {}})
 
-    def changed_inputs(self, inputs: Mapping[str, str]) -> list[str]:
-        return [name for name, value in self.inputs.items() if inputs.get(name, ABSENT) != value]
-
 
 class Failure(Record):
     """Why a result could not be computed.
@@ -147,6 +144,18 @@ class Failures(Record):
     by_task_key: dict[str, Failure] = {}
 
 
+class PlannedJudge(Record):
+    """A task with a judge has two results: one with the text, and then one with the grades too."""
+
+    key: str
+    """The task key of the result with the grades."""
+    unjudged_key: str
+    replies_key: str
+    """Judges that share this key give the same reply to the same prompt."""
+    model: "PlannedCheckpoint | None"
+    """A local judge's files. None for a URL."""
+
+
 class PlannedTask(Record):
     """A task as jobs get it: its examples are rendered and frozen, so they read no data file."""
 
@@ -156,6 +165,25 @@ class PlannedTask(Record):
     outputs_key: str | None
     earlier_key: str | None = None
     """Its key before revision 1, if that left out a part of the rows."""
+    generates: bool = False
+    judge: PlannedJudge | None = None
+
+    @property
+    def judged(self) -> "PlannedTask":
+        """This task under the key of its last result, which has the judge's grades if any."""
+        update = {"key": self.judge.key, "earlier_key": None} if self.judge else {}
+        return self.model_copy(update=update)
+
+    @property
+    def examples_key(self) -> str:
+        return self.judge.unjudged_key if self.judge else self.key
+
+    def changed_inputs(self, read: Mapping[str, str], inputs: Mapping[str, str]) -> list[str]:
+        """Compare what a result has read with `inputs`. The engine's text names no server."""
+        implied = {"server": ABSENT} if self.generates else {}
+        return [
+            name for name, was in (implied | dict(read)).items() if inputs.get(name, ABSENT) != was
+        ]
 
     @property
     def limits(self) -> str:
@@ -169,12 +197,13 @@ class PlannedTask(Record):
         return found if still_holds else None
 
     def result_among(self, results: list[Result], inputs: Mapping[str, str]) -> Result | None:
-        matches = (r for r in results if self.has_key_of(r) and not r.changed_inputs(inputs))
-        return next(matches, None)
+        matches = (r for r in results if self.has_key_of(r))
+        return next((r for r in matches if not self.changed_inputs(r.inputs, inputs)), None)
 
     def has_key_of(self, result: Result) -> bool:
         scores_no_more = self.outputs_key in (None, self.key)
-        return result.task_key == self.key or (scores_no_more and self._had_key_of(result))
+        keys = (self.key, self.judge and self.judge.key)
+        return result.task_key in keys or (scores_no_more and self._had_key_of(result))
 
     def _had_key_of(self, result: Result) -> bool:
         return result.revision == 0 and result.task_key == self.earlier_key
@@ -187,7 +216,7 @@ class PlannedTask(Record):
     def outputs_among(self, results: list[Result], inputs: Mapping[str, str]) -> Result | None:
         """Find a stored result whose outputs this task can score without the model."""
         alike = filter(self.has_outputs_of, results)
-        return next((r for r in alike if not r.changed_inputs(inputs)), None)
+        return next((r for r in alike if not self.changed_inputs(r.inputs, inputs)), None)
 
 
 class Location(Record):
@@ -263,6 +292,8 @@ class PlannedCheckpoint(Record):
     """Whether only a converter can read its weights. All their bytes are then hashed."""
     members: list["PlannedCheckpoint"] = []
     """For an average: its checkpoints, oldest first. `locations` are then the newest's."""
+    to_judge: dict[str, str] = {}
+    """In a judge's job: the key of the stored result that each task is to be graded on."""
 
     @property
     def read_from(self) -> list["PlannedCheckpoint"]:
@@ -305,6 +336,12 @@ class Job(Record):
     checkpoints: list[PlannedCheckpoint] = Field(alias="members")
     arguments: dict[str, dict[str, Any] | str]
     """The trainers' arguments, or why they cannot be read, by a checkpoint's input "run_args"."""
+
+    @property
+    def replies_key(self) -> str | None:
+        """Names the judge, if this job is one's."""
+        judges = (self.tasks[name].judge for each in self.checkpoints for name in each.to_judge)
+        return next((judge.replies_key for judge in judges if judge), None)
 
 
 class TokenQuestion(Record):

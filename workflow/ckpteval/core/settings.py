@@ -92,6 +92,7 @@ Numbers = Annotated[
     list[float], BeforeValidator(_listed, json_schema_input_type=list[float] | float)
 ]
 Regex = Annotated[str, BeforeValidator(_compiles)]
+DType = Literal["float32", "float16", "bfloat16", "float64"]
 Axis = Literal["step", "epoch", "tokens"]
 
 
@@ -170,6 +171,48 @@ class Resources(Settings):
         return self.wants_gpu and bool(self.model_fields_set & {"gpu", "gpu_model", "gres"})
 
 
+class ServerSettings(Settings):
+    """An inference server that the job starts, and that generates in place of the engine."""
+
+    type: Literal["vllm"] | None = None
+    executable: str | None = None
+    """The path of the `vllm` program, which may be in another environment."""
+    command: Annotated[list[str], Field(min_length=1)] | None = None
+    """In place of `type`: any OpenAI-compatible server. It gets {{ model }} and {{ port }}."""
+    args: list[str] = Field(default=[])
+    """Further arguments."""
+    parallel: PositiveInt | None = None
+    """How many requests are under way at a time. Default: 256 for vLLM, else 16."""
+    start_timeout: Annotated[Seconds, Field(gt=0)] = 1200
+    """How long the server may take to get ready."""
+    timeout: Annotated[Seconds, Field(gt=0)] = 600
+    """How long it may go without sending any text."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.type is None) == (self.command is None):
+            raise ValueError("give either `type: vllm` or a `command`")
+        if self.command and self.executable:
+            raise ValueError("`executable` is for `type: vllm`; a `command` starts with its own")
+        if self.type and (fixed := {"--host", "--port"} & {a.partition("=")[0] for a in self.args}):
+            raise ValueError(f"ckpteval sets {min(fixed)}, so leave it out of `args`")
+        return self
+
+    @property
+    def at_a_time(self) -> int:
+        return self.parallel or (256 if self.type else 16)
+
+
+def _preset(value: Any) -> Any:
+    return {"type": value} if isinstance(value, str) else value
+
+
+AnyServer = Annotated[
+    ServerSettings,
+    BeforeValidator(_preset, json_schema_input_type=ServerSettings | Literal["vllm"]),
+]
+
+
 class ModelSettings(Settings):
     """How to turn a checkpoint into a model. What is left out is detected."""
 
@@ -192,7 +235,7 @@ class ModelSettings(Settings):
     """A folder or Hub id: an adapter's base model, or the config and tokenizer for bare weights."""
     tokenizer: str | None = None
     """A folder or Hub id, used in place of the checkpoint's tokenizer; or CLIP's merges file."""
-    dtype: Literal["float32", "float16", "bfloat16", "float64"] | None = None
+    dtype: DType | None = None
     """Default: the saved tensors' on a GPU, float32 on a CPU, fixed at the run's first result."""
     factory: str | None = None
     """file.py:build or module:build, where build(run_args) returns a torch.nn.Module."""
@@ -208,6 +251,8 @@ class ModelSettings(Settings):
     """Let transformers run the model's and the tokenizer's own code."""
     fast: bool = True
     """False evaluates with plain forward passes only."""
+    server: AnyServer | None = None
+    """`vllm`, or another inference server, to generate text with."""
 
     @model_validator(mode="after")
     def _check_factory(self) -> Self:

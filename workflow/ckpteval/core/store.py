@@ -79,6 +79,10 @@ class Store:
         """This folder holds the record of what was published, and the trackers' own files."""
         return self.work / "trackers"
 
+    def replies_dir(self, replies_key: str) -> Path:
+        """A judge's replies may have been paid for, so they must outlive `.ckpteval`."""
+        return self.output / ".judges" / replies_key
+
     def cache_file(self, name: str) -> Path:
         """A cache file holds what is slow to compute from the results, and may be deleted."""
         return self.work / "cache" / name
@@ -282,6 +286,9 @@ class Store:
 
     def controller_lock(self) -> Lock:
         return self._lock("controller")
+
+    def judge_lock(self, replies_key: str) -> Lock:
+        return self._lock(f"judge-{replies_key}")
 
     def job_lock(self, job: str) -> Lock:
         return self._lock(f"job-{job}")

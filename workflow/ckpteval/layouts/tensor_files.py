@@ -80,11 +80,12 @@ def tokens_among(numbers: dict[str, float]) -> int | None:
     return next((round(numbers[key]) for key in TOKEN_KEYS if numbers.get(key, 0) >= 1), None)
 
 
-def sample_digest(paths: Iterable[str]) -> str:
-    """Hash eight short samples of each file. Files with equal digests are probably copies."""
+def sample_digest(paths: Iterable[str], places: int = 8) -> str:
+    """Hash a few short samples of each file. Files with equal digests are probably copies."""
     samples = []
     for path in paths:
         with open_file(path) as file:
             size = size_of(file)
-            samples += [read_at(file, size * i // 9, 64).hex() for i in range(1, 9)]
+            offsets = (size * (1 + i) // (1 + places) for i in range(places))
+            samples += [read_at(file, offset, 64).hex() for offset in offsets]
     return digest(samples)[:16]

@@ -54,9 +54,27 @@ class Assessment:
         stored, outcomes = self.stored, {}
         sound = [r for r in stored.results if not stored.corrected or r.key not in stored.corrected]
         for name, task in self.project.tasks.items():
-            if outcome := self._outcome(task, sound, is_wanted=name in wanted):
+            outcome_of = self._outcome_with_judge if task.judge else self._outcome
+            if outcome := outcome_of(task, sound, is_wanted=name in wanted):
                 outcomes[name] = outcome
         return CheckpointStatus(self.run, self.checkpoint, stored, outcomes, wanted, is_requested)
+
+    def _outcome_with_judge(
+        self, task: PlannedTask, sound: list[Result], *, is_wanted: bool
+    ) -> Outcome | None:
+        judged = task.judged
+        current = judged.result_among(sound, self.checkpoint.inputs)
+        if current and not (is_wanted and current.key in self.stored.damaged_results):
+            return self._outcome(judged, sound, is_wanted=is_wanted)
+        others = [each for each in sound if each is not current]
+        outcome = self._outcome(task, others, is_wanted=is_wanted)
+        if not (outcome and outcome.state == State.DONE):
+            return outcome
+        if not is_wanted:  # a judge may cost money
+            reason = "this judge has not graded it, and the checkpoint is not selected"
+            return Outcome(State.STALE, reason, self._newest_result(task))
+        waiting = self._needs(judged, "judge", "the stored outputs wait for the judge")
+        return replace(waiting, unjudged=outcome.result)
 
     def _outcome(
         self, task: PlannedTask, sound: list[Result], *, is_wanted: bool
@@ -128,7 +146,8 @@ class Assessment:
         return None
 
     def _what_changed(self, task: PlannedTask, old: Result) -> str:
-        changed = ["task"] * (not task.has_key_of(old)) + old.changed_inputs(self.checkpoint.inputs)
+        changed = ["task"] * (not task.has_key_of(old))
+        changed += task.changed_inputs(old.inputs, self.checkpoint.inputs)
         if set(changed) <= {"weights", "base_weights"} and self.checkpoint.awaits_hash:
             return "the weight files changed on disk; their content will be compared"
         return f"the {' and '.join(changed).replace('_', ' ')} changed"

@@ -4,6 +4,7 @@ import math
 import os
 import re
 import shutil
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -28,6 +29,12 @@ class Weights(NamedTuple):
     built_on_host: bool
     """Whether a user's factory first makes the whole model, in float32."""
 
+    @classmethod
+    def of(cls, by_width: Counter[int], dtype: str | None, *, built_on_host: bool) -> "Weights":
+        # Narrower values are quantised, and are widened as they are loaded.
+        width = max(2, max(by_width, key=by_width.__getitem__, default=4))
+        return cls(by_width.total(), dtype, width, built_on_host)
+
     def loaded(self, *, on_gpu: bool) -> int:
         default = self.saved_bytes if on_gpu else 4
         return self.values * (bytes_of(self.dtype) if self.dtype else default)
@@ -47,9 +54,7 @@ def weights_of(run: Run, checkpoint: Checkpoint) -> Weights:
     by_width = count_values(run.name, own, run.model.weights_key)
     if base:
         by_width = by_width + count_values(base.stamp, base.weights, None)
-    # Narrower values are quantised, and are widened as they are loaded.
-    width = max(2, max(by_width, key=by_width.__getitem__, default=4))
-    return Weights(by_width.total(), run.dtype, width, run.model.factory is not None)
+    return Weights.of(by_width, run.dtype, built_on_host=run.model.factory is not None)
 
 
 def most_needed(weights: Iterable[Weights], *, on_gpu: bool) -> int:

@@ -10,11 +10,11 @@ from ckpteval.checkpoints.catalog import Checkpoint, Key, Run
 from ckpteval.config.schema import Config
 from ckpteval.core.activity import Activity
 from ckpteval.core.parts import Part
-from ckpteval.core.records import Failure, Result
+from ckpteval.core.records import Failure, PlannedTask, Result
 
-Work = Literal["evaluate", "rescore", "read", "hash"]
-"""What a job must do: run the task, score stored outputs again, read what the trainer logged, or
-only hash the weights."""
+Work = Literal["evaluate", "rescore", "judge", "read", "hash"]
+"""What is left to do: run the task, score or judge its stored outputs, read what the trainer
+logged, or only hash the weights."""
 
 
 class State(StrEnum):
@@ -52,8 +52,14 @@ class Outcome:
     work: Work | None = None
     correction: str | None = None
     """The correction for which an earlier result is to be replaced."""
+    unjudged: Result | None = None
+    """The result whose outputs wait for the task's judge."""
     parts: Sequence[Part] = ()
     """The stored parts that a job would go on from."""
+
+    def key_for(self, task: PlannedTask) -> str:
+        """The task key under which this outcome's next result, or its failure, is stored."""
+        return (task.judged if self.unjudged else task).key
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +104,9 @@ class CheckpointStatus:
 
     def results(self, state: State = State.DONE) -> dict[str, Result]:
         return {t: o.result for t, o in self.outcomes.items() if o.state == state and o.result}
+
+    def unjudged(self) -> dict[str, Result]:
+        return {t: o.unjudged for t, o in self.outcomes.items() if o.work and o.unjudged}
 
     def tasks_in(self, state: State) -> list[str]:
         return [task for task, outcome in self.outcomes.items() if outcome.state == state]

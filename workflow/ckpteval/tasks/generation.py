@@ -29,6 +29,7 @@ from ckpteval.tasks.grading import (
     answer_after,
     checked_metric,
 )
+from ckpteval.tasks.judge import GRADE, JUDGE_FIELDS, UNPARSED, Judge
 from ckpteval.tasks.prompted import PromptedTask, as_text, require_text
 from ckpteval.tasks.requests import Chat, Decoding, Generate, Generated, Message, Prompt
 from ckpteval.tasks.rows import Row, as_json_data
@@ -46,10 +47,10 @@ class Generation(PromptedTask):
     """Generates text after the prompt and compares it with the target."""
 
     NOT_IN_KEY: ClassVar = PromptedTask.NOT_IN_KEY | {
-        *("target", "targets", "messages", "scorer", "depends_on", "timeout")
+        *("target", "targets", "messages", "scorer", "depends_on", "timeout", "judge")
     }
     SCORING_ONLY: ClassVar = frozenset({"extract", "normalize", "metrics"})
-    RESERVED: ClassVar = PromptedTask.RESERVED | LINE_FIELDS | frozenset(DECIDING)
+    RESERVED: ClassVar = PromptedTask.RESERVED | LINE_FIELDS | JUDGE_FIELDS | frozenset(DECIDING)
 
     type: Literal["generation"]
     prompt: str | None = None
@@ -82,6 +83,8 @@ class Generation(PromptedTask):
     """Files, folders or globs that the scorer reads: a change to them scores the text again."""
     timeout: Annotated[Seconds, Field(gt=0)] = 30.0
     """The time limit for each call of the scorer."""
+    judge: Judge | None = None
+    """A language model that grades each output: at a `url`, or a local one."""
 
     @model_validator(mode="before")
     @classmethod
@@ -117,7 +120,7 @@ class Generation(PromptedTask):
 
     def is_graded_otherwise(self) -> bool:
         """Check whether something other than a target grades the outputs."""
-        return self.scorer is not None
+        return self.scorer is not None or self.judge is not None
 
     def has_targets(self) -> bool:
         """With nothing else to grade by, a conversation's last reply is its target."""
@@ -142,7 +145,8 @@ class Generation(PromptedTask):
             return {"prompt": render(self.prompt, row, "prompt"), "targets": self._targets(row, "")}
         conversation, reply = prompt_in(row, self.messages)
         shown = as_text(tuple(Message(*turn) for turn in conversation["messages"]))
-        return {"prompt": shown, "targets": self._targets(row, reply)} | conversation
+        example = {"prompt": shown, "targets": self._targets(row, reply)} | conversation
+        return example | ({"reply": [reply]} if self.judge and reply else {})
 
     def _targets(self, row: Row, reply: str) -> list[str]:
         if self.targets is not None:
@@ -157,10 +161,10 @@ class Generation(PromptedTask):
         return [self.answer_in(reply) or reply] if self.has_targets() else []
 
     def annotated(self, examples: list[Example], rows: list[Row]) -> list[Example]:
-        if scorer := self._scorer():
-            code = scorer.digest()
+        if self.is_graded_otherwise():
+            code = {"scorer": scorer.digest()} if (scorer := self._scorer()) else {}
             for example, row in zip(examples, rows, strict=True):
-                example |= {"row": as_json_data(row.fields), "scorer": code, "_place": row.place}
+                example |= {"row": as_json_data(row.fields), "_place": row.place, **code}
         return super().annotated(examples, rows)
 
     def prepare(self) -> list[Example]:
@@ -174,6 +178,8 @@ class Generation(PromptedTask):
                     f"{example['targets'][0]!r:.100}",
                     "no output could match it; use fewer `normalize` steps or another pattern",
                 )
+        if self.judge:
+            self.judge.check(examples)
         return examples
 
     def solution(self, example: Example) -> str:
@@ -183,6 +189,7 @@ class Generation(PromptedTask):
         shown = super().preview(examples) | {
             "answer": " | ".join(self._grader.targets(examples[0])),
             "scorer": self.scorer or "",
+            "judge": self.judge.prompt_for(examples[0], "<the output>") if self.judge else "",
         }
         return {label: text for label, text in shown.items() if text or label == "prompt"}
 
@@ -191,11 +198,14 @@ class Generation(PromptedTask):
         return self.uses_chat() and "stop" not in self.model_fields_set
 
     def metric_names(self) -> Collection[str] | None:
-        return None if self.scorer else self._grader.names
+        return None if self.scorer else self._own_metrics()
+
+    def _own_metrics(self) -> list[str]:
+        return [*self._grader.names, *((GRADE, UNPARSED) if self.judge else ())]
 
     def direction(self, metric: str) -> bool | None:
-        if metric in (*self._grader.names, SCORE):
-            return metric not in (UNFINISHED, "wer", "cer")
+        if metric in (*self._own_metrics(), SCORE):
+            return metric not in (UNFINISHED, UNPARSED, "wer", "cer")
         return None
 
     def full_prompt(self, example: Example) -> Prompt:

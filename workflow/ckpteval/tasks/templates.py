@@ -1,6 +1,7 @@
 """Jinja templates over a row: sandboxed, and strict about what the row lacks."""
 
 import re
+from collections.abc import Mapping
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
@@ -43,17 +44,17 @@ class _Template:
         names = jinja2.meta.find_undeclared_variables(_ENVIRONMENT.parse(self._source))
         return _ENVIRONMENT.from_string(self._source), names
 
-    def render(self, row: Row) -> str:
+    def render(self, row: Row, more: Mapping[str, Any]) -> str:
         if self._is_quick:  # most only print fields, which costs less than setting the limits
-            return self._render(row)
+            return self._render(row, more)
         with capped_memory():
-            return self._allowance.run(partial(self._render, row))
+            return self._allowance.run(partial(self._render, row, more))
 
-    def _render(self, row: Row) -> str:
+    def _render(self, row: Row, more: Mapping[str, Any]) -> str:
         compiled, names = self._compiled
         used = {name: row.fields[name] for name in names if name in row.fields}
         pieces, size = [], 0
-        for piece in compiled.generate(row.fields | used | {"row": row.fields}):
+        for piece in compiled.generate(row.fields | used | {"row": row.fields, **more}):
             pieces.append(piece)
             if (size := size + len(piece)) > LARGEST_ROW:
                 raise PastLimit(f"its text is over the limit of {mebibytes(LARGEST_ROW)}")
@@ -78,9 +79,10 @@ def render(template: str, row: Row, setting: str) -> str:
     return render_template(template, row, setting)
 
 
-def render_template(template: str, row: Row, setting: str) -> str:
+def render_template(template: str, row: Row, setting: str, more: Mapping[str, Any] = {}) -> str:
+    """`more` are further names, which hide the row's fields."""
     try:
-        return _template_of(template).render(row)
+        return _template_of(template).render(row, more)
     except jinja2.TemplateSyntaxError as error:
         printed = map(str.strip, re.findall(r"\{\{([^{}]*)\}\}", template))
         awkward = next((n for n in printed if n in row.fields and not n.isidentifier()), None)

@@ -11,18 +11,25 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ckpteval.core.errors import UserError
 from ckpteval.core.parts import remove_parts
 from ckpteval.core.records import REVISION, Job, PlannedCheckpoint, PlannedTask, Provenance, Result
+from ckpteval.core.replies import Replies
 from ckpteval.core.store import Store
 from ckpteval.tasks.base import Example, Scores, Task, WholeTask
+from ckpteval.tasks.judge import judge_of
 from ckpteval.tasks.python import PythonTask
 from ckpteval.worker.cursor import Cursor
 from ckpteval.worker.devices import JobError
 from ckpteval.worker.divided_task import DividedTask, JobContext
+from ckpteval.worker.judge.results import judged_result
 from ckpteval.worker.loaded_checkpoint import LoadedCheckpoint
 from ckpteval.worker.runtime import Runtime, library_versions
+
+if TYPE_CHECKING:
+    from ckpteval.worker.judge.local import LocalJudge
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +54,7 @@ class Computation:
         self._job, self._store, self._cursor, self._runtime = job, store, cursor, runtime
         self.on_part: Callable[[], None] = lambda: None
         """Called whenever a part has been stored."""
+        self._local_judge: LocalJudge | None = None
         self._note_progress = cache(partial(store.note_progress, job.id))
         self._context = JobContext(store, cursor, self._clock, self._provenance, self._storing_part)
 
@@ -68,6 +76,9 @@ class Computation:
             self._store.link_task(planned_task.name, current)
         if current or planned_task.name in planned.hash_for:
             log.info("%s: nothing to compute", planned_task.name)
+            return
+        if planned.to_judge:
+            self._judge(planned_task, task, examples, checkpoint)
             return
         parts = self._store.parts_dir(planned.run, planned.step)
         with self._store.draft(self._job.id) as draft:
@@ -110,6 +121,28 @@ class Computation:
         remove_parts(parts, planned_task.key)
         brief = ", ".join(f"{name} {metric.value:.4g}" for name, metric in result.metrics.items())
         log.info("%s: %s (%.1f s)", planned_task.name, brief, seconds)
+
+    def _judge(
+        self,
+        planned_task: PlannedTask,
+        task: Task,
+        examples: list[Example],
+        checkpoint: LoadedCheckpoint,
+    ) -> None:
+        assert self._runtime.device  # sets torch up, where a failure is the job's
+        from ckpteval.worker.judge.local import LocalJudge
+
+        settings, named, planned = judge_of(task), planned_task.judge, checkpoint.planned
+        assert settings and named and named.model
+        if (judge := self._local_judge) is None:
+            replies = Replies(self._store.replies_dir(named.replies_key))
+            judge = self._local_judge = LocalJudge(settings, named.model, replies, self._runtime)
+        ask = partial(judge.ask, checkpoint.progress)
+        result, scores = judged_result(
+            self._store, self._job.id, planned, (planned_task, task, examples), judge.replies, ask
+        )
+        with self._store.draft(self._job.id) as draft:
+            self._commit(draft, result, scores, planned)
 
     def _commit(
         self, draft: Path, result: Result, scores: Scores, planned: PlannedCheckpoint

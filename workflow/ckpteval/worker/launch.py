@@ -19,6 +19,10 @@ def main() -> int:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", stream=sys.stderr)
     logging.getLogger("ckpteval").setLevel(logging.INFO)
 
+    if sys.argv[1] == "--judge":  # the controller's, with the plan on standard input
+        from ckpteval.worker.judge_caller import call_judge
+
+        return call_judge()
     if sys.argv[1] == "--doctor":
         from ckpteval.worker.doctor.job import examine_node
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from ckpteval.core.digest import digest
 from ckpteval.core.errors import InputsChanged, UserError
 from ckpteval.core.files import changed_files
-from ckpteval.core.records import ABSENT, Job, PlannedCheckpoint
+from ckpteval.core.records import ABSENT, Job, PlannedCheckpoint, PlannedTask
+from ckpteval.core.settings import ServerSettings
 from ckpteval.core.store import Store
 from ckpteval.tasks.requests import Backend, Classifier, Embedder
 from ckpteval.worker.hasher import Hasher
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from ckpteval.worker.engine.token_windows import WindowEngine
     from ckpteval.worker.engine.tokenization import Encoder
     from ckpteval.worker.models.base import Loader
+    from ckpteval.worker.server.backend import ServerBackend
 
 _OF_A_MODEL = frozenset({"dtype", "weight_names", "adapter", "base_weights", "model_code"})
 
@@ -40,6 +42,7 @@ class LoadedCheckpoint:
         self._model: Any = None
         self._backend: Backend | None = None
         self._windows: WindowEngine | None = None
+        self._server: ServerBackend | None = None
         self._model_error: UserError | None = None
         self._loader_error: UserError | None = None
         self._reads: set[str] = set()
@@ -71,6 +74,10 @@ class LoadedCheckpoint:
             return f"{path} was {'changed' if now else 'deleted'} after the job was planned"
         return None
 
+    def begin_task(self, task: PlannedTask) -> None:
+        if task.generates and self.planned.model.server:
+            self._reads.add("server")
+
     def end_task(self) -> None:
         if self._model_exposed:
             self.unload()
@@ -78,17 +85,18 @@ class LoadedCheckpoint:
         self._model_exposed = self._files_exposed = False
 
     def close(self) -> None:
-        if self._model is not None:
-            self._model = self._backend = self._windows = None
-            self._runtime.free_memory()
+        self._stop_server()
+        self._drop_model()
 
     # What tasks call
 
-    def backend(self, *, chat: bool, generates: bool = False) -> Backend:
-        model = self._shared_model()
+    def backend(self, *, chat: bool, generates: bool = False) -> "Backend | ServerBackend":
         self._reads |= {"tokenizer", "chat_template"} if chat else {"tokenizer"}
         if generates:
             self._read_end_tokens()
+        if generates and self.planned.model.server:
+            return self._shared_server(self.planned.model.server)
+        model = self._shared_model()
         from ckpteval.worker import engines
 
         if self._backend is None:  # tasks share it, and each has its own `progress`
@@ -151,6 +159,7 @@ class LoadedCheckpoint:
         return tensors
 
     def device(self) -> str:
+        self._stop_server()
         return self._runtime.device
 
     def run_args(self) -> dict[str, Any]:
@@ -219,6 +228,7 @@ class LoadedCheckpoint:
     def _shared_model(self) -> Any:
         if self._model_error is not None:
             raise self._model_error
+        self._stop_server()
         if self._model is None:
             loader = self._loader
             try:
@@ -229,10 +239,41 @@ class LoadedCheckpoint:
             self._require_unchanged()
             self._model, self._dtype = model, dtype
             self._runtime.after_loading()
+        self._read_model()
+        return self._model
+
+    def _shared_server(self, settings: ServerSettings) -> "ServerBackend":
+        if self._server is None:
+            loader = self._loader
+            from ckpteval.worker.server.backend import ServerBackend
+
+            def free_device() -> None:
+                self._drop_model()
+                self._runtime.evict_resident()
+
+            on_cpu = self._runtime.device == "cpu"
+            self._dtype = self._dtype or ("float32" if on_cpu else loader.saved_dtype())
+            self._server = ServerBackend(
+                loader, settings, self._dtype, lambda share: self.progress(share), free_device
+            )
+            self._tokenizer = loader.tokenizer()
+        self._read_model()
+        self._files_exposed = True  # the server may map them
+        return self._server
+
+    def _stop_server(self) -> None:
+        if self._server is not None:
+            self._server.stop()
+
+    def _drop_model(self) -> None:
+        if self._model is not None:
+            self._model = self._backend = self._windows = None
+            self._runtime.free_memory()
+
+    def _read_model(self) -> None:
         self._reads |= _OF_A_MODEL | self._loader.READS
         if self.planned.model.trust_remote_code:
             self._reads.add("other_files")
-        return self._model
 
     def _read_end_tokens(self) -> None:
         """An adapter may have its own end tokens. Other models have them in their config."""

@@ -43,7 +43,7 @@ class WorkerProcess:
         patience = _SECONDS_TO_CLEAN_UP
         # Repeat until none is left, since a process may fork meanwhile.
         while alive := list(filter(_is_alive, psutil.Process().children(recursive=True))):
-            if _end(alive, patience):
+            if end_processes(alive, patience):
                 break
             patience = 0
         os.close(self._lifeline)
@@ -74,7 +74,7 @@ class WorkerProcess:
                 children = set(filter(_is_alive, listed))
         for child in (worker, *children):
             with contextlib.suppress(psutil.Error):
-                _end([child, *child.children(recursive=True)], 0)
+                end_processes([child, *child.children(recursive=True)], 0)
         os.killpg(self.pid, signal.SIGKILL)
         return 0
 
@@ -102,7 +102,7 @@ def _fork(main: Callable[[], int]) -> int:
         exit_now(status)
 
 
-def _end(processes: list[psutil.Process], patience: float) -> list[psutil.Process]:
+def end_processes(processes: list[psutil.Process], patience: float) -> list[psutil.Process]:
     """Send SIGTERM, then SIGKILL. Return the survivors, such as those in a hung file system."""
     for number, seconds in ((signal.SIGTERM, patience), (signal.SIGKILL, _SECONDS_TO_DIE)):
         for process in processes:
@@ -121,3 +121,12 @@ def _is_alive(process: psutil.Process) -> bool:
         return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
     except psutil.Error:
         return False
+
+
+def ending(status: int | None) -> str:
+    if status is None:
+        return "was ended"
+    if status < 0:
+        name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
+        return f"was killed by {name}"
+    return f"exited with status {status}"

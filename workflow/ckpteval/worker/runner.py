@@ -6,7 +6,7 @@ import logging
 import os
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cache, partial
 from pathlib import Path
 
@@ -40,7 +40,7 @@ class JobRunner:
         self._runtime = Runtime(job.resources, setting_up=self._setting_up)
         self._hasher = Hasher(store)
         self._blame: Callable[[bool], None] = lambda guilty: None
-        self._task = cache(self._load_task)
+        self._task = cache(partial(load_task, job, store))
         self._computation = Computation(job, store, cursor, self._runtime)
         self._racer = cache(partial(Racer.of, store))
 
@@ -70,13 +70,12 @@ class JobRunner:
                 if (work := Work(index, name)) not in self._skipped:
                     self._attempt(work, loaded, lock, step)
 
-            dropped = dropped_tasks(
-                self._racer(planned.race), planned.step, self._computation, attempt
-            )
-            for name in sorted([*planned.tasks, *planned.hash_for], key=self._task_order):
-                if name not in dropped:
-                    attempt(name)
-            loaded.close()
+            with closing(loaded):
+                racer, names = self._racer(planned.race), [*planned.tasks, *planned.hash_for]
+                dropped = dropped_tasks(racer, planned.step, self._computation, attempt)
+                for name in sorted(names, key=partial(self._task_order, planned)):
+                    if name not in dropped:
+                        attempt(name)
 
     @contextmanager
     def _setting_up(self) -> Iterator[None]:
@@ -86,14 +85,10 @@ class JobRunner:
             yield
         self._blame(True)
 
-    def _task_order(self, name: str) -> tuple[bool, int]:
-        """Sort tasks with users' code last, because the model must be loaded again after them."""
-        return self._task(name)[0].RUNS_USER_CODE, list(self._job.tasks).index(name)
-
-    def _load_task(self, name: str) -> tuple[Task, list[Example]]:
-        settings, key = self._job.tasks[name].settings, self._job.tasks[name].key
-        task = TASK_TYPES[settings["type"]].model_validate(settings)
-        return task, json.loads(read_whole(self._store.examples_file(key)))
+    def _task_order(self, planned: PlannedCheckpoint, name: str) -> tuple[bool, bool, int]:
+        """The model must be loaded again after users' code and after a server, so those go last."""
+        is_served = planned.model.server is not None and self._job.tasks[name].generates
+        return self._task(name)[0].RUNS_USER_CODE, is_served, list(self._job.tasks).index(name)
 
     def _deaths(self, planned: PlannedCheckpoint) -> int:
         failures = self._store.failures(planned.run, planned.step).values()
@@ -131,6 +126,7 @@ class JobRunner:
 
         self._computation.on_part = forgive
         is_whole = planned.share is None or isinstance(self._task(task.name)[0], WholeTask)
+        checkpoint.begin_task(task)
         checkpoint.progress = Announcer(lock, task.name, None if is_whole else planned.share)
         try:
             with self._cursor.at(work):
@@ -148,7 +144,7 @@ class JobRunner:
             if isinstance(error, InputsChanged) or change:
                 log.warning("%s: left for the next run: %s", task.name, change or error)
             else:
-                failure = _failure_from(error, planned, task)
+                failure = failure_from(error, planned, task)
                 message = f"{failure.reason}\n{failure.details}".strip()
                 log.error("%s failed: %s", task.name, message)
         finally:
@@ -169,6 +165,12 @@ class JobRunner:
             except OSError as again:
                 return JobError(f"cannot store a result under {self._store.output}: {again}")
         return error if isinstance(error, JobError) else None
+
+
+def load_task(job: Job, store: Store, name: str) -> tuple[Task, list[Example]]:
+    planned = job.tasks[name]
+    task = TASK_TYPES[planned.settings["type"]].model_validate(planned.settings)
+    return task, json.loads(read_whole(store.examples_file(planned.examples_key)))
 
 
 def receipt_for(job: Job, store: Store) -> Receipt:
@@ -192,7 +194,7 @@ def receipt_for(job: Job, store: Store) -> Receipt:
     return Receipt(files=sorted(map(str, files)), hashes=hashes)
 
 
-def _failure_from(error: BaseException, planned: PlannedCheckpoint, task: PlannedTask) -> Failure:
+def failure_from(error: BaseException, planned: PlannedCheckpoint, task: PlannedTask) -> Failure:
     if isinstance(error, UserError):
         named = f'the {task.settings["type"]} task "{task.name}" ' * isinstance(error, Unsuited)
         reason, details, limits = f"{named}{error}", error.details, task.limits

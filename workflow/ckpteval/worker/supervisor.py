@@ -21,7 +21,7 @@ from ckpteval.core.store import Store
 from ckpteval.worker import environment
 from ckpteval.worker.cursor import Cursor, Work
 from ckpteval.worker.devices import JobError
-from ckpteval.worker.processes import STOP_SIGNALS, WorkerProcess
+from ckpteval.worker.processes import STOP_SIGNALS, WorkerProcess, ending
 from ckpteval.worker.runner import JobRunner, receipt_for
 
 log = logging.getLogger(__name__)
@@ -95,12 +95,12 @@ class _Supervisor:
                 second_chances.add(work)
                 self._amend_death(work, _withdrawn)
             elif work is None:
-                log.error("error: the worker %s before it reached a checkpoint", _ending(status))
+                log.error("error: the worker %s before it reached a checkpoint", ending(status))
                 return False
             else:
                 skipped.add(work)
                 if status in _KILLED and cursor.made_progress.value:
-                    log.warning("the worker %s; the next job does the rest", _ending(status))
+                    log.warning("the worker %s; the next job does the rest", ending(status))
                     has_rest = True
                 else:
                     has_failed |= self._note_death(work, status)
@@ -150,7 +150,7 @@ class _Supervisor:
         before = self._failure(work)
         if before and before.deaths == 0:  # the worker stored an ordinary failure first
             return False
-        reason, limits, deaths = f"the worker {_ending(status)}", None, 0
+        reason, limits, deaths = f"the worker {ending(status)}", None, 0
         if status is None:
             reason = f"it was ended after its timeout of {task.settings.get('timeout', 0):g} s"
             limits = task.limits
@@ -196,12 +196,3 @@ class _Supervisor:
 
 def _withdrawn(death: Failure) -> Failure | None:
     return death.model_copy(update={"deaths": death.deaths - 1}) if death.deaths > 1 else None
-
-
-def _ending(status: int | None) -> str:
-    if status is None:
-        return "was ended"
-    if status < 0:
-        name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
-        return f"was killed by {name}"
-    return f"exited with status {status}"

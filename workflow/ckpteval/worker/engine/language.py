@@ -75,14 +75,7 @@ class LanguageEngine:
     def generate(
         self, prompts: Sequence[Prompt], decoding: Decoding, max_length: int | None
     ) -> list[Generated]:
-        window = self._window(max_length)
-        room = window - decoding.max_new_tokens
-        if room < 1:
-            raise UserError(
-                f"max_new_tokens is {decoding.max_new_tokens}, which leaves no room for a prompt "
-                f"in the window of {window} tokens",
-                "lower max_new_tokens",
-            )
+        room = room_for_prompts(self._window(max_length), decoding)
         whole = self.encoder.prompts(prompts)
         fitted = [tokens[-room:] for tokens in whole]
         self.model.require_known(max(int(tokens.max()) for tokens in fitted))
@@ -225,6 +218,16 @@ class LanguageEngine:
         sampler = Sampler(self.encoder.tokenizer, decoding, self.model.end_tokens)
         generate(self.model, prompts, sampler, budget, progress)
         return sampler
+
+
+def room_for_prompts(window: int, decoding: Decoding) -> int:
+    if window <= decoding.max_new_tokens:
+        raise UserError(
+            f"max_new_tokens is {decoding.max_new_tokens}, which leaves no room for a prompt "
+            f"in the window of {window} tokens",
+            "lower max_new_tokens",
+        )
+    return window - decoding.max_new_tokens
 
 
 def _unreported(share: float) -> None:

@@ -51,15 +51,16 @@ class Sampler:
         return chosen
 
     def generated(self, row: int, *, truncated: bool) -> Generated:
-        tokens = self.finished[row].tokens
+        return self.generated_from(self.finished[row].tokens, truncated=truncated)
+
+    def generated_from(self, tokens: list[int], *, truncated: bool) -> Generated:
         if self._has_stop(tokens):
             ended_by = "stop"
         else:
             ended_by = "end_token" if tokens[-1] in self._end_tokens else "length"
-        return Generated(self.text(row), truncated, ended_by)
+        return Generated(self._text(tokens), truncated, ended_by)
 
-    def text(self, row: int) -> str:
-        tokens = self.finished[row].tokens
+    def _text(self, tokens: list[int]) -> str:
         if tokens[-1] in self._end_tokens and not self.decoding.as_harness:
             tokens = tokens[:-1]  # `skip_special_tokens` misses end tokens that are not special
         text = text_of_tokens(self._tokenizer, tokens, self.decoding)
@@ -69,6 +70,9 @@ class Sampler:
     def _is_finished(self, tokens: list[int]) -> bool:
         if tokens[-1] in self._end_tokens or len(tokens) == self.decoding.max_new_tokens:
             return True
+        return self.ends_in_stop(tokens)
+
+    def ends_in_stop(self, tokens: list[int]) -> bool:
         # Decoding only the tail is cheap but may garble its first character, so confirm a hit.
         tail = self._tokenizer.decode(tokens[-self._lookback :]) if self.decoding.stop else ""
         return any(stop in tail for stop in self.decoding.stop) and self._has_stop(tokens)

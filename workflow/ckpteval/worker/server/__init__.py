@@ -1,0 +1,1 @@
+"""Generation through an inference server that the job starts, for `model.server`."""
