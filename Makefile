@@ -50,7 +50,7 @@ bench-race: venv
 bench-parts: venv
 	python benchmarks/parts.py --data $(abspath $(DATA)) $(ARGS)
 
-bench-scale bench-adapters bench-console bench-publish: bench-%: venv
+bench-scale bench-adapters bench-console bench-publish bench-tokens: bench-%: venv
 	python benchmarks/$*.py $(ARGS)
 
 published: venv

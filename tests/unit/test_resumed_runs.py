@@ -223,6 +223,15 @@ def test_what_looks_like_a_resume(project, second, arguments, is_resume):
     assert ['`run: "job1"`' in hint for hint in hints()] == [True] * is_resume
 
 
+def test_a_resume_is_paired_with_the_run_of_a_like_name(project):
+    save(project, 9, 10, 20, 30, 40)
+    os.rename("runs/job9", "runs/baseline")
+    save(project, 1, 10, 20, 30)
+    save(project, 2, 30, 40)
+    project.configure(checkpoints="runs")
+    assert [hint.partition(" look")[0] for hint in hints()] == ["job1, job2"]
+
+
 def test_runs_that_train_side_by_side_are_no_resume_and_init_says_when_they_are(project):
     for job, step in ((1, 30), (2, 40), (1, 40), (2, 50)):
         save(project, job, step)

@@ -12,7 +12,7 @@ from ckpteval.formats.arguments import flattened
 from ckpteval.layouts.naming import seed_in
 
 # A sweep changes these arguments, and a resume keeps them.
-_KEPT_BY_A_RESUME = re.compile(r"(^|[._])(seed|lr|learning_rate|weight_decay)$")
+_KEPT_BY_A_RESUME = re.compile(r"(^|\.)(seed|lr|learning_rate|weight_decay)$")
 
 
 def resumed_runs(catalog: Catalog) -> Iterator[str]:
@@ -21,8 +21,8 @@ def resumed_runs(catalog: Catalog) -> Iterator[str]:
     jobs = (_Job(run) for run in runs if run.sources and not any(s.run for s in run.sources))
     series: list[list[_Job]] = []
     for job in sorted((job for job in jobs if job.steps), key=lambda j: (j.began, j.steps[0])):
-        if earlier := next((each for each in series if job.continues(each[-1])), None):
-            earlier.append(job)
+        if able := [each for each in series if job.continues(each[-1])]:
+            max(able, key=lambda each: (job.is_named_after(each[-1]), each[-1].ended)).append(job)
         else:
             series.append([job])
     for first, *others in (each for each in series if len(each) > 1):
@@ -49,12 +49,17 @@ class _Job:
             seed_in(run.name),
             {name: value for name, value in arguments if _KEPT_BY_A_RESUME.search(name)},
         )
+        self.batch = {name: value for name, value in arguments if "batch" in name}
         self.stem = re.sub(r"\d+", "", os.path.normpath(run.folder))
 
     def continues(self, earlier: "_Job") -> bool:
         first = self.steps[0]
         if self.began < earlier.ended or first <= max(earlier.steps[0], self.interval):
             return False
-        # Rotation can leave a gap between two jobs. Only their names then tell.
+        # Rotation can leave a gap, and a resume can change the batch size. Only names then tell.
         adjoins = first <= earlier.steps[-1] + max(self.interval, earlier.interval)
-        return self.setting == earlier.setting and (adjoins or self.stem.startswith(earlier.stem))
+        is_likely = self.is_named_after(earlier) or (adjoins and self.batch == earlier.batch)
+        return is_likely and self.setting == earlier.setting
+
+    def is_named_after(self, earlier: "_Job") -> bool:
+        return self.stem.startswith(earlier.stem)

@@ -25,6 +25,16 @@ def grok(
     train(folder, steps, save_every, keep, resume)
 
 
+@demo.command()
+def pretraining(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="It gets runs/ and data/.")],
+) -> None:
+    """Pretrain a tiny model with two batch sizes, and resume one run in a second folder."""
+    from ckpteval.demo.pretraining import main
+
+    main(folder)
+
+
 @app.command()
 def init(
     runs_dir: Annotated[
