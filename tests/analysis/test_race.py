@@ -9,7 +9,10 @@ import numpy as np
 import pytest
 from scored_runs import command
 
+from ckpteval.control import race as race_module
+from ckpteval.control.controller import Controller
 from ckpteval.control.launch import Batch, Launcher
+from ckpteval.control.watcher import Watcher
 from ckpteval.core.errors import UserError
 from ckpteval.core.files import write_atomically
 from ckpteval.planning.machine import Machine
@@ -18,7 +21,7 @@ from ckpteval.worker.cursor import Cursor
 from ckpteval.worker.devices import JobError
 from ckpteval.worker.loaded_checkpoint import LoadedCheckpoint
 from ckpteval.worker.runner import JobRunner, receipt_for
-from support.inprocess import evaluate
+from support.inprocess import CONFIG, evaluate
 from support.project import probe_task
 
 ROWS = 300
@@ -39,7 +42,8 @@ class Model:
         self.before = lambda step, rows: None
         self.batch = 1
         monkeypatch.setattr(LoadedCheckpoint, "backend", lambda c, **_: self._backend(c))
-        monkeypatch.setattr(Launcher, "machine", lambda *_, **__: Machine(cores=1))
+        monkeypatch.setattr(Controller, "_wait", lambda *_: None)
+        monkeypatch.setattr(Launcher, "machine", lambda _, **kind: Machine(cores=1, **kind))
         monkeypatch.setattr(Launcher, "start", lambda _, store, jobs: self._start(store, jobs))
 
     def _backend(self, checkpoint):
@@ -90,7 +94,7 @@ def model(project, monkeypatch):
 
 def configure(project, source=None, **tasks):
     sources = [{"path": "runs"} | (source or {})]
-    project.configure(checkpoints=sources, tasks=tasks or {"text": TEXT}, watch={"poll": 0.01})
+    project.configure(checkpoints=sources, tasks=tasks or {"text": TEXT})
 
 
 def race(metric="text/loss", *options):
@@ -176,6 +180,38 @@ def test_those_that_a_failed_leader_has_dropped_get_back_in(project, model, monk
     assert "at a@5" in done.stdout
 
 
+def test_a_watcher_races_its_backlog_and_then_finishes_it(project, model, monkeypatch):
+    configure(project, probe=probe_task())
+    watcher = Watcher(CONFIG, [], None)
+    configure(project, text=TEXT)  # the watcher has yet to see this
+
+    def turn(*_):
+        watcher.step(lambda *_: True)
+
+    monkeypatch.setattr(race_module, "pause_after", turn)
+    try:
+        assert race()["tied"] == [5, 6]
+        assert model.rows_at(1) == 32
+        for _ in range(3):
+            turn()
+    finally:
+        watcher.session.close()
+    assert project.values("text", "loss") == full_values(MEANS)
+    assert set(model.asked.values()) == {1}
+    assert not watcher.dispatcher.backoffs
+
+
+def test_a_checkpoint_that_is_saved_again_meanwhile_gets_back_in(project, model, monkeypatch):
+    def save_again(step, rows):
+        if step == 5 and model.rows_at(2) == 32:
+            model.before = lambda *_: None
+            project.save(2, value=99)
+            monkeypatch.setitem(LOSSES, 2, LOSSES[5] - 1)
+
+    model.before = save_again
+    assert race()["best"] == 2
+
+
 def test_a_composite_with_a_part_that_is_done_in_places(project, model):
     project.write_rows("more.jsonl", [{"text": f"ask {i}", "word": "yes"} for i in range(100)])
     core = {"type": "composite", "of": {"text/loss": {"weight": -1}, "write/exact_match": None}}
@@ -196,11 +232,17 @@ def test_text_is_generated_in_whole_batches(project, model):
     assert model.rows_at(1) == 128
 
 
-@pytest.mark.parametrize("metric", ["write/score", "write/exact_match.b"])
-def test_a_scorer_and_a_category(project, model, metric):
+def test_a_category(project, model):
+    configure(project, write=WRITE | {"by": "half"})
+    assert {5, 6} <= set(race("write/exact_match.b")["tied"])
+    assert model.rows_at(1) <= 64
+
+
+@pytest.mark.slow
+def test_a_scorer(project, model):
     project.write("check.py", "def score(row, output):\n    return output == row['word']\n")
-    configure(project, write=WRITE | {"scorer": "check.py:score", "by": "half"})
-    assert {5, 6} <= set(race(metric)["tied"])
+    configure(project, write=WRITE | {"scorer": "check.py:score"})
+    assert race("write/score", "--to", "2")["tied"] == [2]
     assert model.rows_at(1) <= 64
 
 

@@ -12,7 +12,6 @@ from ckpteval.control.dispatch import Dispatcher
 from ckpteval.control.judges import RemoteJudges
 from ckpteval.control.launch import Launcher
 from ckpteval.control.session import Session
-from ckpteval.core.errors import UserError
 from ckpteval.core.files import stamp
 from ckpteval.planning.status import CheckpointStatus
 
@@ -65,11 +64,15 @@ class Controller:
 
         try:
             self.run_until(is_done, is_due)
-        except (KeyboardInterrupt, UserError):
-            dispatcher.cancel()
-            for batch in dispatcher.batches:
-                batch.process.wait()
+        except KeyboardInterrupt:
+            self.cancel()
             raise
+
+    def cancel(self) -> None:
+        """End the jobs that this command has started, and wait for that."""
+        self.dispatcher.cancel()
+        for batch in self.dispatcher.batches:
+            batch.process.wait()
 
     def _look(self) -> None:
         self.session.look()

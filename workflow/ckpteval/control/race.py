@@ -48,12 +48,19 @@ class RaceCommand:
                 statuses, drops = self._entrants(), self._folder(race).drops()
                 # Checkpoints that were saved meanwhile have no part in it.
                 statuses = [status for status in statuses if status.step in race.states]
-                # A leader that has failed cannot be the best, so those that it dropped get back in.
-                steps = {status.step for status in statuses}
-                is_decided = all(s.step in drops or has_all(s, self._tasks) for s in statuses)
-                if is_decided and all(drop.leader in steps for drop in drops.values()):
-                    break
-        return RaceResult(self._project, self._metric, statuses, drops)
+                if self._is_decided(race, statuses, drops):
+                    return RaceResult(self._project, self._metric, statuses, drops)
+
+    def _is_decided(
+        self, race: Race, statuses: list[CheckpointStatus], drops: dict[int, Drop]
+    ) -> bool:
+        """A leader that has failed cannot be the best, so those that it dropped get back in."""
+        sound = drops.keys() | {status.step for status in statuses}
+        return all(drop.leader in sound for drop in drops.values()) and all(
+            (status.step in drops or has_all(status, self._tasks))
+            and race.states[status.step] == status.run.failure_state(status.checkpoint)
+            for status in statuses
+        )
 
     def _known_sign(self) -> int | None:
         """A task with subtasks tells its metrics' directions only once it has run."""
@@ -137,10 +144,14 @@ class RaceCommand:
     def _with_own_jobs(self, race: Race, controller: Controller) -> None:
         session = controller.session
         session.races = [race]
-        controller.compute(
-            lambda key, task: key in session.raced.remaining and task in self._tasks,
-            after_step=lambda: self._follow(race, session.snapshot),
-        )
+        try:
+            controller.compute(
+                lambda key, task: key in session.raced.remaining and task in self._tasks,
+                after_step=lambda: self._follow(race, session.snapshot),
+            )
+        except UserError:
+            controller.cancel()
+            raise
         if left := some_of(s.label for s in self._follow(race, session.snapshot)):
             raise UserError(
                 f"{left} got no result", "start the race again: the scores so far are kept"

@@ -73,8 +73,11 @@ class Watcher(Controller):
             self._problem = str(error)
 
     def _look(self) -> None:
-        self.session.races = races_to_serve(self.session.snapshot)
         if not self._look_under_new_config():
+            self.session.look()
+        # A race may need the task that an edit has only just added, so it is judged afterwards.
+        if (races := races_to_serve(self.session.snapshot)) != self.session.races:
+            self.session.races = races
             self.session.look()
         self._warn_once()
         self._starts_jobs = not self._is_stopping()
