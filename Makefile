@@ -22,6 +22,8 @@ test: venv
 
 test-slow: venv
 	python -m pip install --quiet --requirement envs/requirements-slow.txt
+	python -m pip install --quiet --no-deps --upgrade --target .venv/trainers \
+		--requirement envs/requirements-trainers.txt
 	-test -d $(LLAMA_CPP) || micromamba create -qy -p $(LLAMA_CPP) -c conda-forge 'llama.cpp=8646=cpu*'
 	CKPTEVAL_TEST_LLAMA_CPP=$(LLAMA_CPP) pytest -m slow $(ARGS)
 

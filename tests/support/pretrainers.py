@@ -256,7 +256,7 @@ def torchtitan(run, step, model, *, version="0.4"):
     return save_shards(run / f"checkpoint/step-{step}", state)
 
 
-def olmo_core(run, step, model, *, attention=(), block=(), **options):
+def olmo_core(run, step, model, *, attention=(), block=(), tokenizer=None, **options):
     config, folder = model.config, run / f"step{step}"
     is_reordered = config.model_type.startswith("olmo")
     norms = ("input_layernorm", "post_attention_layernorm", "post_feedforward_layernorm")
@@ -295,7 +295,8 @@ def olmo_core(run, step, model, *, attention=(), block=(), **options):
         | dict(block),
         "lm_head": {"layer_norm": norm, "bias": False},
     }
-    experiment = {"model": settings | options, "dataset": {"sequence_length": 96}}
+    dataset = {"sequence_length": 96, "tokenizer": {"identifier": tokenizer}}
+    experiment = {"model": settings | options, "dataset": dataset, "_CLASS_": "Experiment"}
     counters = {"global_step": step, "global_train_tokens_seen": step * TOKENS_PER_STEP}
     state = state_of(model, outer, "blocks", in_layer, pair=mixer["rope"].get("name") == "complex")
     return [

@@ -1,10 +1,12 @@
 """The pretraining trainers' options: each is mapped onto transformers, or refused by name."""
 
+import json
 from pathlib import Path
 
 import pytest
 import torch
 
+from ckpteval.worker.weights.lazy import Reader
 from support.inprocess import evaluate
 from support.models import reference_loss, text_task, tiny_tokenizer
 from support.pretrainers import (
@@ -196,3 +198,70 @@ def test_bfloat16_weights_are_saved_exactly(project):
     torch.testing.assert_close(
         load_file("saved/model.safetensors"), model.state_dict(), rtol=0, atol=0
     )
+
+
+def test_a_stacked_tensor_is_read_a_layer_at_a_time_and_the_optimizer_never(project, monkeypatch):
+    shard = megatron(RUN, 10, model_of())[1]
+    ones = torch.ones(2, 2).numpy().tobytes()  # a rank's share of the optimizer's state
+    assert shard.read_bytes().count(ones) == 1
+    shard.write_bytes(shard.read_bytes().replace(ones, bytes(len(ones))))  # fails its checksum
+    read, copy = [], Reader.copy
+    monkeypatch.setattr(
+        Reader, "copy", lambda *given: read.append(given[2].numel()) or copy(*given)
+    )
+    configure(project)
+    evaluate()
+    assert project.values("t", "loss") == {10: pytest.approx(reference_loss(model_of()))}
+    # Q, K and V are three reads of one tensor, and gate and up are two.
+    assert sum(read) < 3 * model_of().num_parameters()
+
+
+@pytest.mark.parametrize(
+    ("writer", "options"),
+    [
+        (megatron, {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": "words"}),
+        (olmo_core, {"tokenizer": "words"}),
+    ],
+)
+def test_the_tokenizer_that_the_trainer_names_is_found_and_ends_a_saved_models_texts(
+    project, writer, options
+):
+    writer(RUN, 10, model_of(), **options)
+    tiny_tokenizer().save_pretrained("runs/words")
+    project.configure(checkpoints="runs/a", tasks={"t": text_task(project)})
+    evaluate()
+    assert project.values("t", "loss") == {10: pytest.approx(reference_loss(model_of()))}
+    save("a@10", "saved")
+    assert json.loads(Path("saved/generation_config.json").read_text())["eos_token_id"] == 1
+
+
+OWN_CODE = """
+def build(run_args):
+    raise NotImplementedError
+
+def evaluate(ctx):
+    return {"tokens": len(ctx.tokenizer.encode("1234 1234"))}
+"""
+
+
+@pytest.mark.parametrize(
+    ("writer", "options", "settings"),
+    [
+        (megatron, {"add_qkv_bias": True}, {"base": "base"}),
+        (olmo_core, {}, {"factory": "own.py:build"}),
+    ],
+)
+def test_the_trainers_settings_do_not_choose_the_tokenizers_class(
+    project, writer, options, settings
+):
+    """Qwen2's class would split the digits."""
+    writer(RUN, 10, model_of(), **options)
+    model_of().config.save_pretrained("base")
+    tiny_tokenizer("$A", ["1234 1234"]).save_pretrained("digits")
+    project.write("own.py", OWN_CODE)
+    source = {"path": "runs", "model": settings | {"tokenizer": "digits"}}
+    project.configure(
+        checkpoints=source, tasks={"t": {"type": "python", "function": "own.py:evaluate"}}
+    )
+    evaluate()
+    assert project.values("t", "tokens") == {10: 2}, project.table("status")

@@ -107,6 +107,8 @@ class ModelFinder:
         if "tokenizer" not in parts and not stated and reference:
             for name in {"tokenizer", "image_processor"} - parts.keys():
                 parts |= first(name, self._detected(reference))
+        if "tokenizer" not in parts and contents.tokenizer:
+            parts |= first("tokenizer", self._detected(contents.tokenizer, "tokenizer"))
         inputs = {name: supplier.digests[name] for name, supplier in parts.items()}
         if "tokenizer" in parts:
             inputs["chat_template"] = parts["tokenizer"].digests.get("chat_template", ABSENT)
@@ -151,17 +153,17 @@ class ModelFinder:
         self._arguments[key] = run_args
         return key
 
-    def _detect(self, reference: str) -> Parts | None:
+    def _detect(self, reference: str, needs: str = "config") -> Parts | None:
         try:
-            return _named(self._as_trained(reference), "base model", needs="config")
+            return _named(self._as_trained(reference, needs), "base model", needs)
         except UserError:  # only a guess; the result then fails for want of a tokenizer
             return None
 
-    def _as_trained(self, reference: str) -> str:
+    def _as_trained(self, reference: str, part: str = "config") -> str:
         """A relative path starts where the trainer was started: most likely, above its run."""
         run = Path(self._run_dir).absolute()
         places = (folder / reference for folder in (run, *run.parents))
-        models = (p for p in places if any((p / name).is_file() for name in FILES_OF["config"]))
+        models = (p for p in places if any((p / name).is_file() for name in FILES_OF[part]))
         return str(next(models, reference))
 
     def _find_weights(

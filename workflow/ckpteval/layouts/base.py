@@ -61,6 +61,8 @@ class Contents(Record):
     """Whether the full model already includes the adapter that lies beside it."""
     parts_folder: str | None = None
     """The subfolder that has the config and the tokenizer, if the weights lie elsewhere."""
+    tokenizer: str | None = None
+    """The folder or Hub id of the tokenizer, if only the trainer's settings name it."""
     generic_layout: str | None = None
     """The layout that it turned out to have, if only its names were like this trainer's."""
     step: int | None = None

@@ -132,7 +132,10 @@ def _described(state: Any) -> dict[str, Any]:
         tokens = int(numbers["consumed_train_samples"] * numbers["seq_length"])
     step = numbers_among(state).get("iteration")
     step = step if isinstance(step, int) and step >= 0 else None
-    return {"model_type": "megatron", "run_args": args, "step": step, "tokens": tokens}
+    found = {"model_type": "megatron", "run_args": args, "step": step, "tokens": tokens}
+    if args.get("tokenizer_type") == "HuggingFaceTokenizer" and args.get("tokenizer_model"):
+        found["tokenizer"] = str(args["tokenizer_model"])
+    return found
 
 
 def _renumbered(name: str, layers_before: int) -> str:

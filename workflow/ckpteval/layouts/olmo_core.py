@@ -35,7 +35,9 @@ class OlmoCore(Layout):
         # A callback writes the config after that, in the runs that have the callback.
         found["proved"] = _CONFIG in candidate.files
         if _CONFIG in candidate.files:
-            found["run_args"] = _arguments(candidate.read_json(_CONFIG))
+            found["run_args"] = arguments = _arguments(candidate.read_json(_CONFIG))
+            named = mapping(mapping(arguments.get("dataset")).get("tokenizer")).get("identifier")
+            found["tokenizer"] = str(named) if named else None
         elif earlier and _CONFIG in earlier.files:
             raise Incomplete(f"OLMo-core has not written {_CONFIG}, which has the architecture")
         if _STATE in candidate.nested:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from ckpteval.core.errors import InputsChanged, UserError
-from ckpteval.core.files import changed_files
+from ckpteval.core.files import changed_files, read_json_object
 from ckpteval.core.records import ABSENT, Base, Location, PlannedCheckpoint
 from ckpteval.core.settings import ModelSettings
 from ckpteval.worker.runtime import Runtime
@@ -98,12 +98,14 @@ class Loader(ABC):
 
     def load_tokenizer(self) -> Any:
         folder = self.tokenizer_path()
-        has_config = os.path.exists(f"{folder}/config.json") or "config" not in self.files.parts
+        config = self.files.parts.get("config")
+        is_foreign = "_CLASS_" in read_json_object(f"{config}/config.json")  # OLMo-core's own
+        has_config = os.path.exists(f"{folder}/config.json") or config is None or is_foreign
         try:
             tokenizer = self.runtime.transformers.AutoTokenizer.from_pretrained(
                 folder,
                 trust_remote_code=self.planned.model.trust_remote_code,
-                **({} if has_config else {"config": self.config()}),
+                **({} if has_config else {"config": self.config_for_tokenizer()}),
             )
         except Exception as error:  # the tokenizers library raises the bare base class
             raise UserError(f"the tokenizer in {folder} cannot be loaded: {gist(error)}") from None
@@ -114,6 +116,10 @@ class Loader(ABC):
                 "set model.tokenizer to a folder or Hub id",
             )
         return tokenizer
+
+    def config_for_tokenizer(self) -> Any:
+        """transformers chooses a tokenizer's class by the model's, even against its own files."""
+        return self.config()
 
     def tokenizer_path(self) -> str:
         if "tokenizer" not in self.files.parts:

@@ -80,6 +80,10 @@ class MappedLoader(HuggingFaceLoader):
             )
         return super().config()
 
+    def config_for_tokenizer(self) -> Any:
+        """The class that a model is mapped onto says nothing of its tokenizer."""
+        return self.base_config()
+
     def mapped(self, tensors: Tensors) -> Tensors:
         config = self.config()
         names, mapped = self.names(config), dict[str, LazyTensor]()

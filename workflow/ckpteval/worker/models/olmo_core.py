@@ -40,6 +40,7 @@ _NORMS_AFTER = {
 }
 _REORDERED = replace(_NAMES, in_layer={**_NAMES.in_layer, **_NORMS_AFTER})
 
+_DEFAULT_LENGTH = 2048  # each training script has a config class of its own
 _PLAIN, _ONE = (None, "default"), (None, 1)
 _HARMLESS = ("_CLASS_", "dtype", "dropout", "full_precision")
 _INITIALISATION = ("init_method", "init_seed", "init_std", "embedding_init_std", "freeze_params")
@@ -147,8 +148,9 @@ def _epsilon(model: Options, block: Options) -> float:
 
 
 def _length(saved: Options) -> int:
-    stated = saved.get("train_module", {}).get("max_sequence_length")
-    return int(stated or saved.section("dataset")["sequence_length"])
+    sections = (saved.get(name, {}) for name in ("train_module", "dataset"))
+    lengths = (each.get(f"{most}sequence_length") for each in sections for most in ("max_", ""))
+    return int(next(filter(None, lengths), _DEFAULT_LENGTH))
 
 
 def _windows(attention: Options, layers: int) -> list[int | None]:

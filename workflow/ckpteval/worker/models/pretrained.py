@@ -67,6 +67,8 @@ def _write_model(loader: Loader, model: Any, folder: Path) -> list[str]:
     # without do_sample. Real models have them, so the file is written past that check.
     generation = model.generation_config if model.can_generate() else None
     if generation is not None:
+        if generation.eos_token_id is None and loader.has_tokenizer():  # as after Megatron
+            generation.eos_token_id = getattr(loader.tokenizer(), "eos_token_id", None)
         model.generation_config = transformers.GenerationConfig()
     model.save_pretrained(folder, max_shard_size=_LARGEST_SHARD)
     if generation is not None:
