@@ -92,7 +92,7 @@ def test_verls_other_files_are_no_checkpoints(project):
     shutil.rmtree(RUN / "global_step_10/actor")
     configure(project)
     assert [each.record.path for each in look().checkpoints()] == ["runs/a/global_step_20/actor"]
-    assert look().warnings == ()
+    assert (look().warnings, look().skipped) == ((), {})
 
 
 def test_verls_whole_model_and_its_tokenizer_are_used_where_it_saves_them(project):

@@ -28,6 +28,9 @@ class Verl(Layout):
         is_actor = name == "actor" and any(map(_OWN_FILE.fullmatch, file_names))
         return is_actor or (name != "critic" and any(map(_MODEL.fullmatch, file_names)))
 
+    def owns(self, name: str, file_names: Collection[str]) -> bool:
+        return bool(_OWN_FILE.fullmatch(name))
+
     def inspect(self, candidate: Candidate, earlier: Candidate | None) -> Contents:
         if _CONFIG not in candidate.files:
             raise Incomplete(f"verl has not written {_CONFIG} yet")
