@@ -15,6 +15,7 @@ from support.pretrainers import (
     megatron_ranks,
     model_of,
     olmo_core,
+    save_shards,
     torchtitan,
     verl,
 )
@@ -265,3 +266,40 @@ def test_the_trainers_settings_do_not_choose_the_tokenizers_class(
     )
     evaluate()
     assert project.values("t", "tokens") == {10: 2}, project.table("status")
+
+
+@pytest.mark.parametrize("writer", [megatron, megatron_ranks])
+def test_the_remedy_for_a_refusal_works(project, writer):
+    writer(RUN, 10, model_of(num_hidden_layers=2), num_experts=4)
+    model_of(seed=1).save_pretrained("converted")
+    configure(project, convert=["cp", "-r", "converted/.", "{{ out }}"])
+    evaluate()
+    assert project.values("t", "loss") == {10: pytest.approx(reference_loss(model_of(seed=1)))}
+
+
+def test_checkpoints_of_two_formats_can_be_averaged(project):
+    first, second = model_of(seed=1), model_of(seed=2)
+    megatron_ranks(RUN, 10, first)
+    megatron(RUN, 20, second)
+    tiny_tokenizer().save_pretrained(RUN)
+    source = {"path": "runs", "average": {"last": 2}}
+    project.configure(checkpoints=source, tasks={"t": text_task(project)})
+    evaluate()
+    first.load_state_dict(
+        {n: (w + second.state_dict()[n]) / 2 for n, w in first.state_dict().items()}
+    )
+    rows = (r for r in project.table("metrics") if (r["run"], r["metric"]) == ("a-avg2", "loss"))
+    assert [float(row["value"]) for row in rows] == [pytest.approx(reference_loss(first))]
+
+
+def test_a_config_that_renames_the_layers_itself_keeps_its_own_mapping(project):
+    """Before torchtitan had a layout, that was the way to read such a folder."""
+    model = model_of("mistral")
+    state = {name.removeprefix("model."): each for name, each in model.state_dict().items()}
+    state["tok_embeddings.weight"] = state.pop("embed_tokens.weight")
+    save_shards(RUN / "step-10", state)
+    model.config.save_pretrained("base")
+    rename = {"^tok_embeddings": "model.embed_tokens", "^(layers|norm)": r"model.\1"}
+    configure(project, base="base", rename=rename)
+    evaluate()
+    assert project.values("t", "loss") == {10: pytest.approx(reference_loss(model))}
