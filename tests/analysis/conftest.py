@@ -14,17 +14,26 @@ def browser():
         yield started
 
 
-@pytest.fixture
-def show(browser):
-    """Opens a report. Any error, and any request but for the file itself, fails the test."""
+@pytest.fixture(scope="module")
+def tab(browser):
+    """A page that the module's tests share, as a new one costs a second, and its troubles."""
     troubles = []
+    return new_page(browser, troubles, permissions=["clipboard-read", "clipboard-write"]), troubles
+
+
+@pytest.fixture
+def show(browser, tab):
+    """Opens a report. Any error, and any request but for the file itself, fails the test."""
+    shared, troubles = tab
+    troubles.clear()
 
     def load(project, fragment="", **options):
-        page = new_page(browser, troubles, **options)
+        page = new_page(browser, troubles, **options) if options else shared
+        page.goto(project.write("blank.html", "").as_uri())  # or only the fragment might change
         page.goto(f"{(project.output / 'report.html').as_uri()}#{fragment}".removesuffix("#"))
         return settled(page)
 
     yield load
-    for context in browser.contexts:
+    for context in set(browser.contexts) - {shared.context}:
         context.close()
     assert troubles == []

@@ -33,6 +33,12 @@ from ckpteval.tasks import estimates
 from ckpteval.tasks.base import Scores
 from ckpteval.tasks.python import PythonTask
 from support.inprocess import evaluate
+from support.project import PROBE
+
+NEAR_5 = """
+def error(ctx):
+    return {"error": abs(evaluate(ctx)["value"] - 5)}
+"""
 
 
 def test_the_best_checkpoint_with_its_path_and_its_ties(project, show):
@@ -42,7 +48,7 @@ def test_the_best_checkpoint_with_its_path_and_its_ties(project, show):
     save(project, 0, "base", acc=hits(40))
     configure(project, primary="t/acc", **WITH_REFERENCE)
     evaluate()
-    page = show(project, permissions=["clipboard-read", "clipboard-write"])
+    page = show(project)
     best, path = page.locator("#best"), project.root / f"runs/{SCRIPT}/checkpoint-100"
     wilson = "{:.3f} to {:.3f}".format(*binomtest(90, 100).proportion_ci(method="wilson"))
     expect(best.locator(".score")).to_contain_text(f"t/acc0.90095% interval {wilson}")
@@ -286,6 +292,33 @@ def test_tokens_composites_and_signal(project, show):
     rows = [row for row in project.table("signal") if row["run"] == "a"]
     assert column(page, "signal", "Metric") == [f"{row['task']}/{row['metric']}" for row in rows]
     assert column(page, "signal", "Noise") == [f"{float(row['noise']):#.2g}" for row in rows]
+
+
+def test_an_average_and_the_model_at_the_start(project, show):
+    for step, value in {1: 9, 2: 9, 3: 1}.items():
+        project.save(step, value)
+    project.save(0, 0.5, run="../models")
+    source = {"path": "runs", "settle": 0, "start": "models/checkpoint-0", "average": {"last": 2}}
+    # Only the averaged run's last value, (9 + 1) / 2, is near 5.
+    project.write("near.py", PROBE + NEAR_5)
+    tasks = {"t": {"type": "python", "function": "near.py:error"}}
+    project.configure(checkpoints=[source], tasks=tasks, primary="t/error", hold={"mode": "none"})
+    evaluate()
+    page = show(project)
+    best = page.locator("#best")
+    expect(best).to_contain_text("a-avg2@3 has the best t/error.It is the mean of a at steps 2 3.")
+    expect(best.locator("code")).to_have_text(
+        "ckpteval save configs/config.yaml a-avg2@3 best-model"
+    )
+    place, run, value, _ = read_with_keys(page, "t/error", "Home", "ArrowDown", "Home")[2]
+    assert re.fullmatch("step 0 · the start, .*models/checkpoint-0", place)
+    assert (run, value) == ("a", "4.500")
+
+    shutil.rmtree(project.root / "runs/a/checkpoint-3")
+    evaluate()
+    page.reload()
+    expect(best).to_contain_text("at steps 2 3.Some of those weights are gone.")
+    expect(best.locator("code")).to_contain_text("a-avg2@2")
 
 
 def test_no_results_and_awkward_values(project, show, monkeypatch):

@@ -97,16 +97,15 @@ def test_back_reload_and_a_sent_url_give_the_same_view(sweep, show):
     assert seen(page) == chosen
     page.reload()
     assert seen(page) == chosen
-    other = show(sweep, address.partition("#")[2])
-    assert seen(other) == chosen
+    assert seen(show(sweep, address.partition("#")[2])) == chosen
 
     # A URL from an older report may name what is no longer there.
-    other.goto(address.partition("#")[0] + "#x=gone&tabs=gone&exampleRun=gone&page=-3&to=x&only=y")
-    expect(other.get_by_label("Merge seeds")).to_be_checked()
-    assert len(colours(other, PRIMARY)) == 10
-    other.go_back()
-    expect(other.get_by_label("Merge seeds")).not_to_be_checked()
-    assert seen(other) == chosen
+    page.goto(address.partition("#")[0] + "#x=gone&tabs=gone&exampleRun=gone&page=-3&to=x&only=y")
+    expect(page.get_by_label("Merge seeds")).to_be_checked()
+    assert len(colours(page, PRIMARY)) == 10
+    page.go_back()
+    expect(page.get_by_label("Merge seeds")).not_to_be_checked()
+    assert seen(page) == chosen
 
 
 def test_the_table_shows_all_and_keeps_its_names_and_its_place(sweep, show):

@@ -79,19 +79,23 @@ def _best(
 
 def _weights(project: Project, status: CheckpointStatus) -> Json:
     """Where the checkpoint's weights are now, and how to make a model of them if they are none."""
-    checkpoint = status.checkpoint
-    if checkpoint.members:
-        state = "average" if checkpoint.is_readable else "membersGone"
-    elif checkpoint.is_only_in_hold:
+    checkpoint, is_average = status.checkpoint, status.run.average_of is not None
+    if checkpoint.is_only_in_hold:
         state = "held" if checkpoint.current_path else "gone"
     else:
         state = "present" if checkpoint.is_present else "unlisted"
-    path = checkpoint.current_path or status.path
-    is_local = "://" not in path and (os.path.exists(path) or not checkpoint.is_start)
     row = {"weights": state}
-    if not checkpoint.members:
-        row["path"] = os.path.abspath(path) if is_local else path
-    if checkpoint.is_readable and (checkpoint.members or checkpoint.is_adapter):
+    if is_average:
+        row["average"] = status.path  # which says in words of what it is the mean
+    else:
+        row["path"] = _absolute(checkpoint.current_path or status.path, checkpoint.is_start)
+    if checkpoint.is_readable and (is_average or checkpoint.is_adapter):
         words = ["ckpteval", "save", project.source.name, status.label, "best-model"]
         row["save"] = shlex.join(words)
     return row
+
+
+def _absolute(path: str, may_be_on_hub: bool) -> str:
+    """A path that works from any folder. A URL and a Hub id do so already."""
+    is_elsewhere = "://" in path or (may_be_on_hub and not os.path.exists(path))
+    return path if is_elsewhere else os.path.abspath(path)

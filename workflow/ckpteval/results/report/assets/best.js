@@ -3,7 +3,6 @@
 const WEIGHTS = {
   held: ["in the hold", "The trainer has deleted it. This is the copy in the hold."],
   gone: ["weights gone", "Its weights are gone: they were deleted from this path."],
-  membersGone: ["weights gone", "It is an average, and weights that it needs are gone."],
   unlisted: ["not in the config", "The config no longer finds it. This is where it last was."],
 };
 const MOST_TIES_NAMED = 8;
@@ -56,19 +55,22 @@ function answerCard(ranked) {
       note(tiesOf(ranked).join(" ")),
       ranking.references.length > 0 &&
         note(`For reference, ${ranking.references.map(level).join(", ")}.`),
+      data.counts.pending > 0 &&
+        note(`This may change, with ${count(data.counts.pending, "result")} pending.`),
       data.primary !== ranking.name && note(instead),
     ),
   );
 }
 
-function whereabouts({ path, weights, save }) {
+function whereabouts({ path, average, weights, save }) {
+  const warning =
+    average && weights === "gone" ? "Some of those weights are gone." : WEIGHTS[weights]?.[1];
+  const kind = average ? `It is ${average}.` : save && "It is an adapter.";
   return [
     path && copyable(path),
-    weights in WEIGHTS && html("p", { class: "warning" }, WEIGHTS[weights][1]),
-    save && [
-      note(`${path ? "It is an adapter" : "It is an average"}. To save it as a whole model:`),
-      copyable(save),
-    ],
+    kind && note(kind, save && " To save it as a whole model:"),
+    save && copyable(save),
+    warning && html("p", { class: "warning" }, warning),
   ];
 }
 

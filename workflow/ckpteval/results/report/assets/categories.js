@@ -25,7 +25,10 @@ function categoriesSection() {
   ];
   return [
     heading("Categories", live(controlRow(), controls)),
-    note("A stronger colour means a better value. A chart's menu shows one category's curves."),
+    live(note(), () => {
+      const { name, sign } = categorisedMetric();
+      return `${name} at ${checkpointShown()}. A stronger colour is a ${sign ? "better" : "higher"} value.`;
+    }),
     live(html("div"), categoriesTable, { slow: true }),
   ];
 }

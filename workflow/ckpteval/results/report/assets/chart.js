@@ -21,20 +21,23 @@ function frameOf(metric, series, levels, [width, height]) {
   const axis = shownAxis();
   const { top, left } = MARGIN;
   const edges = { top, left, right: width - MARGIN.right, bottom: height - MARGIN.bottom };
-  const points = series.flatMap((each) => each.points);
   // The axis spans the whole runs, so that a task that ran on a few steps shows which.
-  const runs = series.filter((each) => each.points.length).flatMap((each) => each.runs);
-  const places = [
-    ...points.map((point) => point.x),
-    ...series.flatMap((each) => each.gaps.flatMap((gap) => [gap.x, gap.end])),
-    ...runs.flatMap((run) => [run.firstStep, run.lastStep].map((step) => placeOf(run, step, axis))),
-  ];
+  const endsOf = (run) => [run.firstStep, run.lastStep].map((step) => placeOf(run, step, axis));
+  const places = series.flatMap(({ points, gaps, runs }) => [
+    ...extent(points.map((point) => point.x)),
+    points.find((point) => point.x > 0)?.x, // where a log scale starts
+    ...gaps.flatMap((gap) => [gap.x, gap.end]),
+    ...(points.length ? runs.flatMap(endsOf) : []),
+  ]);
   const zoom = [view.from, view.to].map(parseCompact);
   const x = horizontalScale(places, zoom, edges, { isLog: view.logX, isWhole: axis !== "epoch" });
-  const shown = points.filter((point) => x.has(point.x) && Number.isFinite(point.value));
-  if (!shown.length) return null;
-  const values = [...shown, ...levels].map((each) => each.value);
-  const bands = series.length > MOST_BANDS ? [] : shown.flatMap(({ low, high }) => [low, high]);
+  const shown = series.map(({ points }) =>
+    points.filter((point) => x.has(point.x) && isFinite(point.value)),
+  );
+  if (!shown.some((points) => points.length)) return null;
+  const ends = (key) => shown.flatMap((points) => extent(points.map((point) => point[key])));
+  const values = [...ends("value"), ...levels.map((each) => each.value)];
+  const bands = series.length > MOST_BANDS ? [] : [...ends("low"), ...ends("high")];
   return { ...edges, x, y: verticalScale(values, bands, edges, isOnLogScale(metric)) };
 }
 

@@ -39,7 +39,7 @@ function legend() {
   if (!(view.merge && hasSeeds) && !view.printing && !isNarrow()) return [];
   const entry = (group) => html("span", highlighting(group.runs[0]), groupLabel(group));
   const most = view.printing ? Infinity : isNarrow() ? MOST_IN_LEGEND / 3 : MOST_IN_LEGEND;
-  const [shown, more] = firstOf("legend", shownGroups(), most);
+  const [shown, more] = firstOf("legend", drawnGroups(), most);
   return [shown.map(entry), more];
 }
 
@@ -65,6 +65,8 @@ function explainCurves() {
       ? "A line is the mean over a setting's seeds, and its band is one standard deviation. " +
         "Dashes and hollow dots mark means of fewer seeds."
       : "A band is the 95% interval over the examples, and a ring marks a run's best step.",
+    shownGroups().length > MOST_LINES &&
+      ` The charts draw the best ${MOST_LINES} of the ${grouped(shownGroups().length)} chosen lines.`,
     data.gaps.length > 0 && " A cross marks a missing result.",
     !view.printing && shownGroups().length > MOST_BANDS && " Point at a line to see its band.",
     !view.printing && !isNarrow() && " Drag to zoom.",

@@ -2,19 +2,27 @@
 
 const MOST_BANDS = 8;
 const PIXELS_PER_DOT = 9;
+const COLUMN = 2; // in pixels, about as wide as a line
 
-/** Of the points in one column of pixels, only the lowest and the highest can be seen. */
+/** Of the points in a narrow column, only the lowest and the highest can be seen. */
 function visible(points, x, low = "value", high = "value") {
-  const columns = Map.groupBy(points, (point) => Math.round(x.at(point.x)));
-  return [...columns.values()].flatMap((column) => {
-    if (column.length <= 2) return column;
-    const ends = [leastBy(column, (point) => point[low]), leastBy(column, (point) => -point[high])];
-    return ends.sort((a, b) => a.step - b.step);
-  });
+  const kept = [];
+  for (let start = 0, end = 0; start < points.length; start = end) {
+    const across = x.at(points[start].x);
+    let [lowest, highest] = [start, start];
+    for (end++; end < points.length && Math.abs(x.at(points[end].x) - across) < COLUMN; end++) {
+      if (points[end][low] < points[lowest][low]) lowest = end;
+      if (points[end][high] > points[highest][high]) highest = end;
+    }
+    kept.push(points[Math.min(lowest, highest)]);
+    if (lowest !== highest) kept.push(points[Math.max(lowest, highest)]);
+  }
+  return kept;
 }
 
 function pathThrough(points, key, { x, y }) {
-  return points.map((p) => `${x.at(p.x).toFixed(1)},${y.at(p[key]).toFixed(1)}`).join("L");
+  const short = (pixels) => Math.round(10 * pixels) / 10;
+  return points.map((point) => `${short(x.at(point.x))},${short(y.at(point[key]))}`).join("L");
 }
 
 /** The band of a single point is a bar. */

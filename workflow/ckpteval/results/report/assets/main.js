@@ -41,7 +41,7 @@ function buildPage() {
   const isNew = performance.getEntriesByType("navigation")[0]?.type === "navigate";
   if (isNew && Object.hasOwn(SECTIONS, view.section))
     document.getElementById(view.section).scrollIntoView();
-  refreshWaiting();
+  refreshSome();
 }
 
 buildPage();

@@ -1,8 +1,9 @@
 // Parts of the page that follow the view. A part is built again when a key that it read changes,
 // so what the page shows cannot disagree with its controls.
 
+const MOMENT = 50; // in milliseconds: how long building may hold up the next frame
 const parts = new Set();
-/** Slow parts that are out of date. Those in sight are built at once, the others one by one. */
+/** Slow parts that are out of date. Those in sight are built first, the others one by one. */
 const waiting = new Set();
 let timer = null;
 
@@ -31,22 +32,24 @@ function refresh(part) {
   keysRead = outer;
 }
 
-function refreshWaiting() {
-  const isInSight = ({ node }) => {
-    const { top, bottom } = node.getBoundingClientRect();
-    return bottom > 0 && top < innerHeight;
+function isInSight({ node }) {
+  const { top, bottom } = node.getBoundingClientRect();
+  return bottom > 0 && top < innerHeight;
+}
+
+/** Builds as many of these parts as fit in a moment, and comes back for the rest of the waiting. */
+function refreshSome(some = [...waiting].filter(isInSight)) {
+  const deadline = state.printing ? Infinity : performance.now() + MOMENT;
+  for (const part of some) {
+    if (performance.now() < deadline) refresh(part);
+  }
+  const next = () => {
+    const inSight = [...waiting].filter(isInSight);
+    keepingPlace(() => refreshSome(inSight.length ? inSight : [...waiting].slice(0, 1)));
   };
-  const refreshNext = () => {
-    const [next] = waiting;
-    document.body.ariaBusy = Boolean(next);
-    if (!next) return;
-    keepingPlace(() => refresh(next));
-    timer = setTimeout(refreshNext);
-  };
-  [...waiting].filter((part) => state.printing || isInSight(part)).forEach(refresh);
   document.body.ariaBusy = waiting.size > 0;
   clearTimeout(timer);
-  timer = setTimeout(refreshNext, 100);
+  if (waiting.size) timer = setTimeout(next, MOMENT / 2);
 }
 
 /** Elements that have a `data-key` keep the focus and their scrolling when they are built again. */
@@ -70,6 +73,6 @@ addEventListener("viewchange", ({ detail: keys }) => {
       else if (part.slow) waiting.add(part);
       else refresh(part);
     }
-    refreshWaiting();
+    refreshSome(state.printing ? [...waiting] : undefined);
   });
 });

@@ -51,7 +51,7 @@ function tooltipRow({ series, point }, isChosen) {
 }
 
 /** Lists the chosen stop and those of the nearest other lines at the same place. */
-function showTooltip(chosen, stops, axis, [across, down]) {
+function showTooltip(chosen, stops, axis, { x: across, y: down }) {
   const { x, step, runs } = chosen.point;
   const distance = (stop) => (stop === chosen ? -1 : Math.abs(stop.height - chosen.height));
   const level = stops
@@ -62,7 +62,7 @@ function showTooltip(chosen, stops, axis, [across, down]) {
   const start = step === 0 && runs?.[0].start;
   put(
     tooltip,
-    html("b", {}, place, start && soft(` · ${start}`)),
+    html("b", {}, place, start && soft(` · the start, ${start}`)),
     html(
       "table",
       {},
@@ -95,6 +95,11 @@ function stopAfterKey(key, chosen, stops) {
   return own[turn ? 0 : Math.max(0, Math.min(last, to))];
 }
 
+/** The pointer's place in the chart's own units. A neighbour's caption can stretch a chart. */
+function placeIn(image, { clientX, clientY }) {
+  return new DOMPoint(clientX, clientY).matrixTransform(image.getScreenCTM().inverse());
+}
+
 function makeReadable(image, series, frame, axis) {
   const overlay = image.appendChild(svg("g", { class: "overlay" }));
   let [stops, chosen] = [null, null];
@@ -103,7 +108,7 @@ function makeReadable(image, series, frame, axis) {
     if (!stop) return;
     if (!chosen) stopReading();
     chosen = stop;
-    const [across, box] = [frame.x.at(stop.point.x), image.getBoundingClientRect()];
+    const across = frame.x.at(stop.point.x);
     const bands = series.length > MOST_BANDS && drawBands(stop.series, frame);
     put(
       overlay,
@@ -116,7 +121,12 @@ function makeReadable(image, series, frame, axis) {
     );
     highlight(image, [stop.series.name]);
     const down = Math.max(frame.top, Math.min(frame.bottom, stop.height));
-    showTooltip(stop, stops, axis, [box.left + across, box.top + down]);
+    showTooltip(
+      stop,
+      stops,
+      axis,
+      new DOMPoint(across, down).matrixTransform(image.getScreenCTM()),
+    );
     stopReading = () => {
       chosen = null;
       put(overlay);
@@ -125,9 +135,8 @@ function makeReadable(image, series, frame, axis) {
     };
   };
   const onpointermove = (event) => {
-    const { left, top } = image.getBoundingClientRect();
-    const distance = ({ point, height }) =>
-      Math.hypot(3 * (frame.x.at(point.x) + left - event.clientX), height + top - event.clientY);
+    const { x, y } = placeIn(image, event);
+    const distance = ({ point, height }) => Math.hypot(3 * (frame.x.at(point.x) - x), height - y);
     choose(leastBy(everyStop(), distance));
   };
   const onkeydown = (event) => {
@@ -145,8 +154,7 @@ function makeReadable(image, series, frame, axis) {
 
 function makeZoomable(image, { x, left, right, top, bottom }, axis) {
   const box = image.appendChild(svg("rect", { class: "zoom", y: top, height: bottom - top }));
-  const across = (event) =>
-    Math.max(left, Math.min(right, event.clientX - image.getBoundingClientRect().left));
+  const across = (event) => Math.max(left, Math.min(right, placeIn(image, event).x));
   let start = null;
   const onpointerdown = (event) => {
     if (event.pointerType !== "mouse" || event.button !== 0 || !x.placeAt) return;

@@ -38,7 +38,10 @@ function runRanking(ranked) {
       show: tied,
       style: "wrap",
     },
-    { title: "Weights", show: files },
+    (!view.printing || ranked.some((run) => run.best.weights in WEIGHTS)) && {
+      title: "Weights",
+      show: files,
+    },
   ];
   return table("best", columns, ranked, 10);
 }

@@ -2,8 +2,16 @@
 
 const METRICS_AT_FIRST = 60;
 
+function showsBest() {
+  return view.at !== "latest" && Boolean(ranking);
+}
+
+function checkpointShown() {
+  return `each run's ${showsBest() ? "best" : "latest"} checkpoint`;
+}
+
 function stepShown(run) {
-  return view.at === "best" && ranking ? run.best?.step : run.lastStep;
+  return showsBest() ? run.best?.step : run.lastStep;
 }
 
 /** A run's estimate at its best or latest step, or the mean of those over a setting's seeds. */
@@ -15,7 +23,13 @@ function groupEstimate(metric, { runs }) {
 
 function checkpointButtons(key) {
   const choose = (at) => change({ at });
-  const control = buttons("Checkpoint", plainOptions(["best", "latest"]), view.at, choose, key);
+  const control = buttons(
+    "Checkpoint",
+    plainOptions(["best", "latest"]),
+    showsBest() ? "best" : "latest",
+    choose,
+    key,
+  );
   return ranking && labelled("Checkpoint", control);
 }
 
@@ -26,12 +40,12 @@ function runsSection() {
       "Runs",
       live(html("div"), () => checkpointButtons("runs at")),
     ),
-    note(
-      "The metrics at one checkpoint of each run",
+    live(note(), () => [
+      `The metrics at ${checkpointShown()}`,
       data.arguments.length ? ", and the arguments in which the runs differ." : ".",
-      " Click a header to sort.",
-      hasSeeds && " With merged seeds, n is the number of seeds in a mean.",
-    ),
+      !view.printing && " Click a header to sort.",
+      view.merge && hasSeeds && " n is the number of seeds in a mean.",
+    ]),
     live(html("div"), runsTable, { slow: true }),
   ];
 }

@@ -1,27 +1,41 @@
 // What a chart draws: a series for each run, or for each setting with its seeds merged.
 // A series has `points`, `gaps` where results are missing, and `lines`, which join its points.
 
+const MOST_LINES = 100;
+
+/** More lines could not be told apart, and would make every click slow. The best come first. */
+function drawnGroups() {
+  return shownGroups().slice(0, MOST_LINES);
+}
+
+/** Most clicks change one line at most, so each metric keeps the series that it last drew. */
 function seriesOf(metric, axis) {
-  const build = (group) => {
-    const runs = group.runs.filter((run) => metric.byRun.has(run));
-    const gaps = group.runs.flatMap((run) => gapsOf(run, metric, axis));
-    const isMerged = group.runs.length > 1;
-    const every = isMerged
-      ? meansOf(metric, runs, axis)
-      : runs.flatMap((run) => pointsOf(metric, run, axis));
-    const points = every.filter((point) => !Number.isNaN(point.x));
-    const best = isMerged ? null : metric.byRun.get(runs[0])?.best;
-    const lines = linesOf(points, gaps, group.runs);
-    return { ...group, points, gaps, lines, best, isUnplaced: points.length < every.length };
+  const known = metric.series ?? new Map();
+  const entry = (group) => {
+    const key = JSON.stringify([axis, ...group.runs.map((run) => run.name)]);
+    return [key, known.get(key) ?? buildSeries(metric, group, axis)];
   };
-  return shownGroups().map(build);
+  metric.series = new Map(drawnGroups().map(entry));
+  return [...metric.series.values()];
+}
+
+function buildSeries(metric, group, axis) {
+  const runs = group.runs.filter((run) => metric.byRun.has(run));
+  const gaps = group.runs.flatMap((run) => gapsOf(run, metric, axis));
+  const isAlone = group.runs.length === 1 && runs.length === 1;
+  const every = isAlone ? pointsOf(metric, runs[0], axis) : meansOf(metric, runs, axis);
+  const points = every.filter((point) => !Number.isNaN(point.x));
+  const best = isAlone ? metric.byRun.get(runs[0]).best : null;
+  const lines = linesOf(points, gaps, group.runs);
+  return { ...group, points, gaps, lines, best, isUnplaced: points.length < every.length };
 }
 
 function pointsOf(metric, run, axis) {
   const [curve, runs] = [metric.byRun.get(run), [run]];
-  return curve.steps.map((step, index) =>
-    Object.assign(estimateAt(curve, index), { x: placeOf(run, step, axis), runs }),
-  );
+  return curve.steps.map((_, index) => {
+    const { step, value, low, high } = estimateAt(curve, index);
+    return { step, value, low, high, x: placeOf(run, step, axis), runs };
+  });
 }
 
 function gapsOf(run, metric, axis) {
@@ -41,10 +55,9 @@ function meansOf(metric, runs, axis) {
   };
   const mean = ([step, points]) => {
     if (points.length === 1) return points[0];
-    const [values, places, runs] = ["value", "x", "runs"].map((key) =>
-      points.flatMap((each) => each[key]),
-    );
-    return { ...spreadOf(values), step, x: spreadOf(places).value, runs };
+    const { value, std, low, high } = spreadOf(points.map((point) => point.value));
+    const x = spreadOf(points.map((point) => point.x)).value;
+    return { step, value, low, high, x, runs: points.map((point) => point.runs[0]), std };
   };
   const byStep = Map.groupBy(runs.flatMap(shared), (point) => point.step);
   return [...byStep].map(mean).sort((a, b) => a.step - b.step);

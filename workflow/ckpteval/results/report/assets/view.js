@@ -114,7 +114,9 @@ function chosenMetrics() {
 /** The ticked metrics, or else all but those of single categories. */
 function shownMetrics() {
   const chosen = chosenMetrics();
-  return chosen.length ? chosen : data.metrics.filter((metric) => !metric.whole || metric === ranking);
+  return chosen.length
+    ? chosen
+    : data.metrics.filter((metric) => !metric.whole || metric === ranking);
 }
 
 function shownAxis() {
