@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections import Counter
 from types import SimpleNamespace
 
@@ -22,6 +23,7 @@ from ckpteval.worker.devices import JobError
 from ckpteval.worker.loaded_checkpoint import LoadedCheckpoint
 from ckpteval.worker.runner import JobRunner, receipt_for
 from support.inprocess import CONFIG, evaluate
+from support.judge_server import JudgeServer, reply
 from support.project import probe_task
 
 ROWS = 300
@@ -244,6 +246,19 @@ def test_a_scorer(project, model):
     configure(project, write=WRITE | {"scorer": "check.py:score"})
     assert race("write/score", "--to", "2")["tied"] == [2]
     assert model.rows_at(1) <= 64
+
+
+@pytest.mark.slow
+def test_a_judge_grades_only_whole_results(project, model, monkeypatch):
+    monkeypatch.setattr(Controller, "_wait", lambda *_: time.sleep(0.2))
+    with JudgeServer(lambda prompt: reply(f"Grade: {int(prompt == 'yes')}")) as server:
+        judge = {"url": server.url, "model": "m", "prompt": "{{ output }}", "extract": r"(\d)"}
+        configure(project, write=WRITE | {"judge": judge})
+        assert race("write/exact_match", "--to", "2")["tied"] == [2]
+        assert list(project.values("write", "judge")) == [2]
+        done = command("race", "--run", "a", "--metric", "write/judge", "--to", "2")
+    assert "the judge of write grades only whole results" in done.stderr
+    assert project.values("write", "judge") == {1: 0, 2: np.mean(LOSSES[2] < 3.5)}
 
 
 def test_a_task_that_cannot_be_divided_goes_whole(project, model):

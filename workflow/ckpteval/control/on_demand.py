@@ -57,6 +57,7 @@ class OnDemand:
 
     def close(self) -> None:
         if self._controller:
+            self._controller.judges.close()
             self._controller.session.close()
 
     def _status(self, snapshot: Snapshot, key: Key) -> CheckpointStatus:

@@ -19,6 +19,7 @@ from ckpteval.planning.status import CheckpointStatus, State, best_first
 from ckpteval.results.analysis.race_result import RaceResult
 from ckpteval.results.table import grouped
 from ckpteval.tasks.base import WholeTask
+from ckpteval.tasks.judge import JUDGE_FIELDS, judge_of
 from ckpteval.tasks.racing import coarse_to_fine
 
 
@@ -37,9 +38,8 @@ class RaceCommand:
     def run(self, options: Sequence[str]) -> RaceResult:
         statuses = self._entrants()
         say(f"Racing {count(len(statuses), 'checkpoint')} of {self._run} by {self._metric}.")
-        tasks = self._project.config.tasks
-        if whole := some_of(t for t in sorted(self._tasks) if isinstance(tasks[t], WholeTask)):
-            say(f"note: {whole} cannot be divided into examples, so no checkpoint is dropped early")
+        if reason := self._why_none_is_dropped():
+            say(f"note: {reason}, so no checkpoint is dropped early")
         with closing(OnDemand(self._project, self._run, self._tasks, options)) as on_demand:
             while True:
                 race = self._race_among(statuses)
@@ -50,6 +50,15 @@ class RaceCommand:
                 statuses = [status for status in statuses if status.step in race.states]
                 if self._is_decided(race, statuses, drops):
                     return RaceResult(self._project, self._metric, statuses, drops)
+
+    def _why_none_is_dropped(self) -> str | None:
+        for part in self._definition.parts:
+            task = self._project.config.tasks[part.task]
+            if isinstance(task, WholeTask):
+                return f"{part.task} cannot be divided into examples"
+            if judge_of(task) and task.split_metric(part.metric)[0] in JUDGE_FIELDS:
+                return f"the judge of {part.task} grades only whole results"
+        return None
 
     def _is_decided(
         self, race: Race, statuses: list[CheckpointStatus], drops: dict[int, Drop]
@@ -117,7 +126,9 @@ class RaceCommand:
             run=self._run,
             states={s.step: s.run.failure_state(s.checkpoint) for s in coarse_to_fine(statuses)},
             definition=self._definition,
-            task_keys={task: self._project.tasks[task].key for task in self._definition.tasks},
+            task_keys={
+                task: self._project.tasks[task].judged.key for task in self._definition.tasks
+            },
             sign=self._sign,
             leader=leader,
         )

@@ -40,7 +40,7 @@ class Raced:
 def races_to_serve(snapshot: Snapshot) -> list[Race]:
     """The standing races whose run and tasks a watcher has. It tells the others that it has not."""
     project, served = snapshot.project, []
-    keys = {name: task.key for name, task in project.tasks.items()}
+    keys = {name: task.judged.key for name, task in project.tasks.items()}
     for race in standing_races(project.store):
         run = snapshot.catalog.runs.get(race.run)
         if run and run.sources and race.task_keys.items() <= keys.items():
