@@ -86,12 +86,14 @@ class Joined:
     """Whether the pieces are vectors, which index the flattened tensor."""
 
     def rows(self, start: int, stop: int) -> "Joined":
-        """Locate a range of the first axis. The pieces must not be flat."""
-        pieces = []
+        """Locate a range of the first axis."""
+        shape, pieces = (stop - start, *self.shape[1:]), []
+        if self.is_flat:
+            start, stop = (row * math.prod(self.shape[1:]) for row in (start, stop))
         for (at, *rest), piece in self.pieces:
             if (first := max(start, at)) < (end := min(stop, at + piece.shape[0])):
                 pieces.append(((first - start, *rest), piece.rows(first - at, end - at)))
-        return Joined((stop - start, *self.shape[1:]), self.dtype, pieces)
+        return Joined(shape, self.dtype, pieces, self.is_flat)
 
 
 class TorchFile:

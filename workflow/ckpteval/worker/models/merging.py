@@ -6,6 +6,7 @@ their products.
 
 import copy
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import Any
@@ -25,11 +26,15 @@ def merged(adapted: Sequence[Any]) -> Any:
             raise _cannot_merge(each, "it acts on the input rather than on the weights")
     models = [each.get_base_model() for each in adapted]
     model, dtype = models[-1], models[-1].dtype
+    uses = Counter[int]()
+    for each in models:
+        uses |= Counter(w.data_ptr() for _, w in each.named_parameters(remove_duplicate=False))
     try:
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
             for name in _adapted_layers(models):
                 layer = _mean((_plain_copy(each.get_submodule(name)) for each in models), dtype)
-                for each in models:  # this frees the base's weights as it goes
+                _move_into(model.get_submodule(name), layer, uses)
+                for each in models:
                     each.set_submodule(name, layer)
             _average_the_rest(models)
     except (NotImplementedError, ValueError, AttributeError, TypeError) as error:
@@ -100,6 +105,16 @@ def _mean(layers: Iterable[Any], dtype: torch.dtype) -> Any:
     for weight in total.parameters():
         weight.data = weight.div_(number).to(dtype).contiguous()
     return total
+
+
+def _move_into(adapted: Any, layer: Any, uses: Counter[int]) -> None:
+    """Give the merged layer the memory of the base's, unless that is tied to another weight."""
+    old = dict(getattr(adapted, "base_layer", torch.nn.Module()).named_parameters())
+    for name, weight in layer.named_parameters():
+        room = old.get(name)
+        fits = room is not None and (room.shape, room.dtype) == (weight.shape, weight.dtype)
+        if room is not None and fits and uses[room.data_ptr()] == 1 and room.is_contiguous():
+            weight.data = room.data.copy_(weight)
 
 
 def _average_the_rest(models: Sequence[Any]) -> None:

@@ -126,7 +126,7 @@ class Reader:
 
         pieces = tuple((corner, fingerprint(piece)) for corner, piece in stored.pieces)
         shape, dtype = stored.shape, getattr(torch, stored.dtype)
-        return LazyTensor(shape, dtype, fill, (shape, pieces), None if stored.is_flat else rows)
+        return LazyTensor(shape, dtype, fill, (shape, pieces), rows)
 
     def copy(self, stored: StoredTensor, target: torch.Tensor) -> None:
         if not target.numel():
