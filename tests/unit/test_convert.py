@@ -125,6 +125,17 @@ def test_a_known_layout_keeps_its_proof_and_is_held_whole(project, trainer_run):
     assert project.values("t", "loss")[2] == expected
 
 
+@pytest.mark.slow
+def test_a_worker_that_dies_in_a_conversion_leaves_no_scratch_space(project):
+    project.write("runs/a/step_1.own", blob(project, tiny_model()))
+    project.write("runs/a/step_2.own", blob(project, tiny_model()))
+    dies = "if source.name == 'step_2.own':\n    import os; os.kill(os.getppid(), 9)\n"
+    configure(project, script=CONVERTER + dies)
+    project.run("--task", "t", status=None)
+    assert project.states("t")[1] == "done" != project.states("t")[2]
+    assert not os.listdir(project.output / ".ckpteval/drafts")
+
+
 FOUND = [
     ("runs", ["a/100/params/0/.zarray", "a/100/_METADATA"], {"a@100": "a/100"}),
     ("runs", ["0/100/x", "0/200/x"], {"0@100": "0/100", "0@200": "0/200"}),

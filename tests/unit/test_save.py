@@ -40,6 +40,7 @@ def configure(project, model=None, **more):
     project.configure(checkpoints=[source], tasks={"t": text_task(project)}, **more)
 
 
+@pytest.mark.slow
 def test_the_command_saves_the_best_from_the_hold_beside_a_controller(project):
     losses = {n: reference_loss(save_model(f"runs/a/checkpoint-{n}", seed=n)) for n in (1, 2, 3)}
     best = min(losses, key=losses.get)

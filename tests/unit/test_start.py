@@ -8,7 +8,9 @@ import torch
 from test_peft_methods import fresh_base, save_base, trained
 
 from ckpteval.core.errors import UserError
-from support.inprocess import evaluate, open_session
+from ckpteval.worker import runtime
+from ckpteval.worker.models import huggingface
+from support.inprocess import evaluate, open_session, run_jobs
 from support.models import (
     reference_loss,
     save_model,
@@ -83,6 +85,21 @@ def test_the_runs_settings_apply_only_to_files_like_its_own(project):
         evaluate()
         expected = {0: reference_loss(model), 1: reference_loss(models[1])}
         assert project.values("t", "loss") == pytest.approx(expected)
+
+
+def test_on_a_gpu_it_takes_the_runs_dtype_even_if_its_job_is_first(project, monkeypatch):
+    """The device is a stand-in: any other than "cpu" makes the saved dtype the default."""
+    monkeypatch.setattr(runtime, "choose_device", lambda resources: "cpu:0")
+    monkeypatch.setattr(runtime.Runtime, "device_name", lambda self: "stand-in")
+    monkeypatch.setattr(huggingface, "device_map", lambda *_: None)
+    tiny_model().half().save_pretrained("pretrained")
+    tiny_tokenizer().save_pretrained("pretrained")
+    tiny_model().bfloat16().save_pretrained("runs/a/checkpoint-1")
+    configure(project, "pretrained", tasks={"t": text_task(project)})
+    session = open_session()
+    run_jobs(session, session.plan(session.statuses[:1]))
+    session.close()
+    assert [result.inputs["dtype"] for result in session.store.results("a", 0)] == ["bfloat16"]
 
 
 def test_it_is_not_averaged_or_held_and_is_no_sign_of_a_restart(project):

@@ -6,11 +6,14 @@ import shutil
 
 import pytest
 import yaml
+from safetensors.torch import load_file
+from torch.testing import assert_close
 
 from ckpteval.tasks.equations import END, VOCABULARY, equations
 from support.inprocess import evaluate
 from support.models import hub_model
 from support.project import ROOT
+from support.saved import save
 
 FIXTURES = ROOT.parent / "shared/fixtures"
 pytestmark = pytest.mark.skipif(not FIXTURES.is_dir(), reason="no ../shared/fixtures")
@@ -97,6 +100,22 @@ def test_mistral_finetune(project):
     assert project.samples("tiny-lora", 300, "ask")[0]["output"].startswith("It ")
     files = (file for file in project.output.rglob("*") if file.is_file())
     assert "FAKE-KEY" not in text + "".join(file.read_text(errors="replace") for file in files)
+
+
+@pytest.mark.slow
+def test_mistral_finetunes_base_and_the_mean_of_its_adapters_and_merged_model(project):
+    use(project, "mistral-finetune", "mistral")
+    task = {"type": "perplexity", "data": "data/eval_pretrain.jsonl", "limit": 3}
+    source = {"path": "runs", "start": "base", "average": {"last": 3}, "select": {"latest": 1}}
+    project.configure(checkpoints=[source], tasks={"t": task}, references={"base": "base"})
+    evaluate()
+    assert project.all_done()
+    assert project.values("t", "loss")[0] == project.values("t", "loss", "references")[0]
+    labels = ("tiny-lora@100", "tiny-lora@200", "tiny-lora@300", "tiny-lora-avg3@300")
+    for label in labels:
+        save(label, label, "float32")
+    *members, average = (load_file(f"{label}/model.safetensors") for label in labels)
+    assert_close(average, {name: sum(each[name] for each in members) / 3 for name in average})
 
 
 def test_graphcore_clip(project):

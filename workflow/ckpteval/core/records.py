@@ -288,6 +288,8 @@ class PlannedCheckpoint(Record):
     share: Share | None = None
     race: str | None = None
     """The id of the race that may drop it before it has its results."""
+    dtype_on_gpu: str | None = None
+    """Stands in for the dtype of its own tensors, while its run has none fixed."""
     is_unknown_format: bool = False
     """Whether only a converter can read its weights. All their bytes are then hashed."""
     members: list["PlannedCheckpoint"] = []

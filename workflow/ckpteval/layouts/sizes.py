@@ -1,5 +1,6 @@
 """Counting a checkpoint's weights from the headers of its files."""
 
+import contextlib
 import math
 import re
 from collections import Counter
@@ -32,6 +33,15 @@ def count_values(owner: str, files: dict[str, Stamp], weights_key: str | None) -
             return guess
         _measured[key] = +found or guess
     return _measured[key]
+
+
+def main_dtype_in(paths: list[str], weights_key: str | None) -> str | None:
+    """The dtype that most of the weights have. None if the headers do not tell."""
+    found = Counter[str]()
+    with contextlib.suppress(Exception):  # as above
+        for values, dtype in _tensor_sizes(paths, weights_key):
+            found[dtype] += values if re.fullmatch(r"b?float(16|32|64)", dtype) else 0
+    return max(+found, key=found.__getitem__, default=None)
 
 
 def bytes_of(dtype: str) -> int:

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Iterable, Mapping
 
-from ckpteval.checkpoints.catalog import Checkpoint, Key
+from ckpteval.checkpoints.catalog import Checkpoint, Key, Run
 from ckpteval.checkpoints.hold import HeldCopy
 from ckpteval.checkpoints.model_files import FILES_OF, NAMED_TEMPLATE
 from ckpteval.checkpoints.parts import RunArgs
 from ckpteval.core.records import Job, Location, PlannedCheckpoint
 from ckpteval.core.settings import ModelSettings
+from ckpteval.layouts.sizes import main_dtype_in
 from ckpteval.layouts.unknown import UNKNOWN
 from ckpteval.planning.status import CheckpointStatus, State
 
@@ -24,8 +25,21 @@ def planned_checkpoint(
         "reads_weights": set(pending.values()) != {"read"},
         "outdated": list(status.stored.corrected),
         "race": race,
+        "dtype_on_gpu": _trained_dtype(status.run) if status.checkpoint.is_start else None,
     }
     return _without_work(status.checkpoint, held).model_copy(update=work)
+
+
+def _trained_dtype(run: Run) -> str | None:
+    """The first result fixes a run's dtype, so its start must not bring one of its own."""
+    own = [c for c in run.checkpoints.values() if c.is_readable and not c.is_start]
+    if run.dtype or not own:
+        return None
+    if base := own[-1].base:
+        return main_dtype_in(list(base.weights), None)
+    record = own[-1].record
+    folder = record.folder if own[-1].is_present else own[-1].held_in
+    return main_dtype_in([f"{folder}/{name}" for name in record.weights], run.model.weights_key)
 
 
 def arguments_for(statuses: Iterable[CheckpointStatus]) -> dict[str, RunArgs]:

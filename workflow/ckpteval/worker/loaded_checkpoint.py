@@ -186,7 +186,8 @@ class LoadedCheckpoint:
 
     @cached_property
     def _loader(self) -> "Loader":
-        assert self._runtime.device  # sets torch up, where a failure is the job's
+        if self._runtime.device != "cpu":  # this sets torch up, where a failure is the job's
+            self._dtype = self._dtype or self.planned.dtype_on_gpu
         from ckpteval.worker.models import loader_for
 
         if self._loader_error is not None:  # a converter is not run again for each task
