@@ -296,7 +296,7 @@ def olmo_core(run, step, model, *, attention=(), block=(), tokenizer=None, **opt
         "lm_head": {"layer_norm": norm, "bias": False},
     }
     dataset = {"sequence_length": 96, "tokenizer": {"identifier": tokenizer}}
-    experiment = {"model": settings | options, "dataset": dataset, "_CLASS_": "Experiment"}
+    experiment = {"model": settings | options, "dataset": dataset}
     counters = {"global_step": step, "global_train_tokens_seen": step * TOKENS_PER_STEP}
     state = state_of(model, outer, "blocks", in_layer, pair=mixer["rope"].get("name") == "complex")
     return [

@@ -99,7 +99,8 @@ class Loader(ABC):
     def load_tokenizer(self) -> Any:
         folder = self.tokenizer_path()
         config = self.files.parts.get("config")
-        is_foreign = "_CLASS_" in read_json_object(f"{config}/config.json")  # OLMo-core's own
+        settings = read_json_object(f"{config}/config.json") if config else {}
+        is_foreign = bool(settings) and "model_type" not in settings  # such as OLMo-core's own
         has_config = os.path.exists(f"{folder}/config.json") or config is None or is_foreign
         try:
             tokenizer = self.runtime.transformers.AutoTokenizer.from_pretrained(
