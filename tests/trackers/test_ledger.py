@@ -252,6 +252,17 @@ def test_one_step_that_is_saved_again_stays_in_its_curve(project, shelf, arrive,
     assert ids[0] == ids[1] and [each["probe/value"] for each in values] == [1, 2]
 
 
+def test_a_resume_that_replaces_several_steps_gets_a_new_curve(project, shelf, arrive, publish):
+    arrive(10, 20, 30)
+    publish()
+    ((first,),) = set(shelf.news("id"))
+    for step in (20, 30):
+        project.save(step, 100 + step)
+    evaluate()
+    publish()
+    assert shelf.news("id", "step") == [(f"{first}-2", step) for step in (10, 20, 30)]
+
+
 def test_the_best_goes_by_the_direction_that_a_result_tells(project, shelf, arrive, publish):
     project.configure(primary="probe/value")
     arrive(2, 4)

@@ -13,7 +13,7 @@ from ckpteval.config.project import Project
 from ckpteval.control.look import look
 from ckpteval.core.errors import UserError
 from support.inprocess import CONFIG, evaluate, open_session, run_jobs
-from support.project import probe_task
+from support.project import probe_task, wait_until
 
 JOINED = {"path": "runs/job*", "run": "main"}
 _CLOCK = count(1_700_000_000, 60)
@@ -80,6 +80,22 @@ def test_a_resume_under_a_watcher_whose_trainer_rotates(project):
 
     project.configure(checkpoints=JOINED | {"exclude": "job2"})
     assert evaluated(project) == [1010, 1020, 1030, 1040]
+
+
+@pytest.mark.slow
+def test_a_real_watcher_follows_the_run_into_new_folders(project):
+    project.configure(checkpoints=JOINED, watch={"poll": 0.2})
+    watcher = project.watch("--cores", "1")
+    save(project, 1, 10, 20, 30, 40)
+    wait_until(lambda: curve(project) == [1010, 1020, 1030, 1040])
+    save(project, 2, 30)
+    wait_until(lambda: curve(project) == [1010, 1020, 2030])
+    save(project, 3, 50)
+    shutil.rmtree("runs/job2")
+    wait_until(lambda: curve(project) == [1010, 1020, 2030, 3050])
+    project.ckpteval("stop")
+    assert watcher.wait() == 0, watcher.text()
+    assert project.states()[40] == "stale" and project.held() == []
 
 
 @pytest.mark.parametrize("seed", range(6))

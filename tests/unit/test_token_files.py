@@ -130,6 +130,24 @@ def test_a_file_past_the_limit_for_data_is_not_copied(project, model):
     assert stored.stat().st_size < 1000
 
 
+def test_a_models_own_class_needs_no_tokenizer_either(project):
+    build = "import torch\ndef build(run_args):\n    return torch.nn.Embedding(320, 320)"
+    project.write("bigram.py", build)
+    table = torch.randn(VOCABULARY, VOCABULARY)
+    torch.save({"weight": table}, project.write("runs/a/step_1.pt", ""))
+    source = {"path": "runs", "model": {"factory": "bigram.py:build"}}
+    project.configure(checkpoints=source, tasks={"ids": task(raw(project, "v.bin", "uint16"))})
+    evaluate()
+    loss = torch.nn.functional.cross_entropy(table[IDS[:-1]], torch.tensor(IDS[1:]))
+    assert project.values("ids", "loss")[1] == pytest.approx(loss.item())
+
+
+def test_very_many_windows_get_a_warning(project):
+    os.truncate(project.write("v.bin", b""), 12_000_002)
+    project.configure(tasks={"ids": task({"tokens": "v.bin", "dtype": "uint16"}, max_length=1)})
+    assert "6,000,000 windows" in str(Project.load(CONFIG).notes["ids"].warnings)
+
+
 def test_the_job_refuses_what_the_model_cannot_take(project, model):
     beyond = raw(project, "beyond.bin", "uint16", np.append(IDS, VOCABULARY))
     long = task(raw(project, "long.bin", "uint16", np.tile(IDS, 3)), max_length=97)
@@ -195,11 +213,12 @@ def test_mistakes_are_named_before_any_job(project, message):
     ("settings", "message"),
     [
         ({"max_length": None}, "need `max_length`"),
+        ({"data": {"token": "v"}}, "tokens: this key is required"),
         ({"text": "{{ body }}"}, "`text` has no meaning"),
         ({"type": "completion", "prompt": "a", "target": "b"}, "only a perplexity task"),
     ],
 )
 def test_settings_that_do_not_go_with_tokens(project, settings, message):
-    project.configure(tasks={"ids": task(raw(project, "v", "uint16"), **settings)})
+    project.configure(tasks={"ids": task(raw(project, "v", "uint16")) | settings})
     with pytest.raises(UserError, match=message):
         Project.load(CONFIG)

@@ -35,9 +35,9 @@ class HubData(Settings):
 
 
 def _kind(value: Any) -> str:
-    if isinstance(value, TokenData) or (
-        isinstance(value, dict) and value.keys() & {"tokens", "dtype"}
-    ):
+    if isinstance(value, dict) and any(str(key).startswith(("token", "dtype")) for key in value):
+        return "<hub>" if "hub" in value else "<tokens>"
+    if isinstance(value, TokenData):
         return "<tokens>"
     if isinstance(value, dict | HubData):
         return "<hub>"

@@ -8,6 +8,7 @@ import numpy as np
 from ckpteval.core import notes
 from ckpteval.core.errors import UserError, count
 from ckpteval.core.files import stamp
+from ckpteval.core.limits import MOST_ROWS
 from ckpteval.formats.token_files import TokenFile, open_tokens, survey
 from ckpteval.tasks.base import Example
 from ckpteval.tasks.data import TokenData
@@ -19,6 +20,7 @@ def used_files(
     data: TokenData, rows: Iterable[Row], length: int, limit: int | None
 ) -> Iterator[Example]:
     """Describe the part of each file that the first `limit` windows cover. A row is a file."""
+    windows = 0
     for row in rows:
         assert row.file
         before, file = stamp(row.file), open_tokens(row.file, data.dtype)
@@ -26,7 +28,7 @@ def used_files(
             raise UserError(f"{row.file} has fewer than two ids, so there is nothing to predict")
         if os.path.exists(f"{row.file}.loss"):
             notes.warn(f"{row.file}.loss is not applied: every id but the first is scored")
-        used = file.length if limit is None else min(file.length, limit * length + 1)
+        used = file.length if limit is None else min(file.length, (limit - windows) * length + 1)
         ids, highest = survey(file, used)
         example = {
             "ids": ids,
@@ -37,8 +39,10 @@ def used_files(
             "_stamp": list(before or ()),
         }
         yield example
-        if limit is not None and not (limit := limit - len(starts_in(example, length))):
-            return
+        if (windows := windows + len(starts_in(example, length))) == limit:
+            break
+    if windows > MOST_ROWS:
+        notes.warn(f"a job needs about 1 kB for each of {windows:,} windows; `limit` takes fewer")
 
 
 def starts_in(example: Example, length: int) -> range:
