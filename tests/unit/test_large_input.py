@@ -26,7 +26,6 @@ from ckpteval.tasks import TASK_TYPES, data
 from ckpteval.tasks.data import read_rows
 from ckpteval.tasks.rows import Row
 from ckpteval.tasks.templates import render
-from ckpteval.worker.evaluation import rescore
 from support.inprocess import CONFIG, evaluate
 
 CAPPED = """
@@ -180,7 +179,7 @@ def test_a_pattern_on_a_target_and_on_an_output(project, impatient):
     )
     project.write_rows("d.jsonl", [{"q": "x", "a": "y"}])
     with pytest.raises(UserError, match=r"`extract` .*The quick.* longer than the limit"):
-        rescore(task, task.prepare(), [{"output": SENTENCE, "truncated": False}])
+        task.score_again(task.prepare()[0], {"output": SENTENCE, "truncated": False})
     project.write_rows("d.jsonl", [{"q": "x", "a": SENTENCE}])
     with pytest.raises(UserError, match="longer than the limit"):
         task.prepare()
