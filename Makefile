@@ -7,6 +7,7 @@ DATA ?= ../shared/data
 
 # A real inference server for the slow tests. This build still ships the converter to GGUF.
 LLAMA_CPP ?= $(CURDIR)/.venv/llama.cpp
+MINIO ?= $(CURDIR)/.venv/minio
 
 .PHONY: demo test test-slow check format venv schema bench published
 
@@ -25,7 +26,8 @@ test-slow: venv
 	python -m pip install --quiet --no-deps --upgrade --target .venv/trainers \
 		--requirement envs/requirements-trainers.txt
 	-test -d $(LLAMA_CPP) || micromamba create -qy -p $(LLAMA_CPP) -c conda-forge 'llama.cpp=8646=cpu*'
-	CKPTEVAL_TEST_LLAMA_CPP=$(LLAMA_CPP) pytest -m slow $(ARGS)
+	-test -d $(MINIO) || micromamba create -qy -p $(MINIO) -c conda-forge minio-server
+	PATH="$$PATH:$(MINIO)/bin" CKPTEVAL_TEST_LLAMA_CPP=$(LLAMA_CPP) pytest -m slow $(ARGS)
 
 check: venv
 	ruff check .
@@ -63,5 +65,5 @@ venv: .venv/installed
 .venv/installed: pyproject.toml envs/requirements.txt
 	@echo "Installing into .venv, which takes a few minutes"
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --requirement envs/requirements.txt --editable ".[datasets,lm-eval,math,mlflow,dev]"
+	$(BIN)/python -m pip install --quiet --requirement envs/requirements.txt --editable ".[datasets,lm-eval,math,mlflow,s3,dev]"
 	touch $@

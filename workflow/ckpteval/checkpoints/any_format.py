@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ckpteval.checkpoints.search import Search, is_excluded, is_of_another_format
 from ckpteval.config.sources import Source
+from ckpteval.core import paths
 from ckpteval.core.bounded import step_in
 from ckpteval.core.files import Stamp, stamp
 from ckpteval.core.names import RESULTS_PREFIX
@@ -36,7 +37,7 @@ class _AnyFormat(Search):
         return list(map(_with_every_file, super().candidates(base, pattern)))
 
     def itself(self, path: str) -> Iterator[Candidate]:
-        if os.path.isdir(path):
+        if paths.isdir(path):
             yield _with_every_file(self._folder(path))
         elif _is_of_a_known_format(path):
             yield from super().itself(path)
@@ -46,13 +47,13 @@ class _AnyFormat(Search):
 
     def _walk(self, folder: str, depth: int) -> Iterator[Candidate]:
         try:
-            status = os.stat(folder) if self._is_one_checkpoint(folder, depth) else None
+            identity = paths.identity(folder) if self._is_one_checkpoint(folder, depth) else None
         except OSError:  # the usual walk says why
-            status = None
-        if status is None:
+            identity = None
+        if identity is None:
             yield from super()._walk(folder, depth)
-        elif (status.st_dev, status.st_ino) not in self._seen:
-            self._seen.add((status.st_dev, status.st_ino))
+        elif identity not in self._seen:
+            self._seen.add(identity)
             yield self._folder(folder, depth)
 
     def _is_one_checkpoint(self, folder: str, depth: int) -> bool:
@@ -115,7 +116,7 @@ def _is_of_a_known_format(path: str) -> bool:
     """Other programs write .bin and .ckpt files too. torch's are zip files."""
     if layout_of_file(os.path.basename(path)) is None:
         return False
-    with contextlib.suppress(OSError), open(path, "rb") as file:
+    with contextlib.suppress(OSError), paths.open_file(path) as file:
         return path.endswith(safetensors_file.SUFFIXES) or b"PK".startswith(file.read(2))
     return True
 
@@ -141,10 +142,10 @@ def _with_every_file(candidate: Candidate) -> Candidate:
 def _every_file(folder: str) -> dict[str, Stamp]:
     """Hidden files too, since formats such as Zarr keep their metadata in those."""
     found = {}
-    for parent, subfolders, names in os.walk(folder):
+    for parent, subfolders, names in paths.walk(folder):
         subfolders[:] = filter(_is_the_trainers, subfolders)
         for path in (os.path.join(parent, name) for name in filter(_is_the_trainers, names)):
-            if os.path.isfile(path) and (each := stamp(path)):
+            if paths.isfile(path) and (each := stamp(path)):
                 found[os.path.relpath(path, folder)] = each
     return found
 

@@ -14,6 +14,7 @@ from ckpteval.config.task_names import TaskNames
 from ckpteval.core.digest import digest
 from ckpteval.core.errors import UserError
 from ckpteval.core.records import Base
+from ckpteval.core.s3 import is_remote
 from ckpteval.core.settings import Axis, ModelSettings
 
 Key = tuple[str, int]
@@ -71,6 +72,11 @@ class Checkpoint:
     @property
     def is_present(self) -> bool:
         return bool(self.sources)
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether it was found in a bucket. A job can then read only the hold's copy."""
+        return is_remote(self.record.folder)
 
     @property
     def is_held(self) -> bool:
@@ -192,6 +198,8 @@ class Catalog:
     skipped: Mapping[str, str]
     """The paths that the config names and that get no row, each with the reason."""
     warnings: tuple[str, ...]
+    has_outage: bool = False
+    """Whether a bucket could not be listed or read, so that its checkpoints may have changed."""
 
     def checkpoints(self) -> Iterator[Checkpoint]:
         return (each for run in self.runs.values() for each in run.checkpoints.values())

@@ -16,6 +16,8 @@ from ckpteval.config.project import Project
 from ckpteval.config.sources import Reference, Source
 from ckpteval.core.errors import UserError, some_of
 from ckpteval.core.files import names_in
+from ckpteval.core.paths import in_bucket, restored
+from ckpteval.core.s3 import is_remote
 from ckpteval.core.text import what_is_near
 from ckpteval.layouts.base import Candidate
 from ckpteval.layouts.steps import ParsedName, parse_name
@@ -76,14 +78,19 @@ def _discover(source: Source, discovery: Discovery) -> Iterator[Found]:
         return
     base, pattern = _split(source.path)
     run_of = cache(lambda parent: _run_of(Path(parent), base))
-    search = search_for(source, discovery.skipped)
+    skipped: dict[str, str] = {}
+    search, spelt = search_for(source, skipped), restored if is_remote(source.path) else str
     for candidate in search.candidates(base, pattern):
+        if spelt is restored:
+            path, folder = restored(candidate.path), restored(candidate.folder)
+            named_by = restored(candidate.named_by)
+            candidate = replace(candidate, path=path, folder=folder, named_by=named_by)
         run, run_dir = run_of(os.path.dirname(candidate.named_by))
         if not is_excluded(source, run):
             reading = parse_name(candidate.named_by, source.step)
-            yield Found(candidate, source.run_name(run), run_dir, reading, (source,))
-    discovery.missed |= search.missed
-    discovery.skipped |= search.missed
+            yield Found(candidate, source.run_name(run), spelt(run_dir), reading, (source,))
+    discovery.missed |= {spelt(path): why for path, why in search.missed.items()}
+    discovery.skipped |= {spelt(path): why for path, why in (skipped | search.missed).items()}
 
 
 def find_reference(source: Reference) -> Found:
@@ -103,7 +110,10 @@ def why_nothing(source: Source) -> str:
     for depth in range(len(parts), 0, -1):
         if matches := paths_matching(base, str(Path(*parts[:depth]))):
             inside = f", which holds: {_contents(matches[0])}"
-            return f"{base / Path(*parts[:depth])} matches {matches[0]}{inside}"
+            level = restored(base / Path(*parts[:depth]))
+            return f"{level} matches {restored(matches[0])}{inside}"
+    if in_bucket(base):
+        return f"{restored(base)} holds: {_contents(str(base))}"
     return what_is_near(base)
 
 

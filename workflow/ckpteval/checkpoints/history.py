@@ -16,6 +16,7 @@ from ckpteval.checkpoints.parts import PART_FILES, Parts, RunArgs, parts_among
 from ckpteval.core.digest import digest
 from ckpteval.core.files import Stamp
 from ckpteval.core.records import ABSENT, FORMAT, Result
+from ckpteval.core.s3 import latest
 from ckpteval.formats.inert import Damaged
 from ckpteval.formats.manifest import MANIFEST
 from ckpteval.layouts.base import Candidate, Contents, Incomplete, is_for_resuming
@@ -111,6 +112,10 @@ class CheckpointRecord(BaseModel):
             unneeded |= {f"{inner}/{name}" for name in self.inner.private_files}
         return {name: files[name] for name in files if name not in unneeded} | self.weights
 
+    @property
+    def needed_size(self) -> int:
+        return sum(size for size, _ in self.needed_files.values())
+
     def is_of(self, candidate: Candidate) -> bool:
         """Whether these very files have been inspected, and by today's rules."""
         seen = self.path, self.files, self.nested
@@ -205,7 +210,7 @@ class CheckpointRecord(BaseModel):
         return self.with_version(version).updated(hashed=True)
 
     def new_version(self, sampled: str, weights_digest: str | None = None) -> Version:
-        saved_at = max(modified for _, modified in self.weights.values())
+        saved_at = latest(self.folder, self.weights.values())
         return Version(
             sketch=sampled,
             digest=weights_digest,

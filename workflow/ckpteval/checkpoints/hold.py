@@ -14,10 +14,11 @@ import uuid
 from collections.abc import Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from ckpteval.checkpoints.catalog import Checkpoint, Key
+from ckpteval.checkpoints.downloads import Download, Downloads
 from ckpteval.checkpoints.held_folders import MARKER, Entry, list_hold, list_link
 from ckpteval.checkpoints.history import CheckpointRecord, History
 from ckpteval.checkpoints.mirror import mirrored_stamps, run_files, set_time
@@ -53,6 +54,7 @@ class _Held:
     entry: Entry
     folder: Path
     copying: "Future[Entry] | None" = None
+    download: Download | None = None
 
     @property
     def actual(self) -> Entry:
@@ -70,6 +72,7 @@ class Hold:
         # Two pools, so that a checkpoint that has just been saved never waits behind a backlog.
         self._copiers = {"backlog": ThreadPoolExecutor(1), "new": ThreadPoolExecutor(4)}
         self._failed: dict[Key, tuple[float, dict[str, Stamp]]] = {}
+        self.downloads = Downloads(self.root)
         self._elsewhere: str | None = None
         self._revised: set[Key] = set()
         """The checkpoints whose entries `save` has yet to write."""
@@ -190,7 +193,7 @@ class Hold:
         self.save()
         self.strays = {folder for folder in self.strays if folder.exists()}
         self._elsewhere = elsewhere
-        if not (self._held or self.strays):
+        if not (self._held or self.strays or self.downloads.drafts()):
             if self.root.is_symlink():
                 with contextlib.suppress(OSError):
                     self.root.resolve().rmdir()
@@ -224,6 +227,22 @@ class Hold:
         entry = entry.model_copy(update={"copies": foreseen})
         self._held[checkpoint.key] = _Held(entry, folder, copying)
 
+    def download(self, checkpoint: Checkpoint, run_dir: str, tasks: list[str]) -> None:
+        entry, source, folder = self._describe(checkpoint, run_dir, tasks)
+        download = Download(source, entry.files)
+        finish = partial(_download_checkpoint, download, folder, entry)
+        copying = self.downloads.start(checkpoint, finish)
+        self._held[checkpoint.key] = _Held(entry, folder, copying, download)
+
+    def arriving(self) -> set[Key]:
+        """The checkpoints whose download is under way, or has failed since the last look."""
+        downloads = ((key, h.copying) for key, h in self._held.items() if h.download and h.copying)
+        return {key for key, each in downloads if not each.done() or each.exception()}
+
+    def stop_downloads(self) -> None:
+        for key in self.arriving():
+            self.release(key)
+
     @cached_property
     def _tick(self) -> int:
         """The nanoseconds to which the hold's file system rounds times down."""
@@ -237,7 +256,9 @@ class Hold:
         return 1
 
     def await_copies(self, patience: float | None) -> None:
-        wait([held.copying for held in self._held.values() if held.copying], patience)
+        """Without a limit, it does not wait for downloads: the next command goes on with them."""
+        awaited = (held for held in self._held.values() if patience or not held.download)
+        wait([held.copying for held in awaited if held.copying], patience)
 
     def failed_copies(self) -> dict[Key, str]:
         done = {key: h.copying for key, h in self._held.items() if h.copying and h.copying.done()}
@@ -245,7 +266,8 @@ class Hold:
             key: str(copying.exception()) for key, copying in done.items() if copying.exception()
         }
         for key in failed:
-            self._failed[key] = time.monotonic(), self._held[key].entry.files
+            if not self._held[key].download:
+                self._failed[key] = time.monotonic(), self._held[key].entry.files
             self.release(key)
         return failed
 
@@ -257,6 +279,8 @@ class Hold:
 
     def release(self, key: Key) -> None:
         held = self._held[key]
+        if held.download:
+            held.download.stop()
         if held.copying and not held.copying.cancel() and not held.copying.done():
             return  # next time
         del self._held[key]
@@ -335,14 +359,14 @@ def _require_unchanged(changed: Collection[str]) -> None:
 
 
 @contextlib.contextmanager
-def _building(folder: Path, entry: Entry) -> Iterator[Path]:
-    draft = partial_path(folder)
+def _building(folder: Path, entry: Entry, draft: Path | None = None) -> Iterator[Path]:
+    draft = draft or partial_path(folder)
     try:
         yield draft
         for name in set(entry.beside) - entry.files.keys():
             (draft / name).symlink_to(f"../{name}")
         remove_folder(folder)
-        os.rename(draft, folder)
+        os.rename(draft, _made_for(folder))
     except BaseException:
         shutil.rmtree(draft, ignore_errors=True)
         raise
@@ -370,6 +394,13 @@ def _copy_checkpoint(source: str, folder: Path, entry: Entry) -> Entry:
             copies[name] = status.st_size, (draft / name).stat().st_mtime_ns
         entry = entry.model_copy(update={"copies": copies})
         (draft / MARKER).write_bytes(entry.to_json())
+    return entry
+
+
+def _download_checkpoint(download: Download, folder: Path, entry: Entry, draft: Path) -> Entry:
+    entry = entry.model_copy(update={"copies": download.into(draft)})
+    with _building(folder, entry, draft):
+        write_atomically(draft / MARKER, entry.to_json())
     return entry
 
 

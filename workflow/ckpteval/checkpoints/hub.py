@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ckpteval.checkpoints.model_files import MODEL_FILES, NAMED_TEMPLATE
 from ckpteval.core.errors import UserError
 from ckpteval.core.files import names_in
+from ckpteval.core.s3 import is_remote
 from ckpteval.core.text import what_is_near
 from ckpteval.layouts.weight_sets import PRETRAINED, has_pretrained_files
 
@@ -27,6 +28,11 @@ _failures: dict[tuple[str, bool], _Failure] = {}
 
 def local_folder(reference: str, setting: str, *, weights: bool = False) -> str:
     """Return the folder that `reference` names. For a Hub id, download its files first."""
+    if is_remote(reference):
+        raise UserError(
+            f"{setting}: only a run's checkpoints can be read from a bucket",
+            f"copy {reference} to a folder that jobs can read, and name that folder",
+        )
     path = Path(reference).expanduser()
     if path.exists():
         return str(path if path.is_dir() else path.parent)

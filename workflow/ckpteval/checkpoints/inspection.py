@@ -15,6 +15,7 @@ from ckpteval.checkpoints.same_step import outranked, precedence, series_of
 from ckpteval.config.sources import Source
 from ckpteval.core.errors import some_of
 from ckpteval.core.files import stamp
+from ckpteval.core.s3 import Unreachable
 from ckpteval.layouts import LAYOUTS
 from ckpteval.layouts.base import Candidate, Contents, Incomplete, NotACheckpoint
 from ckpteval.layouts.mistral import ADAPTER, LONE_ADAPTER
@@ -74,6 +75,8 @@ class Inspection:
                 self._place(history, whole, scan)
             except OSError as error:
                 others.append((whole.item, f"cannot be read: {error}"))
+            except Unreachable as error:
+                others.append((whole.item, error.problem))
         for item, reason in others:
             self._note_incomplete(history, item, reason)
         self._warn_of_unclear_steps(history, wholes)
@@ -111,6 +114,8 @@ class Inspection:
                     others.append((item, str(error)))
                 except OSError as error:
                     others.append((item, f"cannot be read: {error}"))
+                except Unreachable as error:
+                    others.append((item, error.problem))
             earlier = candidate
         return wholes, others
 

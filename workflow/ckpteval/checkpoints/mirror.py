@@ -12,8 +12,10 @@ from ckpteval.checkpoints.listing import list_folder
 from ckpteval.checkpoints.model_files import MODEL_FILES
 from ckpteval.checkpoints.parts import PART_FILES, arguments_of, named_templates
 from ckpteval.core.files import Stamp, replacing, stamp, write_atomically
+from ckpteval.core.paths import open_file
 from ckpteval.core.record_files import read_record
 from ckpteval.core.records import Record
+from ckpteval.core.s3 import Unreachable
 from ckpteval.formats.arguments import TEXT_SUFFIXES
 from ckpteval.layouts.naming import WEIGHT_SUFFIXES
 
@@ -37,18 +39,24 @@ def run_files(run_dir: str) -> dict[str, Stamp]:
     return {name: files[name] for name in others if name in PART_FILES or name in small}
 
 
-def mirror(run_dir: str, folder: Path) -> None:
-    """Copy those of the run's files into `folder` that have changed since the last time."""
+def mirror(run_dir: str, folder: Path) -> bool:
+    """Copy those of the run's files into `folder` that have changed since the last time.
+
+    Return whether the folder now has the present version of each that belongs to a model.
+    """
     before = _recorded(folder)
-    now = dict(before)
+    now, lacking = dict(before), set()
     for name, original in (run_files(run_dir) | named_templates(run_dir)).items():
         if before.get(name) != (original, stamp(folder / name)):
-            with contextlib.suppress(OSError):  # the run may be gone, or a file unreadable
+            try:
                 _copy(f"{run_dir}/{name}", folder / name, original[1])
                 now[name] = original, stamp(folder / name)
+            except (OSError, Unreachable):  # the run may be gone, or a file unreadable
+                lacking.add(name)
     if now != before:
         with contextlib.suppress(OSError):  # they are then copied again
             write_atomically(folder / _RECORD, _Mirrored(stamps=now).to_json(), durable=False)
+    return not any(name in MODEL_FILES or "/" in name for name in lacking)
 
 
 def mirrored_stamps(folder: Path) -> dict[tuple[str, Stamp], Stamp]:
@@ -80,5 +88,6 @@ def _copy(source: str, target: Path, modified: int) -> None:
             write = json.dumps if source.endswith(".json") else yaml.safe_dump
             partial.write_text(write(arguments))
         else:
-            shutil.copyfile(source, partial)
+            with open_file(source) as original, open(partial, "wb") as copy:
+                shutil.copyfileobj(original, copy, 1 << 22)
         set_time(partial, modified)

@@ -9,12 +9,15 @@ from ckpteval.checkpoints.history import CheckpointRecord
 from ckpteval.checkpoints.hub import local_folder
 from ckpteval.checkpoints.listing import list_folder
 from ckpteval.checkpoints.model_files import FILES_OF
-from ckpteval.checkpoints.parts import Parts, RunArgs, arguments_of, parts_in
+from ckpteval.checkpoints.parts import Parts, RunArgs, arguments_of, parts_in, remote_parts_in
 from ckpteval.checkpoints.servers import server_digest
+from ckpteval.core.cache import Cache
 from ckpteval.core.digest import digest, digest_files
 from ckpteval.core.errors import UserError
 from ckpteval.core.files import Stamp, stamp
+from ckpteval.core.paths import isfile
 from ckpteval.core.records import ABSENT, Base
+from ckpteval.core.s3 import is_remote
 from ckpteval.core.settings import ModelSettings
 from ckpteval.core.stamp_cache import cached_by_stamp
 from ckpteval.formats.arguments import RUN_FILES
@@ -48,11 +51,11 @@ class ModelFinder:
     """Finds the models of one run's checkpoints, and reads what they share only once."""
 
     def __init__(
-        self, settings: ModelSettings, run_dir: str, arguments: dict[str, RunArgs]
+        self, settings: ModelSettings, run_dir: str, arguments: dict[str, RunArgs], known: Cache
     ) -> None:
         """`arguments` are those that have been seen in the run's checkpoints, by their digests."""
         self._settings, self._run_dir, self._arguments = settings, run_dir, arguments
-        self._run = parts_in(run_dir)
+        self._run = remote_parts_in(run_dir, known) if is_remote(run_dir) else parts_in(run_dir)
         self._tokenizer = _stated_tokenizer(settings.tokenizer)
         self._base = _named(settings.base, "model.base", needs="config")
         self._code, self._inputs = _stated_inputs(settings)
@@ -136,7 +139,7 @@ class ModelFinder:
             return self._run.run_args
         above = Path(self._run_dir).absolute().parent
         of_valle = above.with_name("config.yaml") if above.name == "ckpt" else None
-        return arguments_of(str(of_valle))[0] if of_valle and of_valle.is_file() else {}
+        return arguments_of(str(of_valle))[0] if of_valle and isfile(of_valle) else {}
 
     def _merged_arguments(self, record: CheckpointRecord) -> RunArgs:
         of_run = self._run_args if "run_args" in record.run_offered else {}

@@ -10,10 +10,12 @@ from ckpteval.checkpoints import model_files
 from ckpteval.checkpoints.listing import list_folder
 from ckpteval.checkpoints.model_files import FILES_OF, MODEL_FILES, NAMED_TEMPLATE, TEMPLATES
 from ckpteval.checkpoints.other_files import nested_files
+from ckpteval.core.cache import Cache
 from ckpteval.core.digest import digest, digest_files
 from ckpteval.core.files import Stamp, read_whole
 from ckpteval.core.limits import LARGEST_CHECKPOINT_JSON
 from ckpteval.core.records import Record
+from ckpteval.core.s3 import Unreachable
 from ckpteval.core.stamp_cache import cached_by_stamp
 from ckpteval.formats.arguments import CHECKPOINT_FILES, RUN_FILES, read_run_args
 from ckpteval.formats.inert import Damaged
@@ -110,10 +112,26 @@ def parts_among(folder: str, files: dict[str, Stamp]) -> Parts:
 
 def parts_in(folder: str) -> Parts | None:
     try:
-        files = list_folder(folder)[0] | named_templates(folder)
-        return _cached_parts({name: files[name] for name in filter(_is_part, files)}, folder)
+        return _cached_parts(_part_files(folder), folder)
     except OSError:
         return None
+
+
+def remote_parts_in(folder: str, known: Cache) -> Parts:
+    """Keep the answer on disk, so that a later command needs no request, and no store."""
+    files = _part_files(folder)
+    if (found := known.get(key := f"parts {digest([folder, files])}")) is None:
+        try:
+            parts = parts_among(folder, files)
+        except FileNotFoundError as error:  # the next listing has the new version
+            raise Unreachable(str(error), "try again") from None
+        known.put(key, found := parts.model_dump(mode="json") | {"run_args": parts.run_args})
+    return Parts.model_validate(found)
+
+
+def _part_files(folder: str) -> dict[str, Stamp]:
+    files = list_folder(folder)[0] | named_templates(folder)
+    return {name: files[name] for name in filter(_is_part, files)}
 
 
 @cached_by_stamp(1024)

@@ -13,6 +13,8 @@ from ckpteval.checkpoints.discovery import Found
 from ckpteval.checkpoints.history import CheckpointRecord, History
 from ckpteval.checkpoints.hold import Hold
 from ckpteval.config.sources import Reference, Source
+from ckpteval.core.paths import restored
+from ckpteval.core.s3 import is_remote
 from ckpteval.core.store import Store
 from ckpteval.layouts.base import Contents
 from ckpteval.layouts.naming import is_step_folder
@@ -138,5 +140,5 @@ def _named_by(record: CheckpointRecord, run_dir: str) -> str | None:
     path = Path(record.path)
     for each in (path, *path.parents):
         if str(each.parent) in (run, os.path.normpath(f"{run}/checkpoints")):
-            return str(each)
+            return restored(each) if is_remote(record.path) else str(each)
     return None

@@ -10,6 +10,8 @@ from ckpteval.checkpoints.search import is_excluded
 from ckpteval.config.sources import Source
 from ckpteval.core.digest import digest
 from ckpteval.core.errors import some_of
+from ckpteval.core.paths import isdir
+from ckpteval.core.s3 import latest
 from ckpteval.layouts.base import Candidate, Contents
 from ckpteval.layouts.tensor_files import sample_digest
 
@@ -41,7 +43,7 @@ def leave_out(history: History, sources: Sequence[Source], runs: Mapping[str, li
         if name in taken or any(covers(source, path) for source in sources for path in paths):
             folder.is_left_out = name in taken - own
         else:
-            folder.is_left_out = os.path.isdir(name) or any(is_excluded(s, name) for s in sources)
+            folder.is_left_out = isdir(name) or any(is_excluded(s, name) for s in sources)
 
 
 def note_saves(
@@ -87,7 +89,7 @@ def _save_of(candidate: Candidate, contents: Contents, before: Save | None) -> S
     if before and (before.path, before.stamp) == (candidate.path, digest(stamps)):
         return before
     sketch = sample_digest(f"{candidate.folder}/{name}" for name in stamps)
-    saved_at = max(modified for _, modified in stamps.values())
+    saved_at = latest(candidate.folder, stamps.values())
     return Save(path=candidate.path, stamp=digest(stamps), sketch=sketch, saved_at=saved_at)
 
 

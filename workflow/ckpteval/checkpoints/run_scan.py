@@ -14,6 +14,8 @@ from ckpteval.checkpoints.model_spec import ModelFinder, ModelSpec
 from ckpteval.checkpoints.resumes import Overlaps
 from ckpteval.checkpoints.tokens import with_recorded_tokens, with_tokens
 from ckpteval.config.sources import Source
+from ckpteval.core import paths
+from ckpteval.core.cache import Cache
 from ckpteval.core.records import ABSENT, Base
 from ckpteval.core.stamp_cache import cached_by_stamp
 from ckpteval.core.store import Store
@@ -33,6 +35,7 @@ class RunScan:
     hold: Hold
     on_hashed: Callable[[str], None]
     """Called with a weights' stamp once its digest is in the history."""
+    remote_parts: Cache
 
     def run(self, on_disk: Inspection, dtype: str | None) -> Run:
         history, name = self.history, self.history.run
@@ -152,8 +155,9 @@ class RunScan:
         history = self.history
         if not self.sources:
             return
-        exists = cache(os.path.isdir)
-        finder_in = cache(lambda at: ModelFinder(self.sources[0].model, at, history.arguments))
+        exists = cache(paths.isdir)
+        settings, known = self.sources[0].model, self.remote_parts
+        finder_in = cache(lambda at: ModelFinder(settings, at, history.arguments, known))
         if exists(history.run_dir):
             finder_in(history.run_dir)  # it checks the config, also before the first checkpoint
         for step in history.steps:
@@ -184,4 +188,4 @@ def _is_gone(record: CheckpointRecord, step: int, on_disk: Inspection) -> bool:
         return False
     weights = (f"{record.folder}/{name}" for name in record.contents.weights)
     is_overwritten = record.path in on_disk.paths and step not in on_disk.incomplete
-    return is_overwritten or not any(map(os.path.exists, weights))
+    return is_overwritten or not any(map(paths.exists, weights))

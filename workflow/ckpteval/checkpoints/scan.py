@@ -12,6 +12,7 @@ from ckpteval.checkpoints.discovery import Found, discover_all, why_nothing
 from ckpteval.checkpoints.history import CheckpointRecord, History
 from ckpteval.checkpoints.hold import Hold
 from ckpteval.checkpoints.inspection import Inspection
+from ckpteval.checkpoints.remote import Listings
 from ckpteval.checkpoints.renumbering import moved_to_other_runs, renumber, reread
 from ckpteval.checkpoints.resumes import join, leave_out
 from ckpteval.checkpoints.run_scan import RunScan
@@ -33,7 +34,7 @@ class Scanner:
     """Makes catalogs. It keeps the runs' histories between scans, and writes only in `save`."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self.hold = store, Hold(store)
+        self._store, self.hold, self._listings = store, Hold(store), Listings(store)
         self._histories: dict[str, History] | None = None
         self._lasting_warnings: list[str] = []
         """Warnings that only one scan can find, and that the later ones repeat."""
@@ -42,6 +43,7 @@ class Scanner:
 
     def scan(self, project: Project, readings: Readings | None = None) -> Catalog:
         store, earlier, lasting = self._store, self._histories or {}, list(self._lasting_warnings)
+        self._listings.refresh(project)
         discovery, task_names, unreadable = (
             discover_all(project),
             TaskNames.of(project),
@@ -80,7 +82,8 @@ class Scanner:
         catalog = Catalog(dict(sorted(runs.items())), task_names, skipped, ())
         warnings += (*_empty_sources(project, catalog), *_missed_paths(missed, catalog), *lasting)
         self._histories, self._lasting_warnings = histories, lasting
-        return replace(catalog, warnings=tuple(warnings))
+        outages = self._listings.outages()
+        return replace(catalog, warnings=(*outages, *warnings), has_outage=bool(outages))
 
     def after_job(self, run: Run, step: int) -> Checkpoint:
         """One checkpoint, with the digests and the dtype that a job has found since the scan."""
@@ -110,6 +113,7 @@ class Scanner:
         store = self._store
         write_if_changed(store.task_names_file(), catalog.task_names.model_dump_json().encode())
         store.reader.save()
+        self._listings.cache.save()
         while self._recovered_dtypes:
             store.fix_dtype(*self._recovered_dtypes.popitem())
         for name, history in (self._histories or {}).items():
@@ -134,7 +138,8 @@ class Scanner:
             warnings.append(problem)
 
     def _run_scan(self, history: History, sources: tuple[Source, ...]) -> RunScan:
-        return RunScan(history, sources, self._store, self.hold, self._hashed.add)
+        known = self._listings.cache
+        return RunScan(history, sources, self._store, self.hold, self._hashed.add, known)
 
     def _inspect(
         self,

@@ -6,10 +6,9 @@ checkpoint's own name, or from a step folder above it, as in checkpoint-100/mode
 """
 
 import fnmatch
-import glob
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -19,6 +18,7 @@ from ckpteval.checkpoints.listing import list_folder
 from ckpteval.checkpoints.other_files import nested_files
 from ckpteval.checkpoints.parts import PART_FILES
 from ckpteval.config.sources import Source
+from ckpteval.core import paths
 from ckpteval.core.bounded import step_in
 from ckpteval.core.files import Stamp, names_in, retry_stale
 from ckpteval.core.names import RESULTS_PREFIX
@@ -37,9 +37,8 @@ _MOST_LEVELS = 3  # between a step's folder and its model
 
 def paths_matching(base: Path, pattern: str) -> list[str]:
     if not pattern:
-        return [str(base)] if os.path.exists(base) else []
-    found = glob.glob(pattern, root_dir=base, recursive=True)
-    return sorted(os.path.normpath(os.path.join(base, match)) for match in found)
+        return [str(base)] if paths.exists(base) else []
+    return sorted(paths.matching(base, pattern))
 
 
 class Search:
@@ -48,7 +47,7 @@ class Search:
     def __init__(self, source: Source, skipped: dict[str, str]) -> None:
         self._source = source
         self._skipped = skipped
-        self._seen: set[tuple[int, int]] = set()
+        self._seen: set[Hashable] = set()
         self._links: list[tuple[str, int]] = []
         self._listing = cache(list_folder)
         self._left_out = 0
@@ -112,12 +111,12 @@ class Search:
             paths_matching(base, pattern), key=lambda m: is_behind_link(os.path.dirname(m))
         )
         for match in matches:
-            yield from self._visit(match, 0) if os.path.isdir(match) else self._file(match)
+            yield from self._visit(match, 0) if paths.isdir(match) else self._file(match)
         while self._links:
             yield from self._walk(*self._links.pop(0))
 
     def itself(self, path: str) -> Iterator[Candidate]:
-        return self._walk(path, _MAX_DEPTH) if os.path.isdir(path) else self._file(path)
+        return self._walk(path, _MAX_DEPTH) if paths.isdir(path) else self._file(path)
 
     def _file(self, path: str) -> Iterator[Candidate]:
         folder, name = os.path.dirname(path) or ".", os.path.basename(path)
@@ -194,11 +193,10 @@ class Search:
         """Yield the folder if it is a checkpoint, and otherwise the checkpoints below it."""
         name = os.path.basename(folder)
         try:
-            status = retry_stale(lambda: os.stat(folder))
-            if (status.st_dev, status.st_ino) in self._seen:
+            if (identity := retry_stale(lambda: paths.identity(folder))) in self._seen:
                 self._left_out += 1
                 return
-            self._seen.add((status.st_dev, status.st_ino))
+            self._seen.add(identity)
             listing = self._listing(folder)
             files, subfolders = _with_shard_folder(folder, *listing)
             folder.encode()
@@ -316,7 +314,7 @@ def is_excluded(source: Source, path: str) -> bool:
     if not source.exclude:
         return False
     # A pattern may name any consecutive parts of the path: a run, a checkpoint, or all.
-    parts = path.split("/")
+    parts = path.replace("://", ":/").split("/")  # as `normpath` leaves the patterns
     ends = range(1, len(parts) + 1)
     spans = ["/".join(parts[start:end]) for end in ends for start in range(end)]
     patterns = (os.path.normpath(os.path.expanduser(pattern)) for pattern in source.exclude)

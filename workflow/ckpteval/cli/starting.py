@@ -38,8 +38,11 @@ def pretraining(
 @app.command()
 def init(
     runs_dir: Annotated[
-        Path | None,
-        typer.Argument(metavar="[RUNS_DIR]", help="Default: runs, or else this folder."),
+        str | None,
+        typer.Argument(
+            metavar="[RUNS_DIR]",
+            help="A folder, or s3://bucket/prefix. Default: runs, or else this folder.",
+        ),
     ] = None,
 ) -> None:
     """Look at your runs, and write a config, a Snakefile and the profiles here."""

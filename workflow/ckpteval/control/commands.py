@@ -9,6 +9,7 @@ from rich.console import Console
 
 from ckpteval.checkpoints.run_hints import resumed_runs
 from ckpteval.config.project import Project
+from ckpteval.control.download_queue import too_large
 from ckpteval.control.judges import calls_ahead
 from ckpteval.control.look import Observer, Snapshot, look
 from ckpteval.control.requests import Holder, Request
@@ -127,6 +128,8 @@ def _print_misfits(out: Console, project: Project, statuses: list[CheckpointStat
             weights = weights_of(status.run, status.checkpoint)
             for reason in why_it_cannot_fit(weights, resources, machine.gpus, machine.memory):
                 labels[reason].append(status.label)
+    for text in too_large(statuses, config.hold.max_gb * 1e9, config.hold.max_gb):
+        out.print(f"warning: {text}", style="yellow")
     for reason, each in labels.items():
         out.print(f"warning: {some_of(each, 3)}: {reason}", style="yellow")
 

@@ -7,22 +7,15 @@ import math
 import time
 from collections.abc import Callable
 
-from ckpteval.checkpoints.catalog import Key
 from ckpteval.control.dispatch import Dispatcher
+from ckpteval.control.download_queue import IsDue, nothing_is_due
 from ckpteval.control.judges import RemoteJudges
 from ckpteval.control.launch import Launcher
 from ckpteval.control.session import Session
 from ckpteval.core.files import stamp
 from ckpteval.planning.status import CheckpointStatus
 
-IsDue = Callable[[Key, str], bool]
-"""Whether this command is to compute a task's result for a checkpoint, should that be pending."""
-
 _TICK = 0.1
-
-
-def nothing_is_due(key: Key, task: str) -> bool:
-    return False
 
 
 class Controller:
@@ -33,6 +26,10 @@ class Controller:
     def step(self, is_due: IsDue) -> None:
         self.dispatcher.reap()
         self.judges.reap()
+        if is_due is not nothing_is_due:
+            self.session.is_due = lambda *each: (
+                is_due(*each) and not self.session.raced.waits(*each)
+            )
         self._look()
         self.dispatcher.note_unfinished()
         if is_due is not nothing_is_due:
@@ -59,7 +56,8 @@ class Controller:
         def is_done() -> bool:
             after_step()
             has_work = any(status.only(is_due).has_work for status in self.session.statuses)
-            is_busy = dispatcher.batches or self.judges.is_busy
+            is_downloading = self.session.arriving and not dispatcher.backoffs
+            is_busy = dispatcher.batches or self.judges.is_busy or is_downloading
             return not is_busy and not (has_work and dispatcher.active)
 
         try:
@@ -98,4 +96,5 @@ class Controller:
             [batch.process.poll() for batch in self.dispatcher.batches],
             self.session.hold.copies(),
             self.judges.signs_of_change(),
+            self.session.hold.downloads.ended,
         )

@@ -1,12 +1,22 @@
 """The checkpoint that a user names for `save` or `try`, which need its files and no result."""
 
-from ckpteval.checkpoints.hold import Hold
+import os
+from pathlib import Path
+
+from ckpteval.checkpoints.catalog import Checkpoint
+from ckpteval.checkpoints.downloads import Download
+from ckpteval.checkpoints.hold import HeldCopy, Hold
+from ckpteval.checkpoints.mirror import mirror, mirrored_stamps
+from ckpteval.checkpoints.model_files import MODEL_FILES
 from ckpteval.control.look import Snapshot
+from ckpteval.core.console import say
 from ckpteval.core.errors import UserError, some_of
 from ckpteval.core.records import PlannedCheckpoint
 from ckpteval.planning.job_files import planned_checkpoint
 from ckpteval.planning.status import CheckpointStatus, best_first
 from ckpteval.results.analysis.lookup import Lookup
+
+_CODE = (".py", ".jinja")
 
 
 def readable_checkpoint(snapshot: Snapshot, label: str, action: str) -> CheckpointStatus:
@@ -17,9 +27,40 @@ def readable_checkpoint(snapshot: Snapshot, label: str, action: str) -> Checkpoi
     return status
 
 
-def planned_alone(status: CheckpointStatus, hold: Hold) -> PlannedCheckpoint:
-    held = {each.key: hold.copy_of(each.key) for each in status.checkpoint.to_hold if each.is_held}
-    return planned_checkpoint(status, held)
+def planned_alone(
+    status: CheckpointStatus, hold: Hold, scratch: Path, *, weights: bool = True
+) -> PlannedCheckpoint:
+    """Files from a bucket go into `scratch`, since only a controller may add to the hold."""
+    held, left_out = {}, set[str]()
+    for number, each in enumerate(status.checkpoint.to_hold):
+        if each.is_held:
+            held[each.key] = hold.copy_of(each.key)
+        elif each.is_remote:
+            folder = scratch.absolute() / f"download-{number}"
+            held[each.key] = copy = _downloaded(each, folder, weights=weights)
+            left_out |= {f"{copy.folder}/{name}" for name in each.record.weights if not weights}
+    planned = planned_checkpoint(status, held)
+    for location in planned.locations:
+        for path in left_out:
+            location.stamps.pop(path, None)
+    return planned
+
+
+def _downloaded(checkpoint: Checkpoint, run_dir: Path, *, weights: bool) -> HeldCopy:
+    record, files = checkpoint.record, checkpoint.record.needed_files
+    folder = run_dir if record.folder == checkpoint.run_dir else run_dir / "checkpoint"
+    if weights:
+        say(f"Downloading {record.path} ({record.needed_size / 1e9:.3g} GB)")
+    else:
+        small = (n for n in files if os.path.basename(n) in MODEL_FILES or n.endswith(_CODE))
+        files = {name: files[name] for name in small}
+    try:
+        mirror(checkpoint.run_dir, run_dir)
+        copies = Download(record.folder, files).into(folder)
+    except OSError as error:
+        raise UserError(f"{record.path} cannot be downloaded: {error}") from None
+    stamps = {(str(folder / name), files[name]): each for name, each in copies.items()}
+    return HeldCopy(str(folder), str(run_dir), mirrored_stamps(run_dir) | stamps)
 
 
 def _named(snapshot: Snapshot, label: str) -> CheckpointStatus:

@@ -12,6 +12,7 @@ from ckpteval.checkpoints.catalog import Key
 from ckpteval.config.file import ConfigSource
 from ckpteval.config.project import Project, store_of
 from ckpteval.control import snakemake_api
+from ckpteval.control.download_queue import to_download
 from ckpteval.control.launch import CONFIG_VARIABLE, OPTIONS_VARIABLE, Launcher
 from ckpteval.control.plain_run import PlainRun
 from ckpteval.control.rules import Rules
@@ -94,6 +95,7 @@ class Pipeline(Rules):
 
     def targets(self, wildcards: Any) -> list[str]:
         session, self._by_path = self._session, None
+        session.is_due = lambda key, task: key in self._first_found and task in self._tasks
         with user_errors():
             self._plan(session.statuses)
         planned = checkpoints_in(self._jobs.values())
@@ -118,7 +120,7 @@ class Pipeline(Rules):
         with user_errors():
             status = self._status_of(wildcards)
             if not session.jobs_of(status.key):
-                self._plan([session.ask_for(status)])
+                self._plan([self._downloaded(session.ask_for(status))])
         if self._by_path is not None:
             self._by_path.add(status.key)
         # Snakemake cannot tell an outdated metrics.json from a current one.
@@ -126,6 +128,21 @@ class Pipeline(Rules):
         snakemake_api.force(self._workflow, file)
         jobs = session.jobs_of(status.key)
         return [str(self.store.receipt_of(job)) for job in jobs if job.id in self._jobs]
+
+    def _downloaded(self, status: CheckpointStatus) -> CheckpointStatus:
+        """A checkpoint that is asked for by path needs its job now, and that job its files."""
+        session = self._session
+        if session.read_only or session.has_files_for(status):
+            return status
+        say(f"Downloading {status.label}")
+        session.download(lambda key, task: key == status.key and task in self._tasks)
+        if not session.has_files_for(status := session.snapshot.by_key[status.key]):
+            raise UserError(
+                f"{status.label} could not be downloaded into the hold",
+                *session.snapshot.warnings[: session.snapshot.catalog.has_outage],
+                "checkpoints that are named by path must all fit into hold.max_gb at once",
+            )
+        return status
 
     def complete(self, wildcards: Any) -> None:
         self._session.complete(self._status_of(wildcards).key)
@@ -173,7 +190,8 @@ class Pipeline(Rules):
         if asked[State.PENDING]:
             say("Some results are still pending: run the same command again.")
         controller = self._controller
-        if asked[State.FAILED] or controller.dispatcher.backoffs or controller.judges.has_failed:
+        is_stuck = controller.dispatcher.backoffs or controller.judges.has_failed
+        if asked[State.FAILED] or is_stuck or session.lacks_downloads():
             sys.exit(1)
 
     def _explain_failed_jobs(self) -> None:
@@ -201,7 +219,9 @@ class Pipeline(Rules):
         planned = [each for job in jobs for each in job.checkpoints]
         unjudged = {(status.key, task) for status in session.statuses for task in status.unjudged()}
         unjudged -= {((each.run, each.step), task) for each in planned for task in each.to_judge}
-        may_go_on = self._by_path is None and bool(unjudged or any(each.tasks for each in planned))
+        remote = list(filter(to_download, session.statuses))
+        has_sequel = unjudged or remote or any(each.tasks for each in planned)
+        may_go_on = self._by_path is None and bool(has_sequel)
 
         def is_due(key: Key, task: str) -> bool:
             """Later checkpoints are left out, or a run beside a trainer might never end."""
@@ -210,8 +230,12 @@ class Pipeline(Rules):
 
         pending = outcomes_in(session.statuses, State.PENDING)
         tasks = {task: None for status, task, _ in pending if is_due(status.key, task)}
-        if go_on and tasks:
-            say(f"Going on with {some_of(tasks)}")
+        remote = [status for status in remote if to_download(status.only(is_due))]
+        if go_on and (tasks or session.arriving):
+            if remote:
+                say(f"Downloading and evaluating {count(len(remote), 'checkpoint')}")
+            elif tasks:
+                say(f"Going on with {some_of(tasks)}")
             self._controller.compute(is_due)
         else:
             session.publish()

@@ -4,7 +4,8 @@ import threading
 import time
 
 from ckpteval.checkpoints.catalog import Key
-from ckpteval.control.controller import Controller, IsDue, nothing_is_due
+from ckpteval.control.controller import Controller
+from ckpteval.control.download_queue import IsDue, nothing_is_due
 from ckpteval.control.launch import Launcher
 from ckpteval.control.session import Session
 from ckpteval.control.terminal.progress import ProgressView

@@ -1,6 +1,7 @@
 """Deciding which checkpoints the hold keeps within its size, and then taking and releasing them."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import pairwise
@@ -11,6 +12,7 @@ from ckpteval.checkpoints.catalog import Checkpoint, Key, Run
 from ckpteval.checkpoints.hold import Hold
 from ckpteval.checkpoints.mirror import mirror
 from ckpteval.config.schema import Config
+from ckpteval.control.download_queue import admitted, too_large, under_way
 from ckpteval.control.look import Snapshot
 from ckpteval.control.only_copies import reasons_to_keep, warnings_about
 from ckpteval.planning.status import CheckpointStatus, State, best_first
@@ -26,8 +28,12 @@ class _Priority(IntEnum):
     BEST = 1
     ONLY_COPY = 2
     MAY_BE_ROTATED = 3
-    PENDING = 4
-    FAILED = 5
+    DOWNLOAD = 4
+    PENDING = 5
+    BEST_IN_A_BUCKET = 6
+    FAILED = 7
+    IN_A_BUCKET = 8
+    """No job of this command reads it, and it can be downloaded again."""
 
 
 class _Need(NamedTuple):
@@ -43,30 +49,35 @@ class HoldUpdate:
     not_held: dict[Key, str | None] = field(default_factory=dict)
     """Why each of these was not taken; None for one that was."""
     warnings: set[str] = field(default_factory=set)
+    unready: set[Key] = field(default_factory=set)
+    """The downloads that no job can use yet, as a small file of their run is missing."""
 
 
-def update_hold(hold: Hold, snapshot: Snapshot) -> HoldUpdate:
+def update_hold(hold: Hold, snapshot: Snapshot, due: Sequence[CheckpointStatus] = ()) -> HoldUpdate:
+    """`due` is the work for which checkpoints are to be downloaded from their buckets."""
     config, runs, update = snapshot.project.config, snapshot.catalog.runs, HoldUpdate()
     hold.prepare(config.hold.dir)
     before, best = hold.keys(), best_checkpoints(config, snapshot.statuses)
     mirrors = hold.mirrors()
     saving = {name for name, run in runs.items() if _is_saving(run)}
     needs = _needed(snapshot, best, saving)
-    needed = sorted((need[:2] for need in needs.values()), key=lambda n: (n[0], -n[1].step))
     precautions = reasons_to_keep(hold, snapshot, before - needs.keys())
     room, chosen = config.hold.max_gb * 1e9 - sum(map(hold.size, precautions)), []
+    update.warnings |= _add_downloads(hold, snapshot, needs, due, room)
+    needed = sorted((need[:2] for need in needs.values()), key=lambda n: (n[0], -n[1].step))
     staying = {status.key for why, status in needed if _must_stay(hold, why, status, config)}
     # The checkpoints that stay in any case get their room first, so that no other overfills it.
     for priority, status in sorted(needed, key=lambda pair: pair[1].key not in staying):
         checkpoint, key = status.checkpoint, status.key
-        files = checkpoint.record.needed_files.values()
-        size = hold.size(key) if checkpoint.is_held else sum(size for size, _ in files)
-        if config.hold.mode == "none" and not checkpoint.is_held:
+        size = _size(hold, checkpoint)
+        if config.hold.mode == "none" and not (
+            checkpoint.is_held or priority == _Priority.DOWNLOAD
+        ):
             update.not_held[key] = "hold.mode is none"
         elif size > room and key not in staying:
             limit = f"(hold.max_gb: {config.hold.max_gb:g})"
             update.not_held[key] = f"the hold was full {limit}"
-            if priority != _Priority.FAILED:
+            if priority <= _Priority.PENDING:
                 risk = "checkpoints that are deleted before their turn will be lost"
                 update.warnings.add(f"the hold is full {limit}, so {risk}")
         else:
@@ -74,6 +85,10 @@ def update_hold(hold: Hold, snapshot: Snapshot) -> HoldUpdate:
             chosen.append((priority, status))
     for key in before - {s.key for _, s in chosen if s.checkpoint.is_held} - precautions.keys():
         hold.release(key)
+    kept = (status.checkpoint for _, status in chosen)
+    hold.downloads.tidy(
+        kept, (status.checkpoint for status in snapshot.statuses if status.has_work), room
+    )
     taken = hold.keys()  # also an older version that is still being copied
     for priority, status in chosen:
         if status.key not in taken and not hold.copy_has_just_failed(status.checkpoint):
@@ -85,14 +100,62 @@ def update_hold(hold: Hold, snapshot: Snapshot) -> HoldUpdate:
         hold.mark_average(key, needs[key].average)
     hold.save()
     for folder, (name, step) in hold.mirrors().items():
-        if name in runs and step in runs[name].checkpoints:
-            mirror(runs[name].checkpoints[step].run_dir, folder)
+        known = runs[name].checkpoints.get(step) if name in runs else None
+        if known and not mirror(known.run_dir, folder):
+            update.unready |= {key for key in needs if hold.mirror_of(key) == folder}
     hold.forget_unused(mirrors)
     for each in snapshot.catalog.checkpoints():
         if hold.has(each.key, each.record) and (each.is_held or each.key not in precautions):
             update.held.add(each.key)
     update.warnings |= warnings_about(hold, precautions)
     return update
+
+
+def _add_downloads(
+    hold: Hold,
+    snapshot: Snapshot,
+    needs: dict[Key, _Need],
+    due: Sequence[CheckpointStatus],
+    room: float,
+) -> set[str]:
+    """Rank the checkpoints that are in buckets, and return warnings.
+
+    Downloads get the room that checkpoints at risk leave. They come before any that can be
+    downloaded again, even a best one, or those could fill the hold for good.
+    """
+    config, begun = snapshot.project.config, under_way(due)
+
+    def rank(key: Key, priority: _Priority) -> None:
+        needs[key] = needs.get(key, _Need(priority, snapshot.by_key[key], None))._replace(
+            priority=priority
+        )
+
+    for key, (priority, status, average) in list(needs.items()):
+        checkpoint = status.checkpoint
+        if checkpoint.is_remote and checkpoint.is_present and priority != _Priority.IN_USE:
+            is_best, may_go = priority == _Priority.BEST, priority == _Priority.MAY_BE_ROTATED
+            if checkpoint.is_held or is_best or (average and may_go):
+                rank(key, _Priority.BEST_IN_A_BUCKET if is_best else _Priority.IN_A_BUCKET)
+            else:
+                del needs[key]
+    if not due:
+        return set()
+    for key in begun:  # a queued job may count on it
+        rank(key, _Priority.IN_USE)
+    placed = {
+        key: _size(hold, status.checkpoint)
+        for key, (priority, status, _) in needs.items()
+        if status.checkpoint.is_held or config.hold.mode != "none"
+        if priority < _Priority.DOWNLOAD or _must_stay(hold, priority, status, config)
+    }
+    for key in admitted(hold, due, placed, room - sum(placed.values())):
+        rank(key, _Priority.DOWNLOAD)
+    lasting = sum(size for key, size in placed.items() if needs[key].priority == _Priority.BEST)
+    return set(too_large(due, room - lasting, config.hold.max_gb))
+
+
+def _size(hold: Hold, checkpoint: Checkpoint) -> int:
+    return hold.size(checkpoint.key) if checkpoint.is_held else checkpoint.record.needed_size
 
 
 def best_checkpoints(config: Config, statuses: list[CheckpointStatus]) -> set[Key]:
@@ -169,6 +232,10 @@ def _take(hold: Hold, status: CheckpointStatus, mode: str, is_at_risk: bool) -> 
     """Link or copy a checkpoint. Returns why it is not held, should it be lost after all."""
     checkpoint, run, problem = status.checkpoint, status.run, None
     tasks = [name for name, outcome in status.outcomes.items() if outcome.work]
+    if checkpoint.is_remote:
+        if hold.downloads.may_start(checkpoint):
+            hold.download(checkpoint, checkpoint.run_dir, tasks)
+        return "it had not been downloaded yet"
     if mode == "auto" and checkpoint.record.contents.may_link:
         try:
             hold.link(checkpoint, checkpoint.run_dir, tasks)

@@ -29,15 +29,15 @@ def save(project: Project, label: str, folder: Path, dtype: str | None = None) -
     # Merging and averaging make new numbers. In the saved dtype, they could score otherwise.
     is_derived = checkpoint.is_adapter or checkpoint.members
     draft = partial_path(target)
-    request = SaveRequest(
-        checkpoint=planned_alone(status, observer.scanner.hold),
-        arguments=arguments_for([status]),
-        folder=str(draft / "model"),
-        dtype=dtype or (run.dtype if is_derived else None),
-    )
     on_term = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         _make(draft, folder)
+        request = SaveRequest(
+            checkpoint=planned_alone(status, observer.scanner.hold, draft),
+            arguments=arguments_for([status]),
+            folder=str(draft / "model"),
+            dtype=dtype or (run.dtype if is_derived else None),
+        )
         report = _write(request)
         if report.error is not None:
             raise UserError(f"{status.label} cannot be saved: {report.error}")

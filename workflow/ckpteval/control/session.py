@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from ckpteval.checkpoints.catalog import Key
 from ckpteval.config.project import Project
 from ckpteval.control.active_jobs import ActiveJobs, new_job_id
+from ckpteval.control.download_queue import IsDue, nothing_is_due, to_download
 from ckpteval.control.look import Observer
 from ckpteval.control.old_parts import remove_old_parts
 from ckpteval.control.raced import Raced
@@ -20,6 +21,7 @@ from ckpteval.core.errors import UserError, some_of
 from ckpteval.core.files import write_atomically
 from ckpteval.core.races import Race
 from ckpteval.core.records import Job
+from ckpteval.planning.job_files import checkpoints_in
 from ckpteval.planning.judge_jobs import for_next_job, pack_for_judges
 from ckpteval.planning.machine import Machine
 from ckpteval.planning.memory import weights_of
@@ -45,6 +47,10 @@ class Session:
         self.machine, self.read_only, self.store = machine, read_only, project.store
         self.extra_tasks: dict[Key, set[str]] = {}
         """Tasks that this command wants for some checkpoints, whatever the selection."""
+        self.is_due: IsDue = nothing_is_due
+        """The results for which the next look is to download checkpoints from their buckets."""
+        self.arriving: set[Key] = set()
+        """The downloads that were under way at the last look."""
         self.races: list[Race] = []
         """The races that the next look takes up."""
         self.raced = Raced()
@@ -120,16 +126,45 @@ class Session:
         """The histories are saved first, since a held checkpoint is useless without one."""
         self.require_output()
         self._observer.save(self.snapshot)
-        before, self._hold_update = self._hold_update, update_hold(self.hold, self.snapshot)
+        before = self._hold_update
+        self._hold_update = update_hold(self.hold, self.snapshot, self.due_downloads())
         self._observer.scanner.note_not_held(self._hold_update.not_held)
         for text in self._hold_update.warnings - before.warnings:
             warn(text)
         self.hold.await_copies(_QUICK_COPY)
+        self.arriving = self.hold.arriving()
+
+    def due_downloads(self) -> list[CheckpointStatus]:
+        """The work that needs files from a bucket, and that this command or a job is to do."""
+        planned = set(checkpoints_in(self.jobs.by_id.values()))
+        remote = filter(to_download, self.statuses)
+        due = (s if s.key in planned else s.only(self.is_due) for s in remote)
+        return list(filter(to_download, due))
+
+    def has_files_for(self, status: CheckpointStatus) -> bool:
+        """Whether a job could read the checkpoint. One from a bucket must be whole in the hold."""
+        update, needed = self._hold_update, {each.key for each in to_download(status)}
+        return needed <= update.held and needed.isdisjoint(self.arriving | update.unready)
+
+    def lacks_downloads(self) -> bool:
+        """Whether a store is down, or work that is due has no files and gets none."""
+        lacking = not self.arriving and not all(map(self.has_files_for, self.due_downloads()))
+        return self.snapshot.catalog.has_outage or lacking
+
+    def download(self, is_due: IsDue) -> None:
+        """Wait for as many of the checkpoints that these results need as the hold has room for."""
+        self.is_due = is_due
+        while True:
+            self.look()
+            if not self.arriving:
+                return
+            self.hold.await_copies(self.project.config.watch.poll)
 
     def plan(self, statuses: Iterable[CheckpointStatus], most: int | None = None) -> list[Job]:
         """New jobs for those of these checkpoints that have pending results and no job yet."""
         free = (for_next_job(self.project, s) for s in statuses if not self.jobs_of(s.key))
         todo = [status for status in free if status.tasks_in(State.PENDING)]
+        todo = [status for status in todo if self.read_only or self.has_files_for(status)]
         if not todo:
             return []
         if not self.read_only:
@@ -232,6 +267,7 @@ class Session:
 
     def close(self) -> None:
         if not self.read_only:
+            self.hold.stop_downloads()
             self.hold.await_copies(None)
             if self._lock.is_held():
                 self.reap()

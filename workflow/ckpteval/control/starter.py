@@ -16,6 +16,7 @@ from ckpteval.core.console import console, new_table
 from ckpteval.core.errors import UserError, count
 from ckpteval.core.files import read_json_object
 from ckpteval.core.names import DEFAULT_CONFIG
+from ckpteval.core.s3 import is_remote
 from ckpteval.core.text import what_is_near
 
 _TEMPLATES = Path(__file__).with_name("starter_files")
@@ -23,9 +24,9 @@ _MOST_RUNS = 20
 _CAUSAL = ("mistral", "megatron", "olmo_core", "litgpt")
 
 
-def init(runs_dir: Path | None) -> None:
-    out = console()
-    if runs_dir is not None and not runs_dir.exists():
+def init(named: str | Path | None) -> None:
+    out, runs_dir = console(), named if named is None or is_remote(str(named)) else Path(named)
+    if isinstance(runs_dir, Path) and not runs_dir.exists():
         remedy = "if training has yet to start, make the folder first"
         raise UserError(f"{runs_dir} does not exist", what_is_near(runs_dir), remedy)
     path = str(runs_dir or ("runs" if os.path.isdir("runs") else "."))

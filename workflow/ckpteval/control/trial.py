@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections import defaultdict
+from pathlib import Path
 
 from rich.console import Console
 
@@ -95,7 +96,7 @@ def _tried(
             on_cluster=False,
             shared_gpus=[],
             tasks=tasks,
-            checkpoints=[planned_alone(status, hold)],
+            checkpoints=[planned_alone(status, hold, Path(folder), weights=runs_model)],
             arguments=arguments_for([status]),
         )
         report = _call(TrialRequest(job=job, examples=examples, limit=limit, runs_model=runs_model))

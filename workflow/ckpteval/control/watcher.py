@@ -9,7 +9,8 @@ from types import FrameType
 
 from ckpteval.config.file import ConfigSource
 from ckpteval.config.project import Project
-from ckpteval.control.controller import Controller, IsDue
+from ckpteval.control.controller import Controller
+from ckpteval.control.download_queue import IsDue
 from ckpteval.control.launch import Launcher
 from ckpteval.control.notices import notices
 from ckpteval.control.raced import races_to_serve
@@ -119,7 +120,8 @@ class Watcher(Controller):
         if self.judges.is_busy:  # its replies are stored, so a stop need not wait for it
             return self._is_stopping()
         is_idle = time.monotonic() >= self._last_busy + self._until_idle
-        return (is_idle and not self.session.hold.copies()) or self._is_stopping()
+        is_copying = self.session.hold.copies() or self.session.arriving
+        return (is_idle and not is_copying) or self._is_stopping()
 
     def _wait(self, started: float, before: object, latest: float = math.inf) -> None:
         idle_at = self._last_busy + self._until_idle
@@ -148,5 +150,5 @@ class Watcher(Controller):
         for number in _SIGNALS:  # all else is done, so they may cut the wait for a tracker short
             signal.signal(number, signal.SIG_DFL)
         self._publisher.finish(session.project, session.snapshot.table)
-        is_stuck = self.dispatcher.backoffs or self.judges.has_failed
+        is_stuck = self.dispatcher.backoffs or self.judges.has_failed or session.lacks_downloads()
         return int(bool(tally(session.statuses)[State.FAILED] or self._problem or is_stuck))

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import xxhash
 
+from ckpteval.core.paths import open_file
+
 _BLOCK = 1 << 22
 
 
@@ -20,7 +22,7 @@ def digest_files(paths: Iterable[str | Path]) -> str:
     whole = xxhash.xxh3_128()
     for path in paths:
         part = xxhash.xxh3_128()
-        with open(path, "rb", buffering=0) as file:
+        with open_file(path) as file:
             while block := file.read(_BLOCK):
                 part.update(block)
         whole.update(part.digest())

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ckpteval.core import paths
+
 T = TypeVar("T")
 
 Stamp = tuple[int, int]
@@ -46,10 +48,9 @@ def refresh(folder: str | Path) -> None:
 
 def stamp(path: str | Path) -> Stamp | None:
     try:
-        status = retry_stale(lambda: os.stat(path))
+        return retry_stale(lambda: paths.size_and_time(path))
     except (FileNotFoundError, NotADirectoryError):
         return None
-    return status.st_size, status.st_mtime_ns
 
 
 def changed_files(stamps: Mapping[str, Stamp | None]) -> dict[str, Stamp | None]:
@@ -83,6 +84,9 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
         error.filename = str(path)
         raise
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise
 
 
 def remove_folder(folder: Path) -> None:
@@ -107,8 +111,8 @@ def read_whole(path: str | Path) -> bytes:
     """Read a file that another node may replace meanwhile."""
 
     def read() -> bytes:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall()
+        with paths.open_file(path) as file:
+            return file.read()
 
     return retry_stale(read)
 
@@ -131,7 +135,7 @@ def read_json_object(path: str | Path) -> dict[str, Any]:
 def names_in(folder: str | Path) -> list[str]:
     """The names in a folder that are not hidden; none if there is no such folder."""
     try:
-        names = retry_stale(lambda: os.listdir(folder))
+        names = retry_stale(lambda: paths.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):
         return []
     return sorted(name for name in names if not name.startswith("."))

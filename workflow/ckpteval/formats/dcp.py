@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ckpteval.core.paths import open_file
 from ckpteval.formats.inert import Damaged, Unpickler, mapping
-from ckpteval.formats.opening import open_file
 from ckpteval.formats.torch_file import Extent, TorchFile, sizes_in
 
 METADATA = ".metadata"

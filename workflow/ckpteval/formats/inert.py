@@ -9,6 +9,7 @@ from typing import IO, Any, ClassVar
 import yaml
 
 from ckpteval.core.limits import LARGEST_SETTINGS, ModestLoader, YamlPastLimit, mebibytes
+from ckpteval.core.s3 import Unreachable
 from ckpteval.formats.opening import read_range
 
 _NUMPY_SCALARS = {"f8": "d", "f4": "f", "f2": "e", "i8": "q", "i4": "i", "u1": "B", "b1": "?"}
@@ -97,6 +98,8 @@ class Unpickler(pickle._Unpickler):
     def read_all(self) -> Any:
         try:
             return self.load()
+        except Unreachable:
+            raise
         except Exception as error:  # a damaged pickle can raise anything
             raise Damaged(f"its pickle cannot be read ({type(error).__name__})") from None
 

@@ -1,14 +1,8 @@
-"""The one place where layouts and formats open a checkpoint's tensor files.
-
-They read small files whole, and look at other paths, through `core.files`.
-"""
+"""Reading ranges of a checkpoint's tensor files, on a disk or in a bucket."""
 
 from typing import IO
 
-
-def open_file(path: str) -> IO[bytes]:
-    """Open a file without a buffer, so that no more of it is fetched than is asked for."""
-    return open(path, "rb", buffering=0)
+from ckpteval.core.paths import open_file
 
 
 def read_range(path: str, start: int, size: int) -> bytes:

@@ -4,8 +4,9 @@ import json
 import math
 from typing import Any
 
+from ckpteval.core.paths import open_file
 from ckpteval.formats.inert import Damaged
-from ckpteval.formats.opening import open_file, read_at, size_of
+from ckpteval.formats.opening import read_at, size_of
 from ckpteval.formats.torch_file import CutOff, Extent, StoredTensor
 
 SUFFIXES = (".safetensors", ".sft")

@@ -12,8 +12,10 @@ from typing import IO, Any, NamedTuple
 
 import xxhash
 
+from ckpteval.core.paths import open_file
+from ckpteval.core.s3 import Unreachable
 from ckpteval.formats.inert import Damaged, Inert, Unpickler, opened
-from ckpteval.formats.opening import open_file, read_at, read_range, size_of
+from ckpteval.formats.opening import read_at, read_range, size_of
 
 ZIP_START = b"PK\x03\x04"
 LEGACY_START = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
@@ -117,6 +119,8 @@ class TorchFile:
     def _read_zip(self, file: Any) -> tuple[Any, bytes]:
         try:
             archive = zipfile.ZipFile(file)
+        except Unreachable:
+            raise
         except Exception:  # a damaged directory can raise anything
             raise CutOff("its zip directory is missing") from None
         self._entries = {info.filename.partition("/")[2]: info for info in archive.infolist()}

@@ -12,6 +12,7 @@ from pydantic import Field
 from ckpteval.core.files import Stamp, read_if_present, read_whole
 from ckpteval.core.limits import LARGEST_CHECKPOINT_JSON, mebibytes
 from ckpteval.core.records import Record
+from ckpteval.core.s3 import latest
 
 _FOR_RESUMING = re.compile(
     r"(optim|optimizer|scheduler|sampler|scaler|rng_state|random_states|dl_state_dict)(\b|_)"
@@ -36,7 +37,7 @@ class Candidate:
 
     @property
     def last_change(self) -> int:
-        return max((modified for _, modified in self.files.values()), default=0)
+        return latest(self.folder, self.files.values())
 
     def read(self, name: str) -> bytes | None:
         """Read a small file in or near its folder, which need not be among its `files`."""

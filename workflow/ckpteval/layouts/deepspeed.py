@@ -10,6 +10,7 @@ from typing import Any
 
 from ckpteval.core.errors import UserError
 from ckpteval.core.files import names_in, read_if_present, stamp
+from ckpteval.core.paths import isfile
 from ckpteval.formats.inert import Damaged, mapping, opened
 from ckpteval.formats.torch_file import Joined, StoredTensor, TorchFile
 from ckpteval.layouts.base import Candidate, Contents, Incomplete, Layout
@@ -96,7 +97,7 @@ def by_latest(candidate: Candidate, tag_folder: str) -> dict[str, Any]:
         "owns_run_folder": os.path.basename(os.path.dirname(parent)) == "ckpt",
     }
     latest = f"{parent}/latest"
-    found = stamp(latest) if os.path.isfile(latest) else None
+    found = stamp(latest) if isfile(latest) else None
     if found is None:  # the first save, or a trainer that was told not to write it
         return fields | {"proved": False}
     named = (read_if_present(latest) or b"").decode(errors="replace").strip()

@@ -11,10 +11,11 @@ from typing import Any
 
 from ckpteval.core.digest import digest
 from ckpteval.core.files import stamp
+from ckpteval.core.paths import open_file
 from ckpteval.core.stamp_cache import cached_by_stamp
 from ckpteval.formats import safetensors_file
 from ckpteval.formats.inert import Damaged, mapping, opened
-from ckpteval.formats.opening import open_file, read_at, size_of
+from ckpteval.formats.opening import read_at, size_of
 from ckpteval.formats.torch_file import CutOff, StoredTensor, TorchFile
 from ckpteval.layouts.base import Incomplete, parse_json
 

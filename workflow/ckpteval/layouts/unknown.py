@@ -2,6 +2,7 @@
 
 import os
 
+from ckpteval.core.paths import isdir
 from ckpteval.layouts.base import Candidate, Contents, Incomplete, Layout
 from ckpteval.layouts.naming import is_step_folder
 
@@ -15,5 +16,5 @@ class Unknown(Layout):
         if not candidate.files:
             raise Incomplete("it has no files")
         is_saved_once = is_step_folder(os.path.basename(candidate.named_by))
-        may_link = is_saved_once and os.path.isdir(candidate.named_by)
+        may_link = is_saved_once and isdir(candidate.named_by)
         return Contents(weights=sorted(candidate.files), proved=False, may_link=may_link)

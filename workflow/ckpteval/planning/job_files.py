@@ -84,6 +84,8 @@ def _locations(checkpoint: Checkpoint, held: Mapping[Key, HeldCopy]) -> list[Loc
         copy = _location(checkpoint, kept.folder, kept.run_dir)
         stamps = {path: kept.stamps.get((path, each), each) for path, each in copy.stamps.items()}
         locations.insert(0, copy.model_copy(update={"stamps": stamps}))
+        if checkpoint.is_remote:
+            del locations[-1]
     if lender := checkpoint.tokenizer_from:
         return [_with_tokenizer_of(each, locations[-1]) for each in _locations(lender, held)]
     return locations

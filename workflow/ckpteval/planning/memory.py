@@ -50,6 +50,8 @@ def weights_of(run: Run, checkpoint: Checkpoint) -> Weights:
     checkpoint = checkpoint.read_from[-1]  # an average is built a tensor at a time
     record, base = checkpoint.record, checkpoint.base
     folder = record.folder if checkpoint.is_present else checkpoint.held_in or record.folder
+    if checkpoint.is_remote and checkpoint.held_in and os.path.exists(checkpoint.held_in):
+        folder = checkpoint.held_in
     own = {os.path.join(folder, name): stamp for name, stamp in record.weights.items()}
     by_width = count_values(run.name, own, run.model.weights_key)
     if base:

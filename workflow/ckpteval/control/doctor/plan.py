@@ -15,6 +15,7 @@ from ckpteval.config.schema import Config
 from ckpteval.control.active_jobs import new_job_id
 from ckpteval.core.diagnosis import DoctorJob, SharedPaths
 from ckpteval.core.errors import UserError, count, some_of
+from ckpteval.core.s3 import is_remote
 from ckpteval.core.store import Store
 from ckpteval.planning.machine import Machine
 from ckpteval.planning.memory import mem_mb_for, weights_of
@@ -61,15 +62,18 @@ def _newest_checkpoints(project: Project) -> Iterator[tuple[Run, Checkpoint]]:
 
 
 def _checkpoints(config: Config, newest: list[tuple[Run, Checkpoint]]) -> SharedPaths:
-    paths = (Path(source.path).expanduser().parts for source in config.checkpoints)
+    # Jobs read a bucket's checkpoints from the hold, which the check of the output covers.
+    on_disk = (source.path for source in config.checkpoints if not is_remote(source.path))
+    paths = (Path(path).expanduser().parts for path in on_disk)
     roots = [Path(*takewhile(lambda part: not glob.has_magic(part), each)) for each in paths]
-    records = [each.record for _, each in newest[:_SAMPLE]]
+    records = [each.record for _, each in newest if not each.is_remote][:_SAMPLE]
     files = [os.path.abspath(f"{s.folder}/{name}") for s in records for name in s.weights]
     folders = _listed([*roots, *(each.run_dir for each in records)])
     found = f"the node can read the newest checkpoint of {count(len(records), 'run')}"
+    seen = f"the node sees {some_of(folders)}" if folders else "jobs read downloads in the hold"
     return SharedPaths(
         check="checkpoints",
-        summary=found if files else f"none was tried; the node sees {some_of(folders)}",
+        summary=found if files else f"none was tried; {seen}",
         remedy="save the checkpoints on a file system that the nodes mount under the same path",
         folders=folders,
         files=files,

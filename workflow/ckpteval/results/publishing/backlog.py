@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ckpteval.config.project import Project
 from ckpteval.core.errors import UserError, count, some_of
+from ckpteval.core.s3 import is_remote
 from ckpteval.planning.status import CheckpointStatus
 from ckpteval.results.publishing.ledger import Ledger, metadata_digest, values_in
 from ckpteval.results.table import MetricTable, grouped
@@ -81,7 +82,7 @@ def _trainings(table: MetricTable) -> list[TrainingRun]:
             run, best = group[0].run, None
             if primary and (status := own.get(best_steps.get(name, -1))):
                 best = Best(primary, table.values(status)[primary], status.step, status.path)
-            folder = os.path.realpath(run.folder)
+            folder = run.folder if is_remote(run.folder) else os.path.realpath(run.folder)
             checkpoints = run.checkpoints.items()
             weights = {s: c.record.version.sketch for s, c in checkpoints if c.record.versions}
             superseded = {step for step, each in checkpoints if each.superseded}
