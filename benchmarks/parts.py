@@ -92,7 +92,16 @@ class Bench:
         jobs = sum(" 1 checkpoint" in log.read_text() for log in logs)
         detail = f"{one:.1f} s / {two:.1f} s; jobs on two cores: {jobs}"
         self.verdicts.at_least("a long task, two cores against one", one / two, 1.7, detail)
+        # Cores that slow each other, or other programs, show here and not in the jobs' balance.
+        alone, together = (self._seconds_of_jobs(name) for name in ("one", "two"))
+        detail = f"{together:.1f} s / {alone:.1f} s"
+        self.verdicts.show(
+            "  the jobs' summed time, two cores against one", together / alone, detail
+        )
         self._compare("one", "two", "write")
+
+    def _seconds_of_jobs(self, name):
+        return sum(each.provenance.seconds for each in Store(self.folder / name).results("run", 1))
 
     def case_resume(self):
         """Kill every process at 75% of the unbroken run's time, and start again."""
