@@ -54,7 +54,7 @@ def test_the_best_checkpoint_with_its_path_and_its_ties(project, show):
     expect(best.locator(".score")).to_contain_text(f"t/acc0.90095% interval {wilson}")
     expect(best).to_contain_text(f"{SCRIPT}@100 has the best t/acc.")
     expect(best).to_contain_text("It ties with b@100. Steps of this run with the same value: 1000.")
-    expect(best).to_contain_text("not measurably worse: 10\N{EN DASH}1000.")
+    expect(best).to_contain_text("not measurably worse: 10\N{EN DASH}1000 (3 of 4).")
     expect(best).to_contain_text("base has 0.400")
     press(best, "Copy")
     assert page.evaluate("navigator.clipboard.readText()") == str(path)

@@ -4,7 +4,7 @@ import os
 import shlex
 
 from ckpteval.config.project import Project
-from ckpteval.core.errors import abridged, some_of
+from ckpteval.core.errors import abridged
 from ckpteval.core.settings import Axis
 from ckpteval.planning.status import CheckpointStatus
 from ckpteval.results.analysis.ranking import RankedRun, Ranking
@@ -60,8 +60,8 @@ def _best(
         "step": best.step,
         **estimate(best.metric),
         **_weights(project, statuses[best.step]),
-        "equal": some_of(ranges(steps, equal), _MOST_RANGES),
-        "tied": some_of(ranges(steps, set(tied)), _MOST_RANGES),
+        "equal": _listed(ranges(steps, equal)),
+        "tied": _listed(ranges(steps, set(tied))),
         "tiedCount": len(tied),
         "of": len(steps),
         "mean": number(ranked.spread.mean),
@@ -75,6 +75,12 @@ def _best(
             **_weights(project, statuses[left.step]),
         }
     return row
+
+
+def _listed(texts: list[str]) -> str:
+    """Keep both ends of a long list of steps, since the last say how long a run stayed good."""
+    half = _MOST_RANGES // 2
+    return ", ".join([*texts[:half], "…", *texts[-half:]] if texts[_MOST_RANGES:] else texts)
 
 
 def _weights(project: Project, status: CheckpointStatus) -> Json:

@@ -80,7 +80,8 @@ function tiesOf([{ best }, ...others]) {
   return [
     level.length && `It ties with ${someOf(names, MOST_TIES_NAMED)}.`,
     best.equal && `Steps of this run with the same value: ${best.equal}.`,
-    best.tiedCount > 1 && `Steps of this run that are not measurably worse: ${best.tied}.`,
+    best.tiedCount > 1 &&
+      `Steps of this run that are not measurably worse: ${best.tied} (${best.tiedCount} of ${best.of}).`,
     best.tiedCount === 1 && best.of > 1 && "Every other step of this run is measurably worse.",
   ].filter(Boolean);
 }

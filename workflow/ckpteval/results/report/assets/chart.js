@@ -3,6 +3,7 @@
 const MARGIN = { top: 12, right: 18, bottom: 38, left: 50 };
 const SIZES_ON_PAPER = { wide: [680, 250], usual: [330, 210] };
 const LOG_ABOVE = 200; // a ratio of largest to smallest, as from an untrained model's perplexity
+const MOST_THICK_POINTS = 1500; // a browser draws lines of one pixel much faster
 const LETTERS_IN_TABS = 32; // more would not fit on one line
 
 /** The least and the greatest value of any run or reference, so that no choice changes them. */
@@ -67,11 +68,12 @@ function plotOf(metric, [width, height]) {
     for (const gap of each.gaps) gap.height = heightOfGap(gap, each, frame);
   }
   const isCrowded = series.length > MOST_BANDS;
+  const isDense = sum(series.map((each) => each.points.length)) > MOST_THICK_POINTS;
   const image = svg(
     "svg",
     {
       viewBox: `0 0 ${width} ${height}`,
-      class: isCrowded && "crowded",
+      class: `${isCrowded ? "crowded" : ""} ${isDense ? "dense" : ""}`,
       role: "img",
       "aria-label": `${metric.name} by ${axis}. The arrow keys read its values.`,
     },

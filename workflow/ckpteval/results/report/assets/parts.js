@@ -1,7 +1,7 @@
 // Parts of the page that follow the view. A part is built again when a key that it read changes,
 // so what the page shows cannot disagree with its controls.
 
-const MOMENT = 50; // in milliseconds: how long building may hold up the next frame
+const MOMENT = 30; // in milliseconds: how long building may hold up the next frame
 const parts = new Set();
 /** Slow parts that are out of date. Those in sight are built first, the others one by one. */
 const waiting = new Set();
@@ -49,7 +49,7 @@ function refreshSome(some = [...waiting].filter(isInSight)) {
   };
   document.body.ariaBusy = waiting.size > 0;
   clearTimeout(timer);
-  if (waiting.size) timer = setTimeout(next, MOMENT / 2);
+  if (waiting.size) timer = setTimeout(next, MOMENT);
 }
 
 /** Elements that have a `data-key` keep the focus and their scrolling when they are built again. */
