@@ -14,7 +14,7 @@ tasks:
   gsm8k:
     type: generation
     data: data/test.jsonl
-    limit: 6
+    limit: 4
     prompt: "{{ question }}"
     target: "{{ answer.split('####')[-1] }}"
     chat: true
@@ -25,7 +25,7 @@ tasks:
     metrics: [math, pass@1, pass@4, maj@4]
     by: "{{ 'long' if answer.count('\\n') > 2 else 'short' }}"
 
-  style:
+  relevance:
     type: generation
     data: data/test.jsonl
     limit: 4
@@ -33,7 +33,7 @@ tasks:
     chat: true
     stop: []
     max_new_tokens: 64
-    scorer: configs/sums.py:score
+    scorer: configs/uses_numbers.py:score
     judge:
       model: HuggingFaceTB/SmolLM2-135M-Instruct
       prompt: |-

@@ -17,6 +17,7 @@ from ckpteval.results.analysis.flips import flips_between
 from ckpteval.tasks.harness.task import HarnessTask
 from support.engine import assert_parts_equal_the_whole
 from support.inprocess import CONFIG, evaluate
+from support.model_server import stand_in
 from support.models import (
     CHAT_TEMPLATE,
     SENTENCES,
@@ -86,6 +87,20 @@ def tasks(project, monkeypatch):
     aggregate = {"aggregate_metric_list": [{"metric": "acc", "weight_by_size": True}]}
     project.write("tasks/both.yaml", yaml.safe_dump(group | aggregate))
     return {"type": "lm_eval", "include_path": "tasks", "tasks": ["both", "word", "whole", "write"]}
+
+
+@pytest.mark.slow
+def test_a_server_writes_the_text_and_the_engine_scores(project, tasks):
+    save_model("runs/a/checkpoint-1")
+    tables = []
+    for server in (None, stand_in("token_ids")):
+        source = {"path": "runs/*/checkpoint-*", "model": {"server": server}}
+        project.configure(checkpoints=[source], tasks={"h": tasks})
+        assert evaluate()
+        tables.append((project.table("metrics"), project.samples("a", 1, "h")))
+    assert project.all_done()
+    assert (project.root / "server.jsonl").exists()
+    assert tables[0] == tables[1]
 
 
 def in_process(folder, names, template_args=None, **options):

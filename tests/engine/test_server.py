@@ -12,23 +12,21 @@ import peft
 import psutil
 import pytest
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from ckpteval.core.errors import UserError
 from ckpteval.worker.loaded_checkpoint import LoadedCheckpoint
 from ckpteval.worker.server import backend, process
 from support.inprocess import evaluate, open_session
-from support.models import SENTENCES, hub_model, save_model, text_task
+from support.model_server import stand_in
+from support.models import SENTENCES, VOCABULARY, hub_model, save_model, text_task
 from support.project import ROOT, wait_until
 
 SERVER = ROOT / "tests/support/model_server.py"
 WRITE = {"type": "generation", "data": "text.jsonl", "prompt": "{{ text }}", "target": "{{ text }}"}
 WRITE |= {"max_new_tokens": 20, "stop": ["e", "an"]}
 SAMPLE = WRITE | {"temperature": 1, "top_k": 50, "top_p": 0.9, "samples": 2}
-
-
-def stand_in(*faults, **settings):
-    words = [sys.executable, str(SERVER), "{{ model }}", "--port", "{{ port }}", "--faults"]
-    return {"command": [*words, *faults], **settings}
 
 
 def configure(project, server, resources=(), **tasks):
@@ -221,9 +219,36 @@ def test_a_faulty_server_fails_only_what_it_was_to_write(project, fault, said):
     assert re.search(said, project.states("t", "reason")[1], re.DOTALL)
 
 
-def test_only_loopback_counts_as_loopback():
+def test_a_server_that_other_machines_could_reach_is_refused(project, monkeypatch):
     addresses = ("127.0.0.1", "::1", "::ffff:127.0.0.1", "0.0.0.0", "::", "10.0.0.7")
     assert list(map(process._is_loopback, addresses)) == [True] * 3 + [False] * 3
+    monkeypatch.setattr(process, "_is_loopback", lambda address: False)  # tests open no such port
+    configure(project, stand_in())
+    evaluate()
+    assert "the server listens on 127.0.0.1" in project.states("t", "reason")[1]
+    assert not logged("request")
+
+
+def test_thinking_that_ends_in_a_special_token_needs_token_ids(project):
+    configure(project, stand_in(), t=WRITE | {"thinking": "<s>"})
+    evaluate()
+    assert "leaves <s> out of its text" in project.states("t", "reason")[1]
+
+
+def test_sentencepiece_text_starts_as_the_engines_does(project):
+    words = ["a", *(f"▁w{number}" for number in range(VOCABULARY - 3))]
+    core = Tokenizer(models.WordLevel({w: i for i, w in enumerate(["<s>", "</s>", *words])}, "a"))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    core.normalizer = normalizers.Replace("b", "w7")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
+    tokenizer.save_pretrained("runs/a/checkpoint-1")
+    texts = []
+    for server in (None, stand_in()):
+        configure(project, server)
+        evaluate()
+        texts.append([line["output"] for line in project.samples("a", 1, "t")])
+    assert texts[0][0].startswith("w")
+    assert texts[0] == texts[1]
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,12 @@ from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
 
+def stand_in(*faults, **settings):
+    """Return the `model.server` that runs this file."""
+    words = [sys.executable, __file__, "{{ model }}", "--port", "{{ port }}", "--faults"]
+    return {"command": [*words, *faults], **settings}
+
+
 class Llama:
     def __init__(self, folder):
         self.config = json.loads((folder / "config.json").read_text())
@@ -126,11 +132,13 @@ class Handler(BaseHTTPRequestHandler):
     def events(self, asked):
         prompt, new, sent = [0] * ("adds_bos" in FAULTS) + asked["prompt"], [], ""
         generator, reason, told = np.random.default_rng(asked["seed"]), None, 0
+        word = MODEL.tokenizer.token_to_id("a")
         while reason is None:
             new.append(choose(MODEL.next_logits(prompt + new), asked, generator))
             is_end = new[-1] in asked["stop_token_ids"]
             reason = "stop" if is_end else "length" if len(new) == asked["max_tokens"] else None
-            text = MODEL.tokenizer.decode(new[: len(new) - is_end])
+            # Like real servers, it decodes after a word, which keeps SentencePiece's first space.
+            text = MODEL.tokenizer.decode([word, *new[: len(new) - is_end]]).removeprefix("a")
             text = text if reason else text.rstrip("\ufffd")  # the next token may complete it
             ids = {"token_ids": new[told:]} if "token_ids" in FAULTS else {}
             if ids and not reason and len(new) % asked["stream_interval"] != 1:

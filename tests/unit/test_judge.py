@@ -159,26 +159,35 @@ def test_only_selected_checkpoints_are_judged(project, server):
     configure(project, server)
     evaluate()
     assert project.states("t") == {1: "pending", 2: "pending"}
-    configure(project, server, {"select": {"latest": 1}})
+    alike = TASK | {"select": {"latest": 1}, "judge": {"model": "grader", "url": server.url}}
+    alike["judge"] |= {"prompt": "{{ id }}: {{ output }}", "extract": r"(\d+)$"}
+    configure(project, server, {"select": {"latest": 1}}, others={"alike": alike})
     run()
+    assert project.states("alike") == {2: "done"}
     assert project.states("t") == {1: "stale", 2: "done"}
     assert len(server.calls) == 8
 
 
 @pytest.mark.parametrize("as_date", [False, True])
 def test_retry_after_makes_every_request_wait(project, server, as_date):
+    limited = []
+
     def answer(prompt):
-        if len(server.calls) == 3:
-            wait = formatdate(int(time.time()) + 2, usegmt=True) if as_date else "1"
+        if row_of(prompt) == 0 and not limited:
+            wait_until(lambda: len(server.calls) == 3)
+            limited.append(time.monotonic())
+            wait = formatdate(int(time.time()) + 3, usegmt=True) if as_date else "2"
             return 429, {"Retry-After": wait}, "slow down"
+        if row_of(prompt) in (1, 2):  # these are under way meanwhile
+            time.sleep(1)
         return grade_by_row(prompt)
 
     server.answer = answer
-    configure(project, server, parallel=1, retries=0)
+    configure(project, server, parallel=3, retries=0)
     run()
     assert project.values("t", "judge") == {1: 3.5}
-    assert [row_of(call["prompt"]) for call in server.calls] == [0, 1, 2, 2, 3, 4, 5, 6, 7]
-    assert server.calls[3]["at"] - server.calls[2]["at"] >= 0.99
+    assert (len(server.calls), server.most_at_once) == (9, 3)
+    assert min(call["at"] for call in server.calls[3:]) >= limited[0] + 1.99
 
 
 def test_each_kind_of_passing_fault_is_retried_a_few_at_a_time(project, server):
@@ -311,6 +320,7 @@ def test_the_hold_keeps_a_checkpoint_for_the_judge_only_if_it_may_be_the_best(pr
     assert not [name for name in project.held() if name.endswith(".safetensors")]
 
 
+@pytest.mark.slow
 def test_run_calls_the_judge_and_goes_on_after_an_outage(project, server):
     configure(project, server, retries=0)
     evaluate()
@@ -355,7 +365,35 @@ def test_one_run_generates_judges_and_then_tests_the_best(project, server):
     grades = project.values("t", "judge")
     assert project.values("best", "judge") == {max(grades, key=grades.get): 1}
     metrics = project.output / "a/eval-results-1/metrics.json"
-    assert "judge" in json.dumps(json.loads(metrics.read_text()))
+    assert json.loads(metrics.read_text())["metrics"]["t/judge"] == grades[1]
     project.ckpteval("clean")
     assert not evaluate()
     assert project.all_done()
+
+
+@pytest.mark.slow
+def test_a_race_and_a_target_wait_for_the_judge(project, server):
+    save_model("runs/a/checkpoint-2", seed=2)
+    configure(project, server)
+    evaluate()
+    project.ckpteval("eval", "a@1", "--cores", "1")
+    assert project.states("t") == {1: "done", 2: "pending"}
+    server.answer = lambda prompt: reply("Grade: 9")
+    printed = project.ckpteval(
+        "race", "--run", "a", "--metric", "t/judge", "--json", "--cores", "1"
+    )
+    assert '"best": 2' in printed
+
+
+@pytest.mark.slow
+@pytest.mark.slurm
+def test_a_local_judges_job_asks_slurm_for_its_own_resources(cluster, server):
+    save_model("judge", seed=7)
+    resources = {"gpu": 0, "threads": 1, "mem_mb": 1500}
+    judge = {"extract": "^()", "grades": {"": 1}, "resources": {"slurm_extra": "--nice=7"}}
+    configure(cluster, None, config={"resources": resources}, model="judge", **judge)
+    evaluate()
+    cluster.command("snakemake", "--profile", "slurm")
+    assert cluster.values("t", "judge") == {1: 1}
+    (job,) = cluster.slurm_jobs()
+    assert "Nice=7 " in job

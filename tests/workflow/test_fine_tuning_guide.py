@@ -14,7 +14,7 @@ FILES = dict(re.findall(r"Save this as `(\S+)`:\n\n```\w+\n(.*?)```", PAGE, re.D
 COMMANDS = "".join(re.findall(r"```console\n(.*?)```", PAGE, re.DOTALL)).splitlines()
 
 
-@pytest.mark.parametrize("name", ["configs/fine-tuning.yaml", "configs/sums.py"])
+@pytest.mark.parametrize("name", ["configs/fine-tuning.yaml", "configs/uses_numbers.py"])
 def test_the_examples_are_the_guides(name):
     assert (ROOT / name).read_text().endswith(FILES[name])
 
@@ -33,10 +33,11 @@ def test_the_guide_works_as_written(project, shared_data):
     assert project.all_done()
     for metric in ("math", "pass@1", "pass@4", "maj@4", "pass@4.long", "maj@4.short"):
         assert list(project.values("gsm8k", metric)) == [0, 8, 16]
-    assert list(project.values("style", "judge")) == [0, 8, 16]
-    assert project.samples("lora", 16, "style")[0]["judge_reply"]
-    sums, losses = project.values("style", "shows_sums"), project.values("chat", "loss")
-    assert sums[0] == 0 < sums[16]
+    for metric in ("score", "judge"):
+        assert list(project.values("relevance", metric)) == [0, 8, 16]
+    assert project.samples("lora", 16, "relevance")[0]["judge_reply"]
+    assert all(0 < share <= 1 for share in project.values("relevance", "score").values())
+    losses = project.values("chat", "loss")
     assert min(losses.values()) < 0.9 * losses[0]
     plain = float(re.search(r"(?m)^loss (\S+)", printed[-1])[1])
     assert plain == pytest.approx(min(losses.values()), abs=2e-5)

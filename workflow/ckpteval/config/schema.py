@@ -23,6 +23,7 @@ from ckpteval.core.errors import UserError, did_you_mean
 from ckpteval.core.settings import Axis, Resources, Seconds, Settings, Strings
 from ckpteval.tasks import TASK_TYPES
 from ckpteval.tasks.base import Task
+from ckpteval.tasks.judge import judge_of
 from ckpteval.trackers.settings import TrackerSettings
 
 
@@ -187,7 +188,9 @@ class Config(TrackerSettings):
         return self.resources.model_copy(update=overrides)
 
     def resource_keys(self) -> set[str]:
-        return set().union(*(self.resources_for(s).model_fields_set for s in self.sources()))
+        judges = filter(None, map(judge_of, self.tasks.values()))
+        asked = [*map(self.resources_for, self.sources()), *(each.resources for each in judges)]
+        return set().union(*(each.model_fields_set for each in asked if each))
 
     def task_behind(self, shown: str) -> str:
         """The config's name for a table's task: `h.arc_easy` is a subtask of `h`."""

@@ -72,7 +72,8 @@ class Assessment:
             return outcome
         if not is_wanted:  # a judge may cost money
             reason = "this judge has not graded it, and the checkpoint is not selected"
-            return Outcome(State.STALE, reason, self._newest_result(task))
+            is_own = any(each.task == task.name for each in sound)  # not just another task's text
+            return Outcome(State.STALE, reason, self._newest_result(task)) if is_own else None
         waiting = self._needs(judged, "judge", "the stored outputs wait for the judge")
         return replace(waiting, unjudged=outcome.result)
 

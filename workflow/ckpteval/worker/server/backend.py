@@ -126,7 +126,8 @@ class ServerBackend:
     def _drops_first_space(self) -> bool:
         """SentencePiece decodes a text's first word without its space. Servers keep the space."""
         first, both = (self._tokenizer.encode(t, add_special_tokens=False) for t in ("a", "a b"))
-        return bool(self._tokenizer.decode(both[len(first) :]) == "b")
+        decode = self._tokenizer.decode
+        return bool(decode(both) == f"{decode(first)} {decode(both[len(first) :])}")
 
     def _running(self) -> Client:
         if self._start_error is not None:
