@@ -19,10 +19,11 @@ from ckpteval.planning.machine import Machine
 from ckpteval.planning.status import State, tally
 from support.buckets import KEY, SECRET, FolderStore, new_process, point_at
 from support.inprocess import CONFIG, evaluate, open_session, run_jobs
-from support.models import reference_loss, save_model, text_task, tiny_tokenizer
+from support.models import reference_loss, save_model, text_task, tiny_model, tiny_tokenizer
 from support.pretrainers import WRITERS, model_of
 from support.project import one_number, probe_task
 from support.saved import loss_of, save
+from support.savers import SAVERS
 
 pytest.importorskip("botocore")
 
@@ -100,6 +101,23 @@ def test_every_pretraining_layout_reads_as_on_disk_and_gives_the_models_loss(pro
     }
     assert losses == pytest.approx(dict.fromkeys(WRITERS, reference_loss(model)))
     assert project.held() == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [name for name in SAVERS if not name.startswith("zero")])
+def test_the_other_layouts_read_as_on_disk_and_give_its_losses(project, store, layout):
+    SAVERS[layout](project.root / "runs/a")
+    assert described(project, "s3://runs/a") == described(project, "runs/a")
+    tiny_model().save_pretrained("base")
+    tiny_tokenizer().save_pretrained("base")
+    source = {"settle": 0, "model": {"base": "base"}}
+    outcomes = []
+    for path in ("runs/a", "s3://runs/a"):
+        shutil.rmtree(project.output, ignore_errors=True)
+        project.configure(checkpoints=source | {"path": path}, tasks={"t": text_task(project)})
+        evaluate_in_batches()
+        outcomes.append(project.values("t", "loss"))
+    assert outcomes[0] == outcomes[1] != {}
 
 
 @pytest.mark.parametrize(
@@ -196,7 +214,7 @@ def test_a_read_that_fails_is_never_taken_for_damage(project, store):
             lambda asked, n=allowed: isinstance(asked, str) and len(store.reads) >= n and DOWN,
         )
         with contextlib.closing(open_session(Machine(cores=1, open_ended=True))) as session:
-            if not session.snapshot.catalog.has_outage:
+            if not session.snapshot.catalog.outages:
                 break
             store.refuse = lambda asked: None
             session.look()
@@ -241,6 +259,14 @@ def test_a_download_outlives_rotation_and_the_rest_is_lost(project, store):
     assert project.states() == {1: "lost", 2: "done"}
 
 
+def test_what_rotation_has_yet_to_delete_is_no_new_checkpoint(project, store):
+    tokenizer = project.write(f"{project.save(1)}/tokenizer.json", "{}")
+    with contextlib.closing(open_session()) as session:
+        tokenizer.unlink()
+        session.look()
+        assert session.statuses[0].checkpoint.incomplete == "its files are being deleted"
+
+
 def test_the_best_gives_way_to_pending_work_and_comes_back(project, store):
     project.configure(
         checkpoints="s3://runs/a",
@@ -254,6 +280,7 @@ def test_the_best_gives_way_to_pending_work_and_comes_back(project, store):
     assert "a/checkpoint-3/model.safetensors" in project.held()
 
 
+@pytest.mark.slow
 def test_run_average_and_save(project, store):
     models = {
         step: save_model(project.root / f"runs/job-{job}/checkpoint-{step}", seed=step)

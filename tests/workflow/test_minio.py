@@ -97,6 +97,7 @@ def test_watch_while_shards_arrive_and_the_server_stops(project, minio):
     wait_until(project.all_done, 180)
     project.ckpteval("stop")
     assert watcher.wait() == 0, watcher.text()
+    assert "answers again" in watcher.text()
     assert project.values() == {step: step for step in range(1, 7)}
     assert sorted(map(int, (project.root / "calls.txt").read_text().split())) == [*range(1, 7)]
     assert max(project.values(metric="held").values()) <= 2 and project.held() == []

@@ -198,8 +198,8 @@ class Catalog:
     skipped: Mapping[str, str]
     """The paths that the config names and that get no row, each with the reason."""
     warnings: tuple[str, ...]
-    has_outage: bool = False
-    """Whether a bucket could not be listed or read, so that its checkpoints may have changed."""
+    outages: tuple[str, ...] = ()
+    """Those of the warnings that say why a bucket could not be listed or read."""
 
     def checkpoints(self) -> Iterator[Checkpoint]:
         return (each for run in self.runs.values() for each in run.checkpoints.values())

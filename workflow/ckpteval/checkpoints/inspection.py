@@ -15,7 +15,7 @@ from ckpteval.checkpoints.same_step import outranked, precedence, series_of
 from ckpteval.config.sources import Source
 from ckpteval.core.errors import some_of
 from ckpteval.core.files import stamp
-from ckpteval.core.s3 import Unreachable
+from ckpteval.core.s3 import Unreachable, is_remote
 from ckpteval.layouts import LAYOUTS
 from ckpteval.layouts.base import Candidate, Contents, Incomplete, NotACheckpoint
 from ckpteval.layouts.mistral import ADAPTER, LONE_ADAPTER
@@ -295,7 +295,12 @@ def _refuse_if_being_deleted(
     if before.path == candidate.path and files.items() < (before.files | before.nested).items():
         lost = {*before.needed_files, *before.own.private_files} - files.keys()
         folders = {Path(candidate.folder, each) for name in lost for each in Path(name).parents}
-        if any(_is_recent(found[1], source) for found in map(stamp, folders) if found):
+        if is_remote(candidate.folder):  # a bucket's folders have no times
+            quiet = history.unchanged_for(candidate, is_rescan=is_rescan)
+            is_fresh = bool(lost) and quiet < source.settle
+        else:
+            is_fresh = any(_is_recent(found[1], source) for found in map(stamp, folders) if found)
+        if is_fresh:
             raise Incomplete("its files are being deleted")
 
 

@@ -83,7 +83,7 @@ class Scanner:
         warnings += (*_empty_sources(project, catalog), *_missed_paths(missed, catalog), *lasting)
         self._histories, self._lasting_warnings = histories, lasting
         outages = self._listings.outages()
-        return replace(catalog, warnings=(*outages, *warnings), has_outage=bool(outages))
+        return replace(catalog, warnings=(*outages, *warnings), outages=tuple(outages))
 
     def after_job(self, run: Run, step: int) -> Checkpoint:
         """One checkpoint, with the digests and the dtype that a job has found since the scan."""

@@ -139,7 +139,7 @@ class Pipeline(Rules):
         if not session.has_files_for(status := session.snapshot.by_key[status.key]):
             raise UserError(
                 f"{status.label} could not be downloaded into the hold",
-                *session.snapshot.warnings[: session.snapshot.catalog.has_outage],
+                *session.snapshot.catalog.outages,
                 "checkpoints that are named by path must all fit into hold.max_gb at once",
             )
         return status

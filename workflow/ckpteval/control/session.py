@@ -149,7 +149,7 @@ class Session:
     def lacks_downloads(self) -> bool:
         """Whether a store is down, or work that is due has no files and gets none."""
         lacking = not self.arriving and not all(map(self.has_files_for, self.due_downloads()))
-        return self.snapshot.catalog.has_outage or lacking
+        return bool(self.snapshot.catalog.outages) or lacking
 
     def download(self, is_due: IsDue) -> None:
         """Wait for as many of the checkpoints that these results need as the hold has room for."""

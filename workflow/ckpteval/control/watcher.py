@@ -38,6 +38,7 @@ class Watcher(Controller):
         self._starts_jobs = True
         self._problem = self._config_problem = ""
         self._warned: set[str] = set()
+        self._outages: set[str] = set()
         self._last_busy = time.monotonic()
 
     def run(self) -> int:
@@ -103,6 +104,11 @@ class Watcher(Controller):
 
     def _warn_once(self) -> None:
         snapshot = self.session.snapshot
+        if self._outages and not snapshot.catalog.outages:
+            announce("The store answers again")
+            self._warned -= self._outages
+            self._outages.clear()
+        self._outages.update(snapshot.catalog.outages)
         for text in (*snapshot.warnings, *notices(snapshot), *self.session.cpu_warnings()):
             if text not in self._warned:
                 self._warned.add(text)

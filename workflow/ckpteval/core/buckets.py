@@ -5,7 +5,8 @@ import io
 import os
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,7 @@ _KEPT_BYTES = 128 << 20
 _MD5 = re.compile(r'"?(?!0{32})[0-9a-f]{32}(-\d+)?"?')
 
 Listing = Mapping[str, Object]
+Range = tuple[int, int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,18 +68,29 @@ class Bucket:
         if (listed := self.file(key)) is None:
             path = f"{s3.SCHEME}{self.name}/{key}"
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-        return _File(self, key, listed)
+        return BucketFile(self, key, listed)
 
-    def read(self, key: str, listed: Object, start: int, end: int) -> bytes:
+    def read(self, key: str, listed: Object, ranges: Sequence[Range]) -> list[bytes]:
         """Ranges are kept, as each look opens the files of an unfinished checkpoint again."""
         # An MD5 names the content, so a tokenizer that every checkpoint has is fetched once.
-        place = None if _MD5.fullmatch(listed.etag) else (self.name, key)
-        first, last = start - start % _PAGE, min(listed.size, end + -end % _PAGE)
-        wanted = place, listed.etag, listed.size, first, last
-        if (content := _ranges.get(wanted)) is None:
-            content = self._request(lambda: s3.read_object(self.name, key, listed, first, last))
-            _ranges.put(wanted, content)
-        return content[start - first : end - first]
+        version = (
+            listed.etag,
+            listed.size,
+            None if _MD5.fullmatch(listed.etag) else (self.name, key),
+        )
+        pages = [(at - at % _PAGE, min(listed.size, end + -end % _PAGE)) for at, end in ranges]
+        found = {each: kept for each in pages if (kept := _ranges.get((version, each)))}
+
+        def fetch(page: Range) -> Any:
+            return self._request(lambda: s3.read_object(self.name, key, listed, *page))
+
+        if missing := list({*pages} - found.keys()):
+            with ThreadPoolExecutor(s3.CONNECTIONS) as pool:
+                found |= zip(missing, pool.map(fetch, missing), strict=True)
+            for page in missing:
+                _ranges.put((version, page), found[page])
+        pairs = zip(ranges, pages, strict=True)
+        return [found[page][at - page[0] : end - page[0]] for (at, end), page in pairs]
 
     def _request(self, send: Callable[[], Any]) -> Any:
         if self.outage:
@@ -85,7 +98,8 @@ class Bucket:
         try:
             return send()
         except Unreachable as error:
-            self.outage = None if isinstance(error, Denied) else error
+            if not isinstance(error, Denied):
+                self.outage = error
             raise
 
     def _list(self, prefix: str, *, deep: bool) -> None:
@@ -141,7 +155,7 @@ class _Ranges:
 _ranges = _Ranges()
 
 
-class _File(io.RawIOBase):
+class BucketFile(io.RawIOBase):
     def __init__(self, bucket: Bucket, key: str, listed: Object) -> None:
         self._bucket, self._key, self._listed, self._position = bucket, key, listed, 0
 
@@ -161,9 +175,12 @@ class _File(io.RawIOBase):
         start, whole = self._position, self._listed.size
         if (end := whole if size < 0 else min(whole, start + size)) <= start:
             return b""
-        content = self._bucket.read(self._key, self._listed, start, end)
+        (content,) = self.read_ranges([(start, end)])
         self._position = end
         return content
+
+    def read_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
+        return self._bucket.read(self._key, self._listed, ranges)
 
     def readall(self) -> bytes:
         return self.read()

@@ -2,6 +2,7 @@
 
 from typing import IO
 
+from ckpteval.core.buckets import BucketFile
 from ckpteval.core.paths import open_file
 
 
@@ -9,6 +10,16 @@ def read_range(path: str, start: int, size: int) -> bytes:
     """Read `size` bytes from `start` on, or fewer if the file ends before."""
     with open_file(path) as file:
         return read_at(file, start, size)
+
+
+def read_samples(path: str, count: int, size: int) -> list[bytes]:
+    """Read ranges at even distances within the file. A bucket is asked for all at once."""
+    with open_file(path) as file:
+        whole = size_of(file)
+        starts = [whole * number // (count + 1) for number in range(1, count + 1)]
+        if isinstance(file, BucketFile) and whole:
+            return file.read_ranges([(start, start + size) for start in starts])
+        return [read_at(file, start, size) for start in starts]
 
 
 def read_at(file: IO[bytes], start: int, size: int) -> bytes:

@@ -15,7 +15,7 @@ from ckpteval.core.paths import open_file
 from ckpteval.core.stamp_cache import cached_by_stamp
 from ckpteval.formats import safetensors_file
 from ckpteval.formats.inert import Damaged, mapping, opened
-from ckpteval.formats.opening import read_at, size_of
+from ckpteval.formats.opening import read_samples
 from ckpteval.formats.torch_file import CutOff, StoredTensor, TorchFile
 from ckpteval.layouts.base import Incomplete, parse_json
 
@@ -85,8 +85,5 @@ def sample_digest(paths: Iterable[str], places: int = 8) -> str:
     """Hash a few short samples of each file. Files with equal digests are probably copies."""
     samples = []
     for path in paths:
-        with open_file(path) as file:
-            size = size_of(file)
-            offsets = (size * (1 + i) // (1 + places) for i in range(places))
-            samples += [read_at(file, offset, 64).hex() for offset in offsets]
+        samples += [each.hex() for each in read_samples(path, places, 64)]
     return digest(samples)[:16]
