@@ -200,6 +200,41 @@ def test_the_best_average_can_be_saved_after_rotation(project):
     assert loss_of("out") == reference_loss(by_hand([models[best - 1], models[best]]))
 
 
+def test_the_best_average_is_released_only_on_request(project, capsys):
+    settings = {"tasks": {"probe": probe_task() | {"higher_is_better": True}}}
+    settings["primary"] = "probe/value"
+    configure(project, 2, hold={"keep_best": 1}, **settings)
+    for step, value in enumerate([1, 7, 7, 0, 9, 0, 0], 1):
+        project.save(step, value)
+        shutil.rmtree(f"runs/a/checkpoint-{step - 1}", ignore_errors=True)
+        evaluate()
+    assert held(project) == [2, 3, 5, 6, 7]
+    configure(project, 2, **settings)
+    evaluate()
+    assert held(project) == [2, 3, 5, 6, 7]
+    assert "checkpoint-3" in capsys.readouterr().err
+    configure(project, 2, hold={"keep_best": 0}, **settings)
+    evaluate()
+    assert held(project) == [6, 7]
+
+
+def test_a_run_that_has_ended_leaves_its_room_to_one_that_goes_on(project):
+    probed(project, 2)
+    for step in (1, 2):
+        for file in project.save(step).iterdir():
+            os.utime(file, (step, step))
+    evaluate()
+    size = sum(file.stat().st_size for file in Path("runs/a/checkpoint-1").iterdir())
+    shutil.rmtree("runs/a")
+    probed(project, 2, hold={"max_gb": 2.5 * size / 1e9})
+    evaluate()
+    assert held(project) == [1, 2]
+    for step in (1, 2):
+        project.save(step, run="b")
+    evaluate(before_jobs=lambda: shutil.rmtree("runs/b"))
+    assert (values(project, "b"), values(project, "b-avg2")) == ({1: 1, 2: 2}, {2: 1.5})
+
+
 def test_a_changed_member_outdates_only_its_averages(project):
     probed(project, 2)
     for step in (1, 2, 3, 4):

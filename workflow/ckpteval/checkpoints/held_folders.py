@@ -31,6 +31,8 @@ class Entry(Record):
     tasks: list[str] = Field(default=[])
     was_best: bool | None = None
     """Whether `keep_best` has ever chosen it. None where that was not recorded."""
+    in_best: list[tuple[str, int]] = Field(default=[])
+    """The run and step of each average that has it, and that `keep_best` has ever chosen."""
     for_average: str | None = None
     """The averaged run that needed it when it was last needed."""
 

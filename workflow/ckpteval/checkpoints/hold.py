@@ -139,9 +139,15 @@ class Hold:
         self._revise(key, copies=copies)
         return True
 
-    def mark_best(self, key: Key) -> None:
-        if not (self.entry(key).was_best or self.is_copying(key)):
+    def mark_best(self, key: Key, best: Key) -> None:
+        """`best` is the checkpoint itself, or an average that has it."""
+        if key not in self._held or self.is_copying(key):
+            return
+        entry = self.entry(key)
+        if best == key and not entry.was_best:
             self._revise(key, was_best=True)
+        elif best not in (key, *entry.in_best):
+            self._revise(key, in_best=[*entry.in_best, best])
 
     def mark_average(self, key: Key, run: str | None) -> None:
         if self.entry(key).for_average != run and not self.is_copying(key):

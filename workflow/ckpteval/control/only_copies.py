@@ -2,7 +2,7 @@
 
 import os
 
-from ckpteval.checkpoints.catalog import Key
+from ckpteval.checkpoints.catalog import Checkpoint, Key
 from ckpteval.checkpoints.held_folders import MARKER, other_links_to
 from ckpteval.checkpoints.hold import Hold
 from ckpteval.checkpoints.mirror import damaged_copies
@@ -80,13 +80,28 @@ def _may_be_best(hold: Hold, snapshot: Snapshot, status: CheckpointStatus) -> st
     if was_best is None:
         any_removed = any(names.was_removed(project, name) for name in names.keys)
         was_best = bool(config.hold.keep_best) or any_removed
-    if not was_best or not status.checkpoint.is_held:
+    if not status.checkpoint.is_held:
         return None
+    former = [status] * was_best + former_best_averages(hold, snapshot, status.key)
+    return next(filter(None, (_why_not_beaten(hold, snapshot, each) for each in former)), None)
+
+
+def former_best_averages(hold: Hold, snapshot: Snapshot, member: Key) -> list[CheckpointStatus]:
+    """The averages that were kept as best, and that can still be made with this checkpoint."""
+    known = (snapshot.by_key[key] for key in hold.entry(member).in_best if key in snapshot.by_key)
+    return [each for each in known if each.checkpoint.is_readable]
+
+
+def _why_not_beaten(hold: Hold, snapshot: Snapshot, status: CheckpointStatus) -> str | None:
+    def is_safe(checkpoint: Checkpoint) -> bool:
+        return all(each.is_held and not hold.is_copying(each.key) for each in checkpoint.read_from)
+
+    config = snapshot.project.config
     if not config.hold.keep_best:
         is_stated = "keep_best" in config.hold.model_fields_set
         return None if is_stated else "this config has no hold.keep_best (0 releases it)"
-    held = (snapshot.by_key[each.key] for each in status.run.checkpoints.values() if each.is_held)
-    ranked = [s.step for s in best_first(config, held) if not hold.is_copying(s.key)]
+    held = (snapshot.by_key[each.key] for each in status.run.checkpoints.values() if is_safe(each))
+    ranked = [each.step for each in best_first(config, held)]
     if status.step not in ranked:
         return f"it cannot be ranked by {config.primary}"
     is_beaten = ranked.index(status.step) >= config.hold.keep_best

@@ -14,7 +14,7 @@ from ckpteval.checkpoints.mirror import mirror
 from ckpteval.config.schema import Config
 from ckpteval.control.download_queue import admitted, too_large, under_way
 from ckpteval.control.look import Snapshot
-from ckpteval.control.only_copies import reasons_to_keep, warnings_about
+from ckpteval.control.only_copies import former_best_averages, reasons_to_keep, warnings_about
 from ckpteval.planning.status import CheckpointStatus, State, best_first
 from ckpteval.results.table import grouped
 
@@ -32,7 +32,9 @@ class _Priority(IntEnum):
     PENDING = 5
     BEST_IN_A_BUCKET = 6
     FAILED = 7
-    IN_A_BUCKET = 8
+    IF_RESUMED = 8
+    """Only an average after a resume would need it, so it must not crowd out a run that goes on."""
+    IN_A_BUCKET = 9
     """No job of this command reads it, and it can be downloaded again."""
 
 
@@ -61,11 +63,13 @@ def update_hold(hold: Hold, snapshot: Snapshot, due: Sequence[CheckpointStatus] 
     mirrors = hold.mirrors()
     saving = {name for name, run in runs.items() if _is_saving(run)}
     needs = _needed(snapshot, best, saving)
-    precautions = reasons_to_keep(hold, snapshot, before - needs.keys())
+    wanted = {key for key, need in needs.items() if need.priority != _Priority.IF_RESUMED}
+    precautions = reasons_to_keep(hold, snapshot, before - wanted)
+    needs = {key: need for key, need in needs.items() if key not in precautions}
     room, chosen = config.hold.max_gb * 1e9 - sum(map(hold.size, precautions)), []
     update.warnings |= _add_downloads(hold, snapshot, needs, due, room)
     needed = sorted((need[:2] for need in needs.values()), key=lambda n: (n[0], -n[1].step))
-    staying = {status.key for why, status in needed if _must_stay(hold, why, status, config)}
+    staying = {status.key for why, status in needed if _must_stay(hold, why, status, snapshot)}
     # The checkpoints that stay in any case get their room first, so that no other overfills it.
     for priority, status in sorted(needed, key=lambda pair: pair[1].key not in staying):
         checkpoint, key = status.checkpoint, status.key
@@ -94,8 +98,9 @@ def update_hold(hold: Hold, snapshot: Snapshot, due: Sequence[CheckpointStatus] 
         if status.key not in taken and not hold.copy_has_just_failed(status.checkpoint):
             is_at_risk = status.run.name in saving or priority == _Priority.BEST
             update.not_held[status.key] = _take(hold, status, config.hold.mode, is_at_risk)
-    for key in best & hold.keys():
-        hold.mark_best(key)
+    for key in best:
+        for each in snapshot.by_key[key].checkpoint.read_from:
+            hold.mark_best(each.key, key)
     for key in needs.keys() & hold.keys():
         hold.mark_average(key, needs[key].average)
     hold.save()
@@ -146,7 +151,7 @@ def _add_downloads(
         key: _size(hold, status.checkpoint)
         for key, (priority, status, _) in needs.items()
         if status.checkpoint.is_held or config.hold.mode != "none"
-        if priority < _Priority.DOWNLOAD or _must_stay(hold, priority, status, config)
+        if priority < _Priority.DOWNLOAD or _must_stay(hold, priority, status, snapshot)
     }
     for key in admitted(hold, due, placed, room - sum(placed.values())):
         rank(key, _Priority.DOWNLOAD)
@@ -185,7 +190,8 @@ def _needed(snapshot: Snapshot, best: set[Key], saving: set[str]) -> dict[Key, _
     # The next average will need the newest few, whenever the trainer saves again.
     for run in snapshot.catalog.runs.values():
         for each in members_among(run.average_of)[-run.average_last :] if run.average_of else ():
-            add(each, _until_evaluated(each, saving), run)
+            is_idle = each.run not in saving
+            add(each, _Priority.IF_RESUMED if is_idle else _until_evaluated(each, saving), run)
     return needs
 
 
@@ -219,12 +225,16 @@ def _until_evaluated(checkpoint: Checkpoint, saving: set[str]) -> _Priority:
     return _Priority.MAY_BE_ROTATED if checkpoint.run in saving else _Priority.PENDING
 
 
-def _must_stay(hold: Hold, priority: _Priority, status: CheckpointStatus, config: Config) -> bool:
+def _must_stay(
+    hold: Hold, priority: _Priority, status: CheckpointStatus, snapshot: Snapshot
+) -> bool:
     """A full hold keeps what a job is reading, and an only copy that is best or is pending."""
     if not (status.checkpoint.is_held and status.checkpoint.is_only_in_hold):
         return priority == _Priority.IN_USE
     # A former best that is being evaluated again has no rank for now.
-    may_be_best = bool(hold.entry(status.key).was_best) and not best_first(config, [status])
+    former = [status] * bool(hold.entry(status.key).was_best)
+    former += former_best_averages(hold, snapshot, status.key)
+    may_be_best = any(not best_first(snapshot.project.config, [each]) for each in former)
     return priority <= _Priority.ONLY_COPY or may_be_best
 
 
