@@ -209,6 +209,19 @@ def test_joining_runs_that_have_results_and_parting_them_again(project):
     assert curve(project, "job2")[-1] == 2040
 
 
+@pytest.mark.parametrize("name", ["job1", "main"])
+def test_a_late_join_knows_where_a_job_resumed_although_that_checkpoint_is_gone(project, name):
+    save(project, 1, 10, 20, 30)
+    save(project, 2, 20, 30, 40)
+    project.configure(checkpoints="runs/job*")
+    evaluate()
+    for step in (20, 30):
+        shutil.rmtree(f"runs/job2/checkpoint-{step}")
+    project.configure(checkpoints=JOINED | {"run": name})
+    assert evaluated(project, name) == evaluated(project, name) == [1010, 2040]
+    assert curve(project, "job2") == [2020, 2030]
+
+
 def test_a_reference_cannot_have_a_joined_runs_name(project):
     save(project, 1, 10)
     project.configure(checkpoints=JOINED, references={"main": str(project.save(1))})

@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from ckpteval.checkpoints.discovery import Found, covers
-from ckpteval.checkpoints.history import History, JobFolder, Save
+from ckpteval.checkpoints.history import CheckpointRecord, History, JobFolder, Save
 from ckpteval.checkpoints.search import is_excluded
 from ckpteval.config.sources import Source
 from ckpteval.core.digest import digest
@@ -27,9 +27,26 @@ def join(history: History, found: list[Found]) -> None:
             holders = (each for each in known if record.path.startswith(f"{each}/"))
             folder = max(holders, key=len, default=os.path.dirname(record.path))
         history.update(step, job_dir=folder)
-        version = record.version
-        save = Save(path=record.path, stamp="", sketch=version.sketch, saved_at=version.saved_at)
-        history.folders.setdefault(folder, JobFolder()).saves[step] = save
+        history.folders.setdefault(folder, JobFolder()).saves[step] = _as_save(record)
+
+
+def take_over_saves(history: History, found: list[Found], others: Iterable[History]) -> None:
+    """Learn what a folder saved while it was a run of its own.
+
+    The trainer may have deleted its first checkpoints since. They still show where it resumed.
+    """
+    if history.folders is None:
+        return
+    new = {item.run_dir for item in found} - history.folders.keys()
+    for other in others:
+        if other.folders is None and other.run_dir in new:
+            saves = {step: _as_save(each) for step, each in other.steps.items() if each.layout}
+            history.folders.setdefault(other.run_dir, JobFolder()).saves |= saves
+
+
+def _as_save(record: CheckpointRecord) -> Save:
+    version = record.version
+    return Save(path=record.path, stamp="", sketch=version.sketch, saved_at=version.saved_at)
 
 
 def leave_out(history: History, sources: Sequence[Source], runs: Mapping[str, list[Found]]) -> None:

@@ -14,7 +14,7 @@ from ckpteval.checkpoints.hold import Hold
 from ckpteval.checkpoints.inspection import Inspection
 from ckpteval.checkpoints.remote import Listings
 from ckpteval.checkpoints.renumbering import moved_to_other_runs, renumber, reread
-from ckpteval.checkpoints.resumes import join, leave_out
+from ckpteval.checkpoints.resumes import join, leave_out, take_over_saves
 from ckpteval.checkpoints.run_scan import RunScan
 from ckpteval.checkpoints.start import with_start
 from ckpteval.config.project import Project
@@ -56,15 +56,19 @@ class Scanner:
                 f"the config no longer has {some_of(removed, 50)}, which left the tables; the "
                 f"results are kept under {store.output}, and come back with the task"
             )
-        histories, runs, skipped, missed = {}, {}, discovery.skipped, discovery.missed
-        for name in sorted({*discovery.runs, *stored, *earlier}):
-            history = earlier.get(name) or _load_history(store, name, stored.get(name), lasting)
+        runs, skipped, missed = {}, discovery.skipped, discovery.missed
+        histories = {
+            name: earlier.get(name) or _load_history(store, name, stored.get(name), lasting)
+            for name in sorted({*discovery.runs, *stored, *earlier})
+        }
+        former = [history for name, history in histories.items() if name not in discovery.runs]
+        for name, history in histories.items():
             found = discovery.runs.get(name, [])
             join(history, found)
+            take_over_saves(history, found, former)
             sources = _update_sources(history, found, project.config.sources())
             on_disk = self._inspect(history, found, sources, discovery.runs)
             dtype = self._dtype_of(history, readings or store.readings)
-            histories[name] = history
             runs[name] = self._run_scan(history, sources).run(on_disk, dtype)
             _check_results_in_run(runs[name])
             with self._setting("start", project, runs[name], warnings):
