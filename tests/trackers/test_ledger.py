@@ -252,15 +252,20 @@ def test_one_step_that_is_saved_again_stays_in_its_curve(project, shelf, arrive,
     assert ids[0] == ids[1] and [each["probe/value"] for each in values] == [1, 2]
 
 
-def test_a_resume_that_replaces_several_steps_gets_a_new_curve(project, shelf, arrive, publish):
+@pytest.mark.parametrize("run", [None, "main"])
+def test_a_resume_over_several_steps_gets_a_new_curve_only_with_run(
+    project, shelf, arrive, publish, run
+):
+    project.configure(checkpoints={"path": "runs", "run": run})
     arrive(10, 20, 30)
     publish()
     ((first,),) = set(shelf.news("id"))
     for step in (20, 30):
-        project.save(step, 100 + step)
+        project.save(step, 100 + step, run="b" if run else "a")
     evaluate()
     publish()
-    assert shelf.news("id", "step") == [(f"{first}-2", step) for step in (10, 20, 30)]
+    name, steps = (f"{first}-2", (10, 20, 30)) if run else (first, (20, 30))
+    assert shelf.news("id", "step") == [(name, step) for step in steps]
 
 
 def test_the_best_goes_by_the_direction_that_a_result_tells(project, shelf, arrive, publish):

@@ -49,6 +49,8 @@ class TrainingRun:
     """A fingerprint of the weights at each step that the run has had, or "" if it is unknown."""
     axis: str = "step"
     """What the points' positions count: the config's `x_axis`, or a tracker's form of it."""
+    is_joined: bool = False
+    """Whether `run` has joined it from several folders."""
 
 
 @dataclass(frozen=True)

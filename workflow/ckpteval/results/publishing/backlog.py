@@ -86,10 +86,9 @@ def _trainings(table: MetricTable) -> list[TrainingRun]:
             checkpoints = run.checkpoints.items()
             weights = {s: c.record.version.sketch for s, c in checkpoints if c.record.versions}
             superseded = {step for step, each in checkpoints if each.superseded}
-            axis = table.config.x_axis
-            trainings.append(
-                TrainingRun(name, folder, run.arguments, points, best, superseded, weights, axis)
-            )
+            training = TrainingRun(name, folder, run.arguments, points, best, superseded, weights)
+            is_joined = any(source.run for source in run.sources)
+            trainings.append(replace(training, axis=table.config.x_axis, is_joined=is_joined))
     return trainings
 
 

@@ -66,7 +66,9 @@ class Delivery(BaseModel, defer_build=True):
             (self.weights[step], training.weights[step]) for step in sent & training.weights.keys()
         ]
         if any(then == now or not (then and now) for then, now in pairs):
-            return sum(bool(then and now) and then != now for then, now in pairs) > 1
+            # A later folder that has passed all of the overlap leaves no superseded step behind.
+            replaced = sum(bool(then and now) and then != now for then, now in pairs)
+            return training.is_joined and replaced > 1
         return len(sent) > 1 or len(pairs) < len(sent)
 
 
