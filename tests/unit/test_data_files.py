@@ -126,6 +126,30 @@ def test_unchanged_data_is_not_read_again_and_any_change_is(project, monkeypatch
     assert texts(project, "val/*.txt", text="{{ text }}!")[1] == "more!"
 
 
+def test_an_edit_on_another_node_is_seen_although_stat_is_out_of_date(project, monkeypatch):
+    old, real = project.write("a.txt", "old").stat(), os.stat
+    load(project, "a.txt")
+    run()
+    project.write("a.txt", "newer")
+    monkeypatch.setattr(os, "stat", lambda p, **more: old if p == "a.txt" else real(p, **more))
+    assert run().examples["t"] == [{"text": "newer"}]
+
+
+def test_an_edit_to_the_few_shot_file_or_an_included_config_is_seen(project):
+    def first(name, content):
+        project.write(name, content)
+        return run().examples["t"][0]
+
+    task = "{type: completion, data: a.csv, target: '{{ a }}', fewshot: {count: 1, data: b.csv}"
+    project.write("a.csv", "q,a\nx,1\n")
+    project.write("b.csv", "q,a\ny,2\n")
+    project.configure(tasks={}, include=[str(project.root / "tasks.yaml")])
+    for mark in "?!":
+        included = f"tasks:\n  t: {task}, prompt: '{{{{ q }}}}{mark}'}}"
+        assert first("tasks.yaml", included)["prompt"] == f"x{mark}"
+    assert first("b.csv", "q,a\nz,3\n")["shots"] == [["z!", "3"]]
+
+
 def test_images_lie_beside_their_own_file_and_are_hashed_once(project, monkeypatch):
     for folder, colour in {"a": "red", "b": "blue"}.items():
         project.write(f"val/{folder}/rows.csv", "image,caption\n0.png,a square\n")

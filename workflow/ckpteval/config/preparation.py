@@ -109,7 +109,7 @@ def _state_of(files: Iterable[str | Path], began: int) -> _State:
     states, is_settled = dict[str, object](), True
     for path in map(str, files):
         try:
-            status = os.stat(path)
+            status = _status_of(path)
         except OSError:
             states[path] = None
             continue
@@ -118,6 +118,14 @@ def _state_of(files: Iterable[str | Path], began: int) -> _State:
         tick = _TICK if changed % 10**9 else _COARSE_TICK
         is_settled &= not began - tick <= changed <= time.time_ns() + tick
     return _State(digest(states), is_settled)
+
+
+def _status_of(path: str) -> os.stat_result:
+    """NFS may answer `stat` from a cache that is a minute old, but asks its server on `open`."""
+    if not os.path.isfile(path):  # opening a pipe would wait
+        return os.stat(path)
+    with open(path, "rb", buffering=0) as file:
+        return os.fstat(file.fileno())
 
 
 @cache
