@@ -142,6 +142,35 @@ def test_a_models_own_class_needs_no_tokenizer_either(project):
     assert project.values("ids", "loss")[1] == pytest.approx(loss.item())
 
 
+def test_what_the_real_writers_leave_among_their_files(project):
+    datatrove(project, "val/b.ds", "uint16")
+    project.write("val/a.ds", b"")
+    project.write("val/a.ds.metadata", "gpt2|2\n0\n0 T")
+    project.write("val/merged.ds.metadata", "gpt2|2\n87\n87 T")
+
+    def loaded(mask, data="val/*", **settings):
+        project.write("val/b.ds.loss", bytes(mask))
+        project.configure(tasks={"ids": task({"tokens": data} | NARROW, by="_file", **settings)})
+        return Project.load(CONFIG)
+
+    plain = loaded([1] * len(IDS), limit=1)
+    assert [each["category"] for each in plain.examples["ids"]] == ["b.ds"]
+    assert not plain.notes["ids"].warnings
+    assert "its 7 masked ids" in str(loaded([1] * 80 + [0] * 7).notes["ids"].warnings)
+    raw(project, "dolma.npy", "uint16", np.pad(IDS, (0, 20_000)))
+    assert "long run of zeros" in str(loaded([], "dolma.npy").notes["ids"].warnings)
+
+
+def test_a_races_sample_of_windows_has_their_files_categories(project):
+    for name in "ab":
+        raw(project, f"{name}.bin", "uint16")
+    project.configure(tasks={"ids": task({"tokens": "*.bin"} | NARROW, by="_file")})
+    loaded = Project.load(CONFIG)
+    samples = {index: {"logprob": -index, "tokens": 1} for index in (0, 1, 7)}
+    scores = loaded.config.tasks["ids"].summarize_some(loaded.examples["ids"], samples, ["loss.a"])
+    assert [scores.metrics[f"loss.{name}.bin"].value for name in "ab"] == [0.5, 7]
+
+
 def test_very_many_windows_get_a_warning(project):
     os.truncate(project.write("v.bin", b""), 12_000_002)
     project.configure(tasks={"ids": task({"tokens": "v.bin", "dtype": "uint16"}, max_length=1)})

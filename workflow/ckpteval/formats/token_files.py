@@ -63,8 +63,25 @@ def without_side_files(paths: Iterable[Path]) -> list[Path]:
 def side_files(path: Path) -> list[Path]:
     """Name the files that would describe this one, whether or not they exist."""
     if path.suffix == ".ds":
-        return [Path(f"{path}.metadata")]
+        return [Path(f"{path}.metadata"), _mask_of(path)]
     return [path.with_suffix(".idx")] if path.suffix == ".bin" else []
+
+
+def masked_among(path: Path, length: int) -> int:
+    """Count the first ids that datatrove's loss mask, a byte for each, leaves out of the loss."""
+    if not (mask := _mask_of(path)).is_file():
+        return 0
+    pieces = _pieces(TokenFile(str(mask), "|u1", 0, 0), min(length, mask.stat().st_size))
+    return sum(len(piece) - int(np.count_nonzero(piece)) for _, piece in pieces)
+
+
+def _mask_of(path: Path) -> Path:
+    return Path(f"{path}.loss")
+
+
+def ends_in_zeros(file: TokenFile, length: int) -> bool:
+    """Dolma and nanoGPT fill a file of zeros, so one that they never finished has its full size."""
+    return length >= _IDS_SAMPLED and not file.read(length - _IDS_SAMPLED, length).any()
 
 
 def open_tokens(path: Path, stated: Dtype | None) -> TokenFile:
@@ -129,7 +146,7 @@ def _described(path: Path, file: IO[bytes]) -> TokenFile | None:
             str(path), _LLM_C[start[:8]], _LLM_C_HEADER, *struct.unpack("<I", start[8:])
         )
     read = _datatrove if path.suffix == ".ds" else _megatron
-    return next((read(path, index) for index in side_files(path) if index.exists()), None)
+    return next((read(path, index) for index in side_files(path)[:1] if index.exists()), None)
 
 
 def _numpy(path: Path, file: IO[bytes]) -> TokenFile:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar, Literal, Self
 
@@ -55,10 +55,11 @@ class Perplexity(DataTask):
         return self.METRICS[:2] if self._reads_ids else self.METRICS
 
     def prepare(self) -> list[Example]:
-        rows = self.rows()
         if isinstance(self.data, TokenData) and self.max_length:
-            files = list(token_data.used_files(self.data, rows, self.max_length, self.limit))
-            return self.annotated(files, rows[: len(files)])
+            files = self.model_copy(update={"limit": None}).rows()  # `limit` counts windows
+            used = list(token_data.used_files(self.data, files, self.max_length, self.limit))
+            return self.annotated([each for _, each in used], [file for file, _ in used])
+        rows = self.rows()
         examples = [{"text": render_varying(self.text, row, "text")} for row in rows]
         if not any(example["text"].strip() for example in examples):
             raise UserError("every document is empty", "check `data` and `text`")
@@ -90,6 +91,11 @@ class Perplexity(DataTask):
 
     def finish(self, examples: list[Example], scores: Scores) -> Scores:
         return super().finish(self._examples(examples), scores)
+
+    def summarize_some(
+        self, prepared: list[Example], samples: Mapping[int, Sample], metrics: Collection[str]
+    ) -> Scores:
+        return super().summarize_some(self._examples(prepared), samples, metrics)
 
     def requests(self, example: Example) -> Sequence[Document | Window]:
         return [token_data.request_for(example) if self._reads_ids else Document(example["text"])]

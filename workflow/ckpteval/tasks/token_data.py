@@ -1,7 +1,7 @@
 """Data that is already tokenised. A plan names each file once, and a job cuts it into windows."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from ckpteval.core import notes
 from ckpteval.core.errors import UserError, count
 from ckpteval.core.files import stamp
 from ckpteval.core.limits import MOST_ROWS
-from ckpteval.formats.token_files import TokenFile, open_tokens, survey
+from ckpteval.formats.token_files import TokenFile, ends_in_zeros, masked_among, open_tokens, survey
 from ckpteval.tasks.base import Example
 from ckpteval.tasks.data import TokenData
 from ckpteval.tasks.requests import Window
@@ -17,19 +17,21 @@ from ckpteval.tasks.rows import Row
 
 
 def used_files(
-    data: TokenData, rows: Iterable[Row], length: int, limit: int | None
-) -> Iterator[Example]:
+    data: TokenData, rows: list[Row], length: int, limit: int | None
+) -> Iterator[tuple[Row, Example]]:
     """Describe the part of each file that the first `limit` windows cover. A row is a file."""
     windows = 0
     for row in rows:
         assert row.file
         before, file = stamp(row.file), open_tokens(row.file, data.dtype)
         if file.length < 2:
-            raise UserError(f"{row.file} has fewer than two ids, so there is nothing to predict")
-        if os.path.exists(f"{row.file}.loss"):
-            notes.warn(f"{row.file}.loss is not applied: every id but the first is scored")
+            continue  # datatrove leaves an empty file for a worker that got no document
         used = file.length if limit is None else min(file.length, (limit - windows) * length + 1)
         ids, highest = survey(file, used)
+        if masked := masked_among(row.file, used):
+            notes.warn(f"{row.file}.loss is not applied, so its {masked:,} masked ids are scored")
+        if ends_in_zeros(file, used):
+            notes.warn(f"{row.file} has a long run of zeros, which is scored; is it unfinished?")
         example = {
             "ids": ids,
             "start": 0,
@@ -38,9 +40,11 @@ def used_files(
             "_file": [os.path.abspath(file.path), *file[1:]],
             "_stamp": list(before or ()),
         }
-        yield example
+        yield row, example
         if (windows := windows + len(starts_in(example, length))) == limit:
             break
+    if not windows:
+        raise UserError(f"{rows[0].file} has fewer than two ids, so there is nothing to predict")
     if windows > MOST_ROWS:
         notes.warn(f"a job needs about 1 kB for each of {windows:,} windows; `limit` takes fewer")
 
