@@ -21,7 +21,9 @@ from ckpteval.tasks import estimates, paired
 from ckpteval.tasks.base import Scores
 from ckpteval.tasks.python import PythonTask
 from support.inprocess import CONFIG, evaluate
+from support.models import save_model
 from support.project import probe_task
+from support.scripted import script
 
 OF = {"t/acc": {"chance": 0.25}, "u/loss": {"weight": -2}}
 RNG = np.random.default_rng(0)
@@ -74,6 +76,34 @@ def test_parts_on_the_same_examples_are_not_taken_as_independent(saved):
     expected = scipy.stats.sem(np.add(scores["loss"], scores["loss_too"]) / 2)
     assert float(row_at(saved, 1)["stderr"]) == pytest.approx(expected)
     assert row_at(saved, 1)["n"] == "50"
+
+
+def test_a_category_is_lined_up_with_its_whole_task(project, monkeypatch):
+    level = np.random.default_rng(1).choice([1.0, 2.0], 80)
+    project.write(
+        "d.jsonl", "".join(f'{{"q": "{i}", "level": {n}}}\n' for i, n in enumerate(level))
+    )
+    task = {"type": "generation", "data": "d.jsonl", "prompt": "{{ q }}", "target": "{{ q }}"}
+    tasks = {
+        "t": task | {"by": "level"},
+        "all": {"type": "composite", "of": ["t/exact_match"]},
+        "core": {"type": "composite", "of": ["t/exact_match.1", "all/score"]},
+    }
+    project.configure(tasks=tasks)
+    for step in (1, 2):
+        save_model(f"runs/a/checkpoint-{step}", seed=step)
+        script(monkeypatch, [[str(i) if hit else "no"] for i, hit in enumerate(ACC[step])])
+        evaluate()
+
+    def stderr(hits):  # of the two means' mean, by the delta method
+        own = (level == 1) * (hits - hits[level == 1].mean()) / (level == 1).mean()
+        return scipy.stats.sem((hits + own) / 2)
+
+    assert float(row_at(project, 1)["stderr"]) == pytest.approx(stderr(1.0 * ACC[1]))
+    assert row_at(project, 1)["n"] == "80"
+    [found] = json.loads(command("compare", "a@1", "a@2", "--task", "core", "--json").stdout)
+    width = 2 * scipy.stats.t.ppf(0.975, 79) * stderr(1.0 * ACC[2] - ACC[1])
+    assert found["ci_high"] - found["ci_low"] == pytest.approx(width)
 
 
 def test_it_chooses_the_best_and_a_change_computes_nothing(saved):
@@ -167,7 +197,7 @@ def test_mistakes(project, of, message):
 
 class StoreInMemory:
     def __init__(self, folder):
-        self.cache_file = lambda name: folder / name
+        self.cache_file, self.samples = lambda name: folder / name, lambda result: []
 
     def terms(self, result):
         return {name: metric.terms for name, metric in result.metrics.items()}

@@ -1,6 +1,7 @@
 """Checking a config's composites, and resolving a task/metric into the stored metrics behind it."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
@@ -35,15 +36,29 @@ def with_parts(config: Names, names: Iterable[str]) -> list[str]:
 
 def definition_of(config: Names, name: str) -> Definition:
     """`name` is a task/metric as in the tables. A composite's part may be a composite too."""
+    found = _expanded(config, name)
+    fields = defaultdict(set)
+    for part in found.parts:
+        fields[part.examples].add(part.category and part.category[0])
+    # The categories of one `by` have examples of their own, unless another part cuts across them.
+    parts = (
+        replace(part, examples=json.dumps([part.examples, part.category]), category=None)
+        if len(fields[part.examples]) == 1
+        else part
+        for part in found.parts
+    )
+    return replace(found, parts=tuple(parts))
+
+
+def _expanded(config: Names, name: str) -> Definition:
     shown, _, metric = name.partition("/")
     owner, stored = config.stored_as(shown, metric)
     task = config.tasks[owner]
     if not isinstance(task, Composite):
-        examples = _examples_of(task, shown.removeprefix(owner) or owner, metric)
-        return Definition((Component(owner, stored, examples=examples),))
+        return Definition((_component(config, owner, shown, stored),))
     parts, offset = list[Component](), 0.0
     for each, factor in task.factors().items():
-        inner = definition_of(config, each)
+        inner = _expanded(config, each)
         direction = config.direction(*each.partition("/")[::2])
         if direction is None or direction.inferred:
             inner = Definition((replace(inner.parts[0], needs_direction=True),))
@@ -52,13 +67,14 @@ def definition_of(config: Names, name: str) -> Definition:
     return Definition(tuple(parts), offset)
 
 
-def _examples_of(task: Task, name: str, metric: str) -> str:
-    """Two tasks share their examples if they read the same rows, or run the same subtask.
-
-    Each category of `by` has examples of its own.
-    """
+def _component(config: Names, owner: str, shown: str, stored: str) -> Component:
+    """Two tasks share their examples if they read the same rows, or run the same subtask."""
+    task = config.tasks[owner]
     rows = task.model_dump(mode="json", include={"data", "where"}, exclude_none=True)
-    return json.dumps([rows or name, task.split_metric(metric)[1]])
+    examples = json.dumps(rows or shown.removeprefix(owner) or owner)
+    value = task.split_metric(stored)[1]
+    category = None if value is None else (str(getattr(task, "by", "")), value)
+    return Component(owner, stored, examples=examples, category=category)
 
 
 def mistakes_in_composites(config: Names) -> Iterator[tuple[tuple[str, ...], str]]:

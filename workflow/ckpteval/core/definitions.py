@@ -17,6 +17,8 @@ class Component:
     factor: float = 1.0
     examples: str = ""
     """Names the examples. Parts that agree in this are correlated, row by row."""
+    category: tuple[str, str] | None = None
+    """For a category whose examples another part has too: the task's `by`, and the value."""
     needs_direction: bool = False
     """True for a composite's part whose direction the config leaves to the result."""
 

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
@@ -76,11 +77,16 @@ class CompositeMetrics:
             return stderr * stderr
         try:
             terms = {task: self._store.terms(results[task]) for task in {p.task for p in group}}
-            parts = [
-                (part, Contributions.of(str(m.formula), np.array(terms[part.task][part.metric])))
-                for part, m in zip(group, metrics, strict=True)
-            ]
-        except (KeyError, ValueError):  # the file of per-example scores is missing or damaged
+            parts = []
+            for part, metric in zip(group, metrics, strict=True):
+                own = Contributions.of(str(metric.formula), np.array(terms[part.task][part.metric]))
+                samples = partial(self._store.samples, results[part.task])
+                parts.append((part, own.as_part(part, samples)))
+        except (
+            KeyError,
+            ValueError,
+            FileNotFoundError,
+        ):  # the file of per-example scores is missing or damaged
             return math.nan
         values = combined(parts).values
         return float(values.var(ddof=1)) / len(values)

@@ -28,14 +28,25 @@ def categories_of(rows: list[Row], by: str) -> list[str]:
 
 def _category(row: Row, by: str) -> str:
     value = render_template(by, row, "by") if is_template(by) else row.get(by, "by")
-    if isinstance(value, float) and value.is_integer():  # pandas and Excel write 3 as 3.0
-        value = int(value)
     if isinstance(value, dict | list) or value != value or not str(value).strip():
         raise UserError(
             f"{row.place}: `by: {by}` gives {value!r:.100}, which names no category",
             "each row needs one text or number there; leave the others out with `where`",
         )
+    return _name_of(value)
+
+
+def _name_of(value: object) -> str:
+    if isinstance(value, float) and value.is_integer():  # pandas and Excel write 3 as 3.0
+        value = int(value)
     return " ".join(str(value).split())
+
+
+def places_of(by: str, category: str, samples: Sequence[Sample]) -> list[int]:
+    """Find a category's examples among a result's samples, which keep the field of `by`."""
+    (name,) = kept_names((), by)
+    values = (sample.get(f"row.{name}", sample.get(name)) for sample in samples)
+    return [index for index, value in enumerate(values) if _name_of(value) == category]
 
 
 def indices_by_category(examples: Sequence[Example]) -> dict[str, list[int]]:

@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from scipy import special
 
 from ckpteval.core.definitions import Component
+from ckpteval.tasks.base import Sample
+from ckpteval.tasks.categories import places_of
 from ckpteval.tasks.estimates import FORMULAS, Terms
 
 _GROUPS = 200
@@ -32,6 +34,8 @@ class Contributions:
     """Where a composite's further sets of examples start in `values`. The sets' means add up."""
     group_of: NDArray[np.int64] | None = None
     """Each example's place in `values`, where those are not simply one for each example."""
+    places: NDArray[np.int64] | None = None
+    """For a category: each value's place among the examples of the whole task."""
 
     @classmethod
     def of(cls, formula: str, terms: Terms) -> "Contributions":
@@ -46,6 +50,17 @@ class Contributions:
             group_of = np.random.default_rng(0).permutation(len(terms)) % _GROUPS
             values = _jackknife(inner, terms, group_of)
         return cls(values, inner == "proportion", inner != formula, group_of=group_of)
+
+    def as_part(self, part: Component, samples: Callable[[], Sequence[Sample]]) -> "Contributions":
+        """Line a category up with a composite's other parts. Raises ValueError if that fails."""
+        if part.category is None:
+            return self
+        places = np.array(places_of(*part.category, samples()), int)
+        if len(places) != len(self.values if self.group_of is None else self.group_of):
+            raise ValueError("the samples do not tell the category's examples")
+        if self.group_of is not None:  # a group's first example stands for it
+            places = places[np.unique(self.group_of, return_index=True)[1]]
+        return replace(self, group_of=None, places=places)
 
     @property
     def mean(self) -> float:
@@ -70,6 +85,8 @@ def _sum_by_example(parts: list[tuple[float, Contributions]]) -> NDArray[np.floa
         own = np.exp(each.mean) if each.logarithmic else each.mean
         slope = own if each.logarithmic else 1  # the delta method
         deviation = factor * slope * (each.values - each.mean) / len(each.values)
+        if each.places is not None:
+            deviation = np.bincount(each.places, deviation).astype(float)
         if groups is not None and each.group_of is None:
             deviation = np.bincount(np.resize(groups, len(deviation)), deviation).astype(float)
         value += factor * own

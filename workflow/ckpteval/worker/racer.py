@@ -104,7 +104,10 @@ class Racer:
             metric = scores[part.task].metrics.get(part.metric)
             if not (each := _contributions_to(metric, 2 if is_whole else _FEWEST_EXAMPLES)):
                 return None
-            found.append((part, each))
+            try:
+                found.append((part, each.as_part(part, scores[part.task].samples.copy)))
+            except ValueError:  # a finished task gives its terms, but no samples
+                return None
         reported = scores[parts[0].task].higher_is_better.get(parts[0].metric)
         if not (sign := self.race.sign or (reported is not None and (1 if reported else -1))):
             return None

@@ -1,6 +1,7 @@
 """Which stored results can be compared example by example, and reading their scores."""
 
 import math
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -52,7 +53,14 @@ class TermReader:
         from ckpteval.tasks.paired import Contributions, combined  # SciPy is slow to import
 
         if point.parts:
-            parts = [(part, own) for part, row in point.parts if (own := self.contributions(row))]
+            try:
+                parts = [
+                    (part, own.as_part(part, partial(self._store.samples, row.result)))
+                    for part, row in point.parts
+                    if (own := self.contributions(row))
+                ]
+            except (FileNotFoundError, ValueError):
+                return None
             is_whole = len(parts) == len(point.parts) and math.isfinite(point.value)
             return combined(parts) if is_whole else None
         terms, formula = self.terms(point), point.metric.formula
