@@ -4,8 +4,10 @@ import itertools
 
 import numpy as np
 import pytest
+import scipy.optimize
 import scipy.stats
 
+from ckpteval.tasks import racing
 from ckpteval.tasks.paired import Contributions
 from ckpteval.tasks.racing import Leaders, coarse_to_fine, sample_of, sample_sizes, tied_with
 
@@ -33,13 +35,14 @@ def race(scores, right_or_wrong):
     """Return the tied steps, and the share of the examples that was scored."""
     checkpoints, total = scores.shape
     samples = {size: np.array(sample_of(size, total)) for size in sample_sizes(total)}
-    leaders, finished, cost = Leaders(1, checkpoints, len(samples)), {}, 0
-    for step in coarse_to_fine(range(checkpoints)):
+    order = coarse_to_fine(range(checkpoints))
+    leaders, finished, cost = Leaders(1, order, list(samples)), {}, 0
+    for step in order:
         own = {}
         for size, sample in samples.items():
             own[size] = Contributions(scores[step, sample], right_or_wrong)
             leaders.enter(step, size, own[size])
-            if leaders.drop(own):
+            if leaders.drop(step, own):
                 break
         else:
             finished[step], size = Contributions(scores[step], right_or_wrong), total
@@ -53,8 +56,8 @@ def trials(curve, checkpoints, examples, number, right_or_wrong=True):
     found, costs = [], []
     for _ in range(number):
         tied, cost = race(simulated(rng, accuracies, examples, right_or_wrong), right_or_wrong)
-        # Among equals, any one may be the best by a hair.
-        found.append(rng.choice(np.flatnonzero(accuracies == accuracies.max())) in tied)
+        # Among equals, any one may be the best by a hair, so each of them counts.
+        found.append(np.isin(np.flatnonzero(accuracies == accuracies.max()), tied).mean())
         costs.append(cost)
     kind = "right or wrong" if right_or_wrong else "skewed"
     print(f"\n{curve}, {kind}: best kept {np.mean(found):.1%}, cost {np.mean(costs):.1%}")
@@ -63,7 +66,6 @@ def trials(curve, checkpoints, examples, number, right_or_wrong=True):
 
 @pytest.mark.parametrize("right_or_wrong", [True, False])
 def test_the_best_of_a_few_equals_is_kept(right_or_wrong):
-    """The correction has the least to spare here."""
     assert trials("flat", 3, 2000, 300, right_or_wrong)[0] >= 0.95
 
 
@@ -78,32 +80,47 @@ def test_a_rising_curve_is_cheap():
 def test_100_checkpoints_on_10000_examples(curve):
     found, cost = trials(curve, 100, 10_000, 100)
     assert found >= 0.95
-    assert cost <= 0.2 or curve != "rising"
+    assert cost <= 0.2 or not curve.startswith("rising")
 
 
-def test_the_level_is_divided_among_rivals_and_rounds():
-    def is_dropped(lost, checkpoints, rounds):
-        leaders, own = Leaders(1, checkpoints, rounds), {32: Contributions(np.zeros(32), True)}
-        leaders.enter(1, 32, Contributions(1.0 * (np.arange(32) < lost), True))
-        leaders.enter(2, 32, own[32])
-        return leaders.drop(own) is not None
+@pytest.mark.parametrize("step", [0, 2, 5])
+def test_a_checkpoints_tests_together_risk_four_percent(step, monkeypatch):
+    """Bisect for the level of each test that could drop it. Only the worse side counts."""
+    sizes = [32, 64, 128]
 
-    # Losing n of n flips has p = 2 / 2**n.
-    for checkpoints, rounds, needed in [(2, 1, 6), (11, 1, 9), (11, 8, 12)]:
-        assert 2 / 2**needed < 0.05 / (checkpoints - 1) / rounds < 4 / 2**needed
-        assert is_dropped(needed, checkpoints, rounds)
-        assert not is_dropped(needed - 1, checkpoints, rounds)
+    def level(rival, size):
+        leaders, own = Leaders(1, range(6), sizes), {size: Contributions(np.zeros(size))}
+        leaders.enter(rival, size, Contributions(np.ones(size)))
+
+        def is_dropped(p):
+            monkeypatch.setattr(racing, "p_value", lambda *_: p)
+            return 0.5 - (leaders.drop(step, own) is None)
+
+        return scipy.optimize.bisect(is_dropped, 0, 1, xtol=1e-9)
+
+    levels = [level(rival, size) for rival in range(6) if rival != step for size in sizes]
+    assert sum(levels) / 2 == pytest.approx(0.04)
+
+
+def test_the_final_test_risks_one_percent():
+    def is_tied(lost):
+        best = Contributions(1.0 * (np.arange(50) < lost), True)
+        return tied_with(best, {1: Contributions(np.zeros(50), True)}, 11) == [1]
+
+    # Losing n of n flips has a chance of 1 / 2**n, and there are ten rivals.
+    assert 1 / 2**10 < 0.01 / 10 < 1 / 2**9
+    assert is_tied(9) and not is_tied(10)
 
 
 def test_two_checkpoints_never_drop_each_other():
-    leaders, rng = Leaders(-1, 2, 2), np.random.default_rng(0)
+    leaders, rng = Leaders(-1, [0, 1], [32, 64]), np.random.default_rng(0)
     first = {32: Contributions(rng.normal(0, 1, 32)), 64: Contributions(rng.normal(9, 1, 64))}
     second = {32: Contributions(rng.normal(9, 1, 32)), 64: Contributions(rng.normal(0, 1, 64))}
     for step, own in enumerate([first, second]):
         for size, scores in own.items():
             leaders.enter(step, size, scores)
-    assert leaders.drop(first).leader == 1
-    assert leaders.drop(second) is None
+    assert leaders.drop(0, first).leader == 1
+    assert leaders.drop(1, second) is None
 
 
 def test_samples_are_nested_and_every_checkpoint_has_one_turn():

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -62,7 +63,7 @@ class Contributions:
             places = places[np.unique(self.group_of, return_index=True)[1]]
         return replace(self, group_of=None, places=places)
 
-    @property
+    @cached_property
     def mean(self) -> float:
         return sum(float(each.mean()) for each in np.split(self.values, self.strata))
 

@@ -1,6 +1,7 @@
 """The statistics of `ckpteval race`. docs/statistics.md gives the method."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -12,11 +13,8 @@ T = TypeVar("T")
 
 _FIRST_SAMPLE = 32
 _LARGEST_SHARE = 0.75  # of the examples; a later drop would save too little
-_LEVEL = 0.05
-"""Two-sided, so the chance of wrongly calling the best worse is half of this.
-
-The rounds together take that risk once and the final test takes it again, which makes 5%.
-"""
+# The tests are two-sided, so each risks half its level of calling the best worse: 5% in all.
+_LEVEL_OF_ROUNDS, _FINAL_LEVEL = 0.08, 0.02
 
 
 def sample_sizes(total: int) -> list[int]:
@@ -41,46 +39,59 @@ def coarse_to_fine(items: Sequence[T]) -> list[T]:
 
 
 class Leaders:
-    """The best checkpoint so far on each round's sample."""
+    """The checkpoints that have led on each round's sample.
 
-    def __init__(self, sign: int, checkpoints: int, rounds: int) -> None:
+    Any of them might seem to beat the true best, in any round, so the level is divided among
+    all those tests. The weights are fixed before any score is seen. They favour the checkpoints
+    that start early, which most others meet, and the large samples, which cost the most.
+    """
+
+    def __init__(self, sign: int, steps: Iterable[int], sizes: Sequence[int]) -> None:
+        """`steps` are in the order in which they start."""
         self._sign = sign
-        # Any of the others might seem to beat the true best, in any round.
-        self._level = _LEVEL / (max(1, checkpoints - 1) * max(1, rounds))
-        self._by_size: dict[int, tuple[int, Contributions]] = {}
+        self._weights = {step: place**-1.5 for place, step in enumerate(steps, 1)}
+        roots = {size: math.sqrt(size) for size in sizes}
+        self._levels = {s: _LEVEL_OF_ROUNDS * roots[s] / sum(roots.values()) for s in sizes}
+        self._by_size: dict[int, list[tuple[int, Contributions]]] = {size: [] for size in sizes}
 
     def enter(self, step: int, size: int, scores: Contributions) -> bool:
         """Note a checkpoint's scores on the sample of this size. Return whether it now leads."""
-        leader = self._by_size.get(size)
-        if leader and self._sign * (scores.mean - leader[1].mean) <= 0:
+        leaders = self._by_size[size]
+        if leaders and not self._is_ahead(scores, leaders[-1][1]):
             return False
-        self._by_size[size] = step, scores
+        leaders.append((step, scores))
         return True
 
-    def drop(self, own: Mapping[int, Contributions]) -> Drop | None:
-        """Find a sample on which these scores are measurably worse than the leader's.
+    def drop(self, step: int, own: Mapping[int, Contributions]) -> Drop | None:
+        """Find a sample on which this checkpoint's scores are measurably worse than a leader's.
 
         Earlier samples count too, since another job may have found a better leader for them.
         Whoever leads on its largest sample stays in, so that some checkpoint always finishes.
         """
-        behind = [s for s in own if self._sign * (self._by_size[s][1].mean - own[s].mean) > 0]
-        for size in behind if max(own) in behind else ():
-            (step, best), scores = self._by_size[size], own[size]
-            if _can_pair(best, scores):
-                p = p_value(best, scores)
-                if p < self._level:
-                    return Drop(sample=size, leader=step, p_value=p)
+        if not self._is_ahead(self._by_size[max(own)][-1][1], own[max(own)]):
+            return None
+        rivals = sum(self._weights.values()) - self._weights[step]
+        for size, scores in own.items():
+            for leader, best in reversed(self._by_size[size]):
+                if leader != step and self._is_ahead(best, scores) and _can_pair(best, scores):
+                    p = p_value(best, scores)
+                    if p < self._levels[size] * self._weights[leader] / rivals:
+                        return Drop(sample=size, leader=leader, p_value=p)
         return None
+
+    def _is_ahead(self, a: Contributions, b: Contributions) -> bool:
+        return self._sign * (a.mean - b.mean) > 0
 
 
 def tied_with(
     best: Contributions, others: Mapping[int, Contributions], checkpoints: int
 ) -> list[int]:
     """The steps that are not measurably worse on all examples. `checkpoints` entered the race."""
+    level = _FINAL_LEVEL / max(1, checkpoints - 1)
     return [
         step
         for step, scores in others.items()
-        if not (_can_pair(best, scores) and p_value(best, scores) * (checkpoints - 1) < _LEVEL)
+        if not (_can_pair(best, scores) and p_value(best, scores) < level)
     ]
 
 

@@ -66,7 +66,7 @@ class Racer:
                 leaders.enter(lead.step, lead.sample, _contributions_in(lead))
             if leaders.enter(step, size, own[size]):
                 self._folder.add_lead(_lead(step, size, own[size]))
-            if drop := leaders.drop(own):
+            if drop := leaders.drop(step, own):
                 scored = sum(each.scored for each in tasks.values())
                 counted = drop.model_copy(update={"scored": scored, "totals": totals})
                 self._folder.add_drop(step, counted)
@@ -77,7 +77,7 @@ class Racer:
     def _start(self, sign: int, totals: dict[str, int]) -> Leaders:
         """The best of the checkpoints that were finished before the race is its first leader."""
         sizes = sample_sizes(max(totals.values()))
-        self._leaders = Leaders(sign, len(self.race.states), len(sizes))
+        self._leaders = Leaders(sign, self.race.states, sizes)
         if self.race.leader:
             step, keys = self.race.leader
             stored = {result.key: result for result in self.store.results(self.race.run, step)}
