@@ -1,5 +1,6 @@
 """`ckpteval race`. Its jobs run in this process, on a model whose scores the test chooses."""
 
+import itertools
 import json
 import re
 import time
@@ -241,10 +242,50 @@ def test_a_category(project, model):
 
 
 @pytest.mark.slow
-def test_a_scorer(project, model):
-    project.write("check.py", "def score(row, output):\n    return output == row['word']\n")
+def test_a_scorer_starts_once_for_a_checkpoint_and_sees_each_output_once(project, model):
+    scorer = """
+import os
+def score(row, output):
+    with open("scored", "a") as file:
+        print(os.getpid(), row["text"], file=file)
+    return output == row["word"]
+"""
+    project.write("check.py", scorer)
     configure(project, write=WRITE | {"scorer": "check.py:score"})
     assert race("write/score", "--to", "2")["tied"] == [2]
+    assert model.rows_at(1) <= 64
+    assert project.values("write", "score") == {2: pytest.approx(np.mean(LOSSES[2] < 3.5))}
+    calls = (project.root / "scored").read_text().splitlines()
+    assert len(calls) == model.asked.total()
+    assert len({call.split()[0] for call in calls}) == 2
+
+
+def test_a_server_and_the_model_do_not_take_turns_in_every_round(project, model):
+    core = {"type": "composite", "of": {"write/exact_match": None, "text/loss": {"weight": -1}}}
+    project.write_rows("more.jsonl", [{"text": f"ask {i}", "word": "yes"} for i in range(ROWS)])
+    server = {"model": {"server": {"command": ["true", "{{ model }}", "{{ port }}"]}}}
+    configure(project, server, write=WRITE | {"data": "more.jsonl"}, text=TEXT, core=core)
+    assert race("core/score", "--to", "2")["tied"] == [2]
+    turns = itertools.groupby((step, text.split()[0]) for step, text in model.asked)
+    assert [turn for turn, _ in turns] == [(2, "row"), (2, "ask"), (1, "row"), (1, "ask")]
+
+
+def test_a_category_of_token_files(project, model, monkeypatch):
+    def windows(checkpoint):
+        def score(asked, _):
+            model.asked.update((checkpoint.planned.step, each) for each in asked)
+            losses = LOSSES[checkpoint.planned.step]
+            return [Likelihood(-losses[each.start], 1, 0, False) for each in asked]
+
+        return SimpleNamespace(score=score)
+
+    monkeypatch.setattr(LoadedCheckpoint, "token_windows", windows)
+    for name in ("web", "code"):
+        (project.root / name).mkdir()
+        np.save(project.root / name / "ids.npy", np.arange(201, dtype=np.uint16))
+    ids = {"type": "perplexity", "data": {"tokens": "*/ids.npy"}, "max_length": 2}
+    configure(project, ids=ids | {"by": "_folder"})
+    assert race("ids/loss.web", "--to", "2")["tied"] == [2]
     assert model.rows_at(1) <= 64
 
 

@@ -140,6 +140,18 @@ def test_parts_outlast_a_new_name_and_a_touched_file(project, scoring):
     assert len(scoring.take()) == 3 and project.all_done()
 
 
+def test_text_is_not_generated_again_when_its_scoring_changes(project, monkeypatch, scoring):
+    configure(project, text=WRITE)
+    first = scoring.interrupt(after=8)
+    configure(project, text=WRITE | {"extract": "[aeiou]", "target": "text", "metrics": ["f1"]})
+    open_session().close()
+    assert outcome().reason == "66% of its examples are scored"
+    evaluate()
+    assert sorted(first + scoring.take()) == list(range(12))
+    assert not stored_parts(project)
+    assert_as_if_unbroken(project, monkeypatch, "text")
+
+
 def test_a_damaged_part_is_scored_again(project, monkeypatch, scoring):
     scoring.interrupt(after=9)
     cut, changed, *_ = stored_parts(project)
@@ -197,6 +209,17 @@ def test_shares_divide_what_is_left_and_keep_prefixes_together(project, scoring)
         run_jobs(session, jobs[1:])
     assert len(second) == 3 and sorted(first + second + scoring.take()) == list(range(12))
     assert project.all_done()
+
+
+def test_each_share_gets_some_of_every_kind_of_example(project, monkeypatch, scoring):
+    monkeypatch.setattr("ckpteval.worker.divided_task._SHORTEST_STRETCH", 3)
+    project.write_rows("rows.jsonl", [{"text": f"{'ab'[i // 6]} row {i:02}"} for i in range(12)])
+    configure(project, jobs=2, text=TEXT)
+    with planned_shares(2) as (session, jobs):
+        run_jobs(session, jobs[:1])
+        assert scoring.take() == [0, 1, 2, 6, 7, 8]
+        run_jobs(session, jobs[1:])
+    assert scoring.take() == [3, 4, 5, 9, 10, 11] and project.all_done()
 
 
 def test_two_jobs_that_finish_at_once_store_one_result(project, monkeypatch, scoring):

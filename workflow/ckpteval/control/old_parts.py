@@ -29,6 +29,6 @@ def _is_useful(snapshot: Snapshot, status: CheckpointStatus, part: Part) -> bool
     # An input that is not known yet, such as the hash of touched weights, may prove the same.
     if any(name in checkpoint.inputs for name in part.changed_inputs(checkpoint.inputs)):
         return False
-    if names := [name for name, task in tasks.items() if task.key == part.task_key]:
+    if names := [name for name, task in tasks.items() if part.has_outputs_for(task)]:
         return not set(names) <= set(status.tasks_in(State.DONE))
     return part.task not in tasks  # a task that is left out of the config may come back

@@ -25,6 +25,7 @@ class Part(Record):
     revision: int = REVISION
     task: str
     task_key: str
+    outputs_key: str | None = None
     inputs: dict[str, str]
     vocabulary: str | None
     indices: list[int]
@@ -38,13 +39,17 @@ class Part(Record):
     provenance: Provenance
     path: str = Field(default="", exclude=True)
 
+    def has_outputs_for(self, task: PlannedTask) -> bool:
+        """Whether its task differs from this one at most in how it scores."""
+        return _key_of_outputs(self) == _key_of_outputs(task)
+
     def changed_inputs(self, inputs: Mapping[str, str]) -> list[str]:
         return [name for name, value in self.inputs.items() if inputs.get(name, ABSENT) != value]
 
 
 def usable(parts: Iterable[Part], task: PlannedTask, inputs: Mapping[str, str]) -> list[Part]:
     """Return the parts that this task, run now on these inputs, would compute again."""
-    own = (each for each in parts if each.task_key == task.key and each.revision == REVISION)
+    own = (each for each in parts if each.has_outputs_for(task) and each.revision == REVISION)
     return [each for each in own if not task.changed_inputs(each.inputs, inputs)]
 
 
@@ -74,15 +79,15 @@ def read_parts(folder: Path) -> list[Part]:
 def write_part(folder: Path, part: Part, samples: list[dict[str, Any]]) -> Part:
     """Store a part under a name of its own, so that jobs never write to the same file."""
     content = part.to_json() + b"\n" + json.dumps(samples).encode()
-    path = folder / f"{part.task_key}-{uuid.uuid4().hex}"
+    path = folder / f"{_key_of_outputs(part)}-{uuid.uuid4().hex}"
     files.write_atomically(path, xxhash.xxh3_128_hexdigest(content).encode() + b"\n" + content)
     return part.model_copy(update={"path": str(path)})
 
 
-def remove_parts(folder: Path, task_key: str) -> None:
+def remove_parts(folder: Path, task: PlannedTask) -> None:
     """Remove a task's parts, damaged ones too. Other jobs may be writing to the folder."""
     for name in files.names_in(folder):
-        if name.startswith(f"{task_key}-"):
+        if name.startswith(f"{_key_of_outputs(task)}-"):
             with suppress(OSError):  # another job is removing it too; the controller looks again
                 (folder / name).unlink()
 
@@ -95,6 +100,10 @@ def keep_only(folder: Path, parts: Iterable[Part]) -> None:
             if str(path) not in kept:
                 path.unlink(missing_ok=True)
         folder.rmdir()
+
+
+def _key_of_outputs(of: Part | PlannedTask) -> str:
+    return of.outputs_key or (of.task_key if isinstance(of, Part) else of.key)
 
 
 @cached_by_stamp(maxsize=1 << 17)

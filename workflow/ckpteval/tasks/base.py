@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self
@@ -128,6 +129,10 @@ class Task(Settings):
             return scores
         return self.finish([prepared[index] for index in samples], scores)
 
+    def finishing_often(self) -> AbstractContextManager[None]:
+        """Within this, `finish` gets the same samples again and again, and may keep its work."""
+        return nullcontext()
+
     def uses_chat(self) -> bool:
         return False
 
@@ -164,6 +169,10 @@ class Task(Settings):
     def rescore(self, examples: list[Example], stored: list[Sample], earlier: Result) -> Scores:
         """Score the samples of a result with the same outputs. Tasks with rows implement this."""
         raise NotImplementedError
+
+    def score_again(self, example: Example, sample: Sample) -> Sample:
+        """Bring a sample of a task with the same `outputs_key` up to date with this one."""
+        return sample
 
     def _key(self, content: object, leave_out: frozenset[str]) -> str:
         # Leaving defaults out lets a later release add settings without outdating any result.

@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib.util
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -85,6 +85,8 @@ class Generation(PromptedTask):
     """The time limit for each call of the scorer."""
     judge: Judge | None = None
     """A language model that grades each output: at a `url`, or a local one."""
+
+    _kept_scorer: Scorer | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -244,22 +246,28 @@ class Generation(PromptedTask):
 
     def finish(self, examples: list[Example], scores: Scores) -> Scores:
         """Run the scorer. It comes last, so that a job can store the text if the scorer fails."""
-        if scorer := self._scorer():
+        if scorer := self._kept_scorer or self._scorer():
             pairs = list(zip(examples, map(generated_in, scores.samples), strict=True))
             taken = {*self.RESERVED.difference(DECIDING), *self._grader.names}
-            scorer.require_unchanged(examples[0]["scorer"])
-            try:
-                with contextlib.closing(scorer):
-                    given = [
-                        [scorer.scores(example, self.answer_in(g.text) or "", taken) for g in own]
-                        for example, own in pairs
-                    ]
-            finally:
-                scorer.require_unchanged(examples[0]["scorer"])
+            with scorer.checked(examples[0]["scorer"], keep=scorer is self._kept_scorer):
+                given = [
+                    [scorer.scores(example, self.answer_in(g.text) or "", taken) for g in own]
+                    for example, own in pairs
+                ]
             if not any(map(any, given)):
                 raise UserError(f"the scorer {self.scorer} returned None for every output")
             scores = self.summarize(examples, self._grader.lines_with_scorer(pairs, given))
         return super().finish(examples, scores)
+
+    @contextlib.contextmanager
+    def finishing_often(self) -> Iterator[None]:
+        """Keep the scorer's process, and what it has returned."""
+        self._kept_scorer = scorer = self._scorer()
+        try:
+            with contextlib.closing(scorer) if scorer else contextlib.nullcontext():
+                yield
+        finally:
+            self._kept_scorer = None
 
     def _scorer(self) -> Scorer | None:
         return Scorer(self.scorer, self.depends_on, self.timeout) if self.scorer else None

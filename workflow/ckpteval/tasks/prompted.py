@@ -140,10 +140,6 @@ class DataTask(Task):
         ]
         return replace(self.summarize(examples, samples), truncated=earlier.truncated)
 
-    def score_again(self, example: Example, sample: Sample) -> Sample:
-        """Bring a stored sample up to date with the settings in `SCORING_ONLY`."""
-        return sample
-
     def finish(self, examples: list[Example], scores: Scores) -> Scores:
         if not (self.by or self.keep):
             return scores

@@ -1,8 +1,10 @@
 """The user's `scorer`: a function of a row and an output, which runs on the stored text."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from ckpteval.core.digest import digest, digest_files
 from ckpteval.core.errors import InputsChanged, UserError, some_of
@@ -19,6 +21,8 @@ class Scorer:
     def __init__(self, function: str, depends_on: list[str], seconds: float) -> None:
         self._function, self._depends_on, self._seconds = function, depends_on, seconds
         self._checker = Checker(function)
+        self._returned: dict[str, Any] = {}
+        """What the function has returned, by a digest of its arguments."""
 
     def files(self) -> list[Path]:
         return [*UserFunction.find(self._function).sources(), *self._data_files()]
@@ -29,7 +33,22 @@ class Scorer:
         function.check()
         return digest([function.name, function.digest(), digest_files(self._data_files())])
 
-    def require_unchanged(self, planned: str) -> None:
+    @contextmanager
+    def checked(self, planned: str, *, keep: bool) -> Iterator[None]:
+        """Score within this. `keep` keeps the process and its answers, unless there is an error."""
+        try:
+            self._require_unchanged(planned)
+            try:
+                yield
+            finally:
+                self._require_unchanged(planned)
+        except BaseException:
+            self.close()
+            raise
+        if not keep:
+            self.close()
+
+    def _require_unchanged(self, planned: str) -> None:
         """Raise if the scorer has been edited, since the result would get the wrong key."""
         try:
             is_same = self.digest() == planned
@@ -42,7 +61,7 @@ class Scorer:
         """Score one answer. What is not scored is left out. No metric may have a `taken` name."""
         where = f"{example['_place']}: the scorer {self._function}"
         try:
-            returned = self._checker.call([example["row"], answer], self._seconds)
+            returned = self._call([example["row"], answer])
         except CallFailed as failure:
             slow = "raise the task's `timeout`" if isinstance(failure, CallTimedOut) else ""
             error = UserError(f"{where} {failure}", f"the output was {answer!r:.200}", slow)
@@ -64,6 +83,12 @@ class Scorer:
 
     def close(self) -> None:
         self._checker.close()
+        self._returned.clear()
+
+    def _call(self, arguments: list[Any]) -> Any:
+        if (key := digest(arguments)) not in self._returned:
+            self._returned[key] = self._checker.call(arguments, self._seconds)
+        return self._returned[key]
 
     def _data_files(self) -> list[Path]:
         return [file for pattern in self._depends_on for file in files_matching(pattern)]

@@ -114,11 +114,11 @@ class Computation:
             except Exception:
                 if not earlier:  # once the scorer is mended, it must need no weights
                     self._commit(draft, result.unscored(), scores, planned)
-                    remove_parts(parts, planned_task.key)
+                    remove_parts(parts, planned_task)
                 raise
             result = result.model_copy(update={"metrics": scores.metrics})
             self._commit(draft, result, scores, planned)
-        remove_parts(parts, planned_task.key)
+        remove_parts(parts, planned_task)
         brief = ", ".join(f"{name} {metric.value:.4g}" for name, metric in result.metrics.items())
         log.info("%s: %s (%.1f s)", planned_task.name, brief, seconds)
 

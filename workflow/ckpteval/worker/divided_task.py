@@ -24,6 +24,9 @@ from ckpteval.worker.processes import STOP_SIGNALS
 
 log = logging.getLogger(__name__)
 
+_MOST_STRIPS = 8
+_SHORTEST_STRETCH = 64  # examples; each stretch computes its shared prefix again
+
 
 @dataclass(frozen=True)
 class JobContext:
@@ -52,7 +55,7 @@ class DividedTask:
         checkpoint: LoadedCheckpoint,
         job: JobContext,
     ) -> None:
-        self._planned, self._checkpoint, self._job = planned, checkpoint, job
+        self._planned, self._task, self._checkpoint, self._job = planned, task, checkpoint, job
         self._share, self._unsaved_since = checkpoint.planned.share, job.clock()
         examples, known = task.examples_for(prepared, checkpoint), job.requests.get(planned.name)
         self._requests = known.for_examples(examples) if known else TaskRequests(task, examples)
@@ -101,6 +104,9 @@ class DividedTask:
             self._checkpoint.progress = announce
         return {index: self.samples[index] for index in wanted}
 
+    def score_all_but_generation(self) -> None:
+        self.score(self._requests.in_order(range(self.total)).get(False, ()))
+
     def smallest_piece(self, indices: Iterable[int]) -> int:
         """Return how many examples are worth scoring at once, if any of these generate text."""
         if not self._requests.in_order(set(indices) - self.samples.keys()).get(True):
@@ -133,26 +139,34 @@ class DividedTask:
         store, run = self._job.store, self._checkpoint.planned.run
         known = {each.path for each in self.parts}
         found = store.parts(run, self._checkpoint.planned.step, afresh=True)
-        found = [p for p in found if p.task_key == self._planned.key and p.path not in known]
+        found = [p for p in found if p.has_outputs_for(self._planned) and p.path not in known]
         if not found:
             return  # without waiting for the weights' hash
         # Another job may have fixed the run's dtype since this one came to the checkpoint.
         inputs = {"dtype": store.fixed_dtype(run, afresh=True) or ""} | self._checkpoint.inputs()
         for part in parts.usable(found, self._planned, inputs):
             if part.total == self.total and (samples := parts.samples_in([part])):
+                if part.task_key != self._planned.key:
+                    again, examples = self._task.score_again, self._requests.examples
+                    samples = {i: again(examples[i], sample) for i, sample in samples.items()}
                 self.parts.append(part)
                 self.samples.update(samples)
 
     def _own_indices(self) -> list[int]:
-        """The jobs divide what was left when they were planned, so they need not confer."""
+        """The jobs divide what was left when they were planned, so they need not confer.
+
+        Examples that lie side by side are alike, and sizes are only estimates. So the examples are
+        cut into a few strips, and each job takes its stretch of every strip.
+        """
         if (share := self._share) is None:
             return list(range(self.total))
         earlier = parts.scored(each for each in self.parts if each.group != share.group)
         own, sizes = [], self._requests.sizes
         for left in self._requests.in_order(set(range(self.total)) - earlier).values():
             whole, before = self._requests.size_of(left), 0
+            strips = min(_MOST_STRIPS, len(left) // (share.count * _SHORTEST_STRETCH)) or 1
             for index in left:
-                if share.start <= (before + sizes[index] / 2) / whole < share.end:
+                if share.start <= strips * (before + sizes[index] / 2) / whole % 1 < share.end:
                     own.append(index)
                 before += sizes[index]
         return own
@@ -200,6 +214,7 @@ class DividedTask:
         part = Part(
             task=self._planned.name,
             task_key=self._planned.key,
+            outputs_key=self._planned.outputs_key,
             inputs=inputs,
             vocabulary=checkpoint.vocabulary(),
             indices=list(self._unsaved),

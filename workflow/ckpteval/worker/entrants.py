@@ -78,7 +78,12 @@ class Unfinished:
 
 
 def entrant_of(
-    store: Store, computation: Computation, attempt: Attempt, metrics: Collection[str]
+    store: Store,
+    computation: Computation,
+    attempt: Attempt,
+    metrics: Collection[str],
+    *,
+    race_generates: bool,
 ) -> Entrant | None:
     """Return None for a task that cannot be divided, that fails, or that needs no model."""
     found: list[Entrant] = []
@@ -95,6 +100,11 @@ def entrant_of(
         if result := planned.result_among(stored, inputs):
             found.append(Finished(store, result, total))
         elif not planned.outputs_among(stored, inputs):
+            if race_generates and checkpoint.planned.model.server:
+                # A server and our own model take turns on the device. Each is to start only once.
+                divided = computation.divided(planned, task, prepared, checkpoint)
+                divided.score_all_but_generation()
+                divided.save()
             found.append(Unfinished(computation, attempt, metrics, total))
 
     attempt(enter)

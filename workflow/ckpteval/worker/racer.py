@@ -26,14 +26,18 @@ def dropped_tasks(
     step: int,
     computation: Computation,
     attempt: Callable[[str, Compute], None],
+    generating: Collection[str],
 ) -> Collection[str]:
     """Race a checkpoint. Return the race's tasks if it is dropped, and none if it stays in."""
     if racer is None:
         return ()
     parts, tasks = racer.race.definition.parts, dict[str, Entrant]()
+    generates = any(name in generating for name in racer.race.task_keys)
     for name in racer.race.task_keys:
         metrics = [part.metric for part in parts if part.task == name]
-        if not (entrant := entrant_of(racer.store, computation, partial(attempt, name), metrics)):
+        own = partial(attempt, name)
+        entrant = entrant_of(racer.store, computation, own, metrics, race_generates=generates)
+        if entrant is None:
             return ()
         tasks[name] = entrant
     is_finished = all(isinstance(each, Finished) for each in tasks.values())

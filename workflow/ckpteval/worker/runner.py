@@ -6,7 +6,7 @@ import logging
 import os
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import cache, partial
 from pathlib import Path
 
@@ -70,9 +70,12 @@ class JobRunner:
                 if (work := Work(index, name)) not in self._skipped:
                     self._attempt(work, loaded, lock, step)
 
-            with closing(loaded):
+            with closing(loaded), ExitStack() as stack:
                 racer, names = self._racer(planned.race), [*planned.tasks, *planned.hash_for]
-                dropped = dropped_tasks(racer, planned.step, self._computation, attempt)
+                for name in racer.race.task_keys if racer else ():
+                    stack.enter_context(self._task(name)[0].finishing_often())
+                generating = [name for name in planned.tasks if self._job.tasks[name].generates]
+                dropped = dropped_tasks(racer, planned.step, self._computation, attempt, generating)
                 for name in sorted(names, key=partial(self._task_order, planned)):
                     if name not in dropped:
                         attempt(name)
