@@ -121,7 +121,7 @@ def megatron():
     cases = {
         "interleaved": {"rotary_interleaved": True, "qk_layernorm": True},
         "biases": {"add_bias_linear": True, "untie_embeddings_and_output_weights": True},
-        "qwen2": {"add_qkv_bias": True, "rotary_seq_len_interpolation_factor": 2},
+        "qwen2": {"add_qkv_bias": True},
         "scaled": {"use_rope_scaling": True, "rotary_base": 500_000},
         "window": {"window_size": (3, 0)},
         "some-windows": {"window_size": (3, 0), "window_attn_skip_freq": 2},
@@ -143,7 +143,6 @@ def megatron():
             position_embedding_type="rope",
             rotary_base=args["rotary_base"],
             rope_scaling="use_rope_scaling" in args,
-            seq_len_interpolation_factor=args.get("rotary_seq_len_interpolation_factor"),
         )
         state = randomised(model).state_dict_for_save_checkpoint()
         saved = {"args": argparse.Namespace(**args), "iteration": 1, "model": state}

@@ -1,11 +1,13 @@
 """The pretraining trainers' options: each is mapped onto transformers, or refused by name."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
+from ckpteval.layouts import LAYOUTS
 from ckpteval.worker.weights.lazy import Reader
 from support.inprocess import evaluate
 from support.models import reference_loss, text_task, tiny_tokenizer
@@ -74,9 +76,9 @@ MAPPED = [
     ),
     (
         megatron,
-        {"layernorm_epsilon": None, "norm_epsilon": 0.1, "rotary_seq_len_interpolation_factor": 2},
+        {"layernorm_epsilon": None, "norm_epsilon": 0.1},
         "llama",
-        rope("linear", factor=2.0) | {"rms_norm_eps": 0.1},
+        {"rms_norm_eps": 0.1},
     ),
     (megatron_ranks, {"tensor": 1}, "llama", {}),
     (megatron_ranks, {"tensor": 4, "add_bias_linear": True}, "llama", BIASES),
@@ -151,6 +153,7 @@ REFUSED = [
         "add_qkv_bias=true, qk_layernorm=true",
     ),
     (megatron, {"use_rope_scaling": True, "rope_scaling_factor": 32}, "rope_scaling_factor=32"),
+    (megatron, {"rotary_seq_len_interpolation_factor": 2}, "interpolation_factor=2"),
     (megatron, {"padded_vocab_size": None}, "does not record Megatron's padded_vocab_size"),
     (olmo_core, {"attention": {"clip_qkv": 8}}, "model.block.sequence_mixer.clip_qkv=8"),
     (olmo_core, {"attention": {"sliding_window": {"pattern": [4, 8]}}}, "pattern=[4, 8]"),
@@ -303,3 +306,34 @@ def test_a_config_that_renames_the_layers_itself_keeps_its_own_mapping(project):
     configure(project, base="base", rename=rename)
     evaluate()
     assert project.values("t", "loss") == {10: pytest.approx(reference_loss(model))}
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+def test_a_renamed_torchtitan_llama_gets_its_rotary_order_and_loses_its_wrong_results(
+    project, monkeypatch, kind
+):
+    model = model_of(kind, num_hidden_layers=2)
+    for step in (10, 20):
+        torchtitan(RUN, step, model, version="0.2")
+    model.config.save_pretrained("base")
+    rename = {
+        "^tok_embeddings": "model.embed_tokens",
+        "^(layers|norm)": r"model.\1",
+        "^output": "lm_head",
+        r"attention\.w([qkvo])": r"self_attn.\1_proj",
+        r"attention\.": "self_attn.",
+        "attention_norm": "input_layernorm",
+        "ffn_norm": "post_attention_layernorm",
+        "feed_forward.w1": "mlp.gate_proj",
+        "feed_forward.w2": "mlp.down_proj",
+        "feed_forward.w3": "mlp.up_proj",
+    }
+    configure(project, base="base", rename=rename)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(LAYOUTS["torchtitan"], "recognise_folder", lambda *_: False)
+        evaluate()
+    expected, was_right = pytest.approx(reference_loss(model), rel=1e-6), kind == "qwen3"
+    assert (project.values("t", "loss")[20] == expected) == was_right
+    shutil.rmtree(RUN / "checkpoint/step-10")
+    assert (evaluate() == []) == was_right
+    assert project.values("t", "loss") == dict.fromkeys((10, 20) if was_right else (20,), expected)

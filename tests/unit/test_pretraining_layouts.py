@@ -219,6 +219,54 @@ def test_a_checkpoint_that_an_earlier_release_could_not_read_is_read_now(project
     assert project.values("t", "loss") == {10: pytest.approx(reference_loss(model_of()))}
 
 
+@pytest.mark.parametrize("path", ["a/*/*", "a/**/*.pt", "a/iter_*/mp_rank_00/model_optim_rng.pt"])
+def test_a_pattern_that_names_megatrons_ranks_means_their_checkpoint(project, path):
+    pretrainers.megatron_ranks(RUN, 10, model_of(num_hidden_layers=2))
+    configure(project, path=f"runs/{path}")
+    (found,) = look().checkpoints()
+    assert (found.key, len(found.record.weights)) == (("a", 10), 2)
+
+
+def test_megatrons_ranks_that_were_copied_alone_say_what_they_need(project):
+    tracker = pretrainers.megatron_ranks(RUN, 10, model_of(num_hidden_layers=2))[-1]
+    tracker.unlink()
+    configure(project)
+    assert "or write 10 into it" in incomplete(only_run())[10]
+
+
+def test_what_earlier_releases_took_for_runs_and_steps_leaves_the_tables(project, monkeypatch):
+    model = model_of(num_hidden_layers=2)
+    pretrainers.megatron_ranks(Path("runs/m"), 10, model)
+    pretrainers.litgpt(Path("runs/l"), 10, model, name="final")
+    pretrainers.save_shards(Path("runs/o/step10-merged/model_and_optim"), {"w": torch.ones(2)})
+    project.write("own.py", "def evaluate(ctx):\n    return {'n': len(ctx.state_dict)}")
+    configure(project, {"t": {"type": "python", "function": "own.py:evaluate"}})
+
+    def states():
+        evaluate()
+        return {(row["run"], int(row["step"])): row["state"] for row in project.table("status")}
+
+    with monkeypatch.context() as earlier:
+        for name, kind in (("megatron", "folder"), ("olmo_core", "folder"), ("litgpt", "file")):
+            earlier.setattr(LAYOUTS[name], f"recognise_{kind}", lambda *_: False)
+        misread = states()
+    assert (len(misread), {*misread.values()}) == (4, {"done"})
+    expected = dict.fromkeys(misread, "stale") | {("m", 10): "done", ("l", 10): "done"}
+    assert states() == expected
+    shutil.rmtree("runs")
+    assert states() == expected
+
+
+@pytest.mark.parametrize(("factor", "warnings"), [(None, 1), (32.0, 1), (8.0, 0)])
+def test_a_hub_config_without_torchtitans_rotary_scaling_is_warned_of(project, factor, warnings):
+    pretrainers.torchtitan(RUN, 10, model_of(num_hidden_layers=2))
+    configure(project)
+    scaling = factor and {"rope_type": "llama3", "factor": factor}
+    config = {"model_type": "llama", "rope_theta": 500000.0, "rope_scaling": scaling}
+    project.write("base/config.json", json.dumps(config))
+    assert ["rotary scaling" in each for each in look().warnings] == [True] * warnings
+
+
 def test_init_names_each_layout_and_what_it_lacks(project, capsys):
     for name, writer in WRITERS.items():
         writer(Path("runs", name.replace(" ", "-")), 10, model_of(num_hidden_layers=2))

@@ -11,6 +11,7 @@ from ckpteval.checkpoints.listing import list_folder
 from ckpteval.checkpoints.model_files import FILES_OF
 from ckpteval.checkpoints.parts import Parts, RunArgs, arguments_of, parts_in, remote_parts_in
 from ckpteval.checkpoints.servers import server_digest
+from ckpteval.checkpoints.torchtitan_rotary import llama_config, renames_queries
 from ckpteval.core.cache import Cache
 from ckpteval.core.digest import digest, digest_files
 from ckpteval.core.errors import UserError
@@ -21,7 +22,7 @@ from ckpteval.core.s3 import is_remote
 from ckpteval.core.settings import ModelSettings
 from ckpteval.core.stamp_cache import cached_by_stamp
 from ckpteval.formats.arguments import RUN_FILES
-from ckpteval.layouts import mistral
+from ckpteval.layouts import layout_of_folder, mistral
 from ckpteval.layouts.base import Candidate, Incomplete
 from ckpteval.layouts.weight_sets import weights_of
 from ckpteval.tasks.converter import FIELDS, converter
@@ -130,7 +131,19 @@ class ModelFinder:
         if settings.convert:  # it may read any of the checkpoint's files
             read = [own.digests, inner and inner.digests, record.other_files]
             inputs["model_code"] = digest([inputs["model_code"], read])
+        elif self._is_renamed_torchtitan(record) and llama_config(parts.get("config")):
+            # Earlier releases left Q and K paired. The digest outdates the results of that model.
+            model_type, inputs["model_code"] = "torchtitan", digest("rotary halves")
         return ModelSpec(model_type, parts, base, self._code, inputs, settings)
+
+    def _is_renamed_torchtitan(self, record: CheckpointRecord) -> bool:
+        """It goes by the files' names, as a history may be from before torchtitan had a layout."""
+        settings = self._settings
+        if not settings.rename or settings.factory or settings.type not in (None, "torchtitan"):
+            return False
+        layout = layout_of_folder(os.path.basename(record.path), record.files)
+        is_torchtitans = layout == "torchtitan" and not record.contents.generic_layout
+        return is_torchtitans and renames_queries(settings.rename)
 
     @cached_property
     def _run_args(self) -> RunArgs:

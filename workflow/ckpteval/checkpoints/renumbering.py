@@ -12,10 +12,12 @@ from typing import NamedTuple
 from ckpteval.checkpoints.discovery import Found
 from ckpteval.checkpoints.history import CheckpointRecord, History
 from ckpteval.checkpoints.hold import Hold
+from ckpteval.checkpoints.search import AN_AVERAGE, is_unasked_average
 from ckpteval.config.sources import Reference, Source
 from ckpteval.core.paths import restored
 from ckpteval.core.s3 import is_remote
 from ckpteval.core.store import Store
+from ckpteval.layouts import RANK_FOLDER, layout_of_file, layout_of_folder
 from ckpteval.layouts.base import Contents
 from ckpteval.layouts.naming import is_step_folder
 from ckpteval.layouts.steps import ParsedName, parse_name, parse_names
@@ -94,10 +96,17 @@ def moved_to_other_runs(
     history: History, sources: Sequence[Source], runs: Mapping[str, list[Found]]
 ) -> dict[int, Misread]:
     """The history remembers them, or they would come back when the trainer deletes them."""
-    may_have_moved = is_step_folder(os.path.basename(history.run_dir)) or history.folders
+    folder, name = os.path.split(next((each.path for each in history.steps.values()), ""))
+    # Earlier releases took Megatron's mp_rank_00/ and LitGPT's final/ for runs.
+    is_rank = RANK_FOLDER.fullmatch(os.path.basename(folder))
+    was_no_run = is_rank or (layout_of_file(name) == "litgpt" and history.run not in runs)
+    is_step = is_step_folder(os.path.basename(history.run_dir))
+    may_have_moved = is_step or was_no_run or history.folders
     if not (may_have_moved or history.moved or any(source.run for source in sources)):
         return {}
     ours, steps = set(map(id, sources)), {each.path: s for s, each in history.steps.items()}
+    if is_rank and history.run not in runs:
+        steps = {os.path.dirname(os.path.dirname(path)): step for path, step in steps.items()}
     for item in runs.get(history.run, ()):
         steps.pop(item.candidate.path, None)
     elsewhere = (item for name in sorted(runs, reverse=True) if steps for item in runs[name])
@@ -108,6 +117,17 @@ def moved_to_other_runs(
     }
     moved = history.moved.items()
     return {steps[path]: Misread(f"{path} now belongs to the run {run}") for path, run in moved}
+
+
+def averages_taken_for_steps(history: History, sources: Sequence[Source]) -> dict[int, Misread]:
+    """Earlier releases evaluated OLMo-core's step100-merged as the step 100."""
+    found = {}
+    for step, record in history.steps.items():
+        if sources and record.layout == "distributed":
+            layout = layout_of_folder(name := os.path.basename(record.path), record.files)
+            if all(is_unasked_average(source, layout, name) for source in sources):
+                found[step] = Misread(f"{record.path} is {AN_AVERAGE}")
+    return found
 
 
 def _misread(history: History, readings: dict[int, ParsedName]) -> dict[int, Misread]:

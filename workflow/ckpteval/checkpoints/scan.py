@@ -13,10 +13,16 @@ from ckpteval.checkpoints.history import CheckpointRecord, History
 from ckpteval.checkpoints.hold import Hold
 from ckpteval.checkpoints.inspection import Inspection
 from ckpteval.checkpoints.remote import Listings
-from ckpteval.checkpoints.renumbering import moved_to_other_runs, renumber, reread
+from ckpteval.checkpoints.renumbering import (
+    averages_taken_for_steps,
+    moved_to_other_runs,
+    renumber,
+    reread,
+)
 from ckpteval.checkpoints.resumes import join, leave_out, take_over_saves
 from ckpteval.checkpoints.run_scan import RunScan
 from ckpteval.checkpoints.start import with_start
+from ckpteval.checkpoints.torchtitan_rotary import lacks_scaling
 from ckpteval.config.project import Project
 from ckpteval.config.sources import Reference, Source
 from ckpteval.config.task_names import TaskNames
@@ -85,6 +91,7 @@ class Scanner:
                     runs[added] = averaged(run, size, history, store)
         catalog = Catalog(dict(sorted(runs.items())), task_names, skipped, ())
         warnings += (*_empty_sources(project, catalog), *_missed_paths(missed, catalog), *lasting)
+        warnings += _doubtful_bases(catalog)
         self._histories, self._lasting_warnings = histories, lasting
         outages = self._listings.outages()
         return replace(catalog, warnings=(*outages, *warnings), outages=tuple(outages))
@@ -156,6 +163,7 @@ class Scanner:
         found, misread = reread(history, found, sources)
         misread = renumber(history, found, misread, self._store, self.hold)
         misread |= moved_to_other_runs(history, sources, all_runs)
+        misread |= averages_taken_for_steps(history, sources)
         leave_out(history, sources, all_runs)
         on_disk = Inspection(history, found, misread, is_rescan=self._histories is not None)
         for step in [s for s in on_disk.misread if not self._store.readings(history.run, s)]:
@@ -247,6 +255,17 @@ def _missed_paths(missed: Mapping[str, str], catalog: Catalog) -> Iterator[str]:
         if path not in used:
             by_reason[reason].append(path)
     return (f"skipped {some_of(paths, _MOST_NAMED)}: {why}" for why, paths in by_reason.items())
+
+
+def _doubtful_bases(catalog: Catalog) -> Iterator[str]:
+    models = ((each.run, each.model) for each in catalog.checkpoints() if not each.members)
+    configs = {run: m.parts.get("config") for run, m in models if m and m.type == "torchtitan"}
+    if runs := [run for run, config in configs.items() if lacks_scaling(config)]:
+        yield (
+            f"{some_of(runs)}: model.base lacks the rotary scaling with which torchtitan trains "
+            "its Llama 3 flavours (llama3, factor 8), so the scores may be wrong\n"
+            "  unless you trained without it, use a config.json with Llama 3.1's rope_scaling"
+        )
 
 
 def _empty_sources(project: Project, catalog: Catalog) -> Iterator[str]:

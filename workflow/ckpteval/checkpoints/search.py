@@ -30,6 +30,7 @@ from ckpteval.layouts.weight_sets import PRETRAINED, has_adapter, has_pretrained
 
 _MAX_DEPTH = 8
 _UNKNOWN = "not a checkpoint of a known layout"
+AN_AVERAGE = "an average of several steps, which only `path` can ask for"
 _OTHER_FORMATS = (".h5", ".hdf5", ".keras", ".gguf", ".nemo", ".msgpack", ".onnx", ".pdparams")
 _ARCHIVES = (".pkl", ".npz", ".zip", ".tar", ".gz", ".zst", ".index")
 _MOST_LEVELS = 3  # between a step's folder and its model
@@ -110,13 +111,26 @@ class Search:
         matches = sorted(
             paths_matching(base, pattern), key=lambda m: is_behind_link(os.path.dirname(m))
         )
-        for match in matches:
+        for match in dict.fromkeys(map(self._above_ranks, matches)):
             yield from self._visit(match, 0) if paths.isdir(match) else self._file(match)
         while self._links:
             yield from self._walk(*self._links.pop(0))
 
     def itself(self, path: str) -> Iterator[Candidate]:
+        path = self._above_ranks(path)
         return self._walk(path, _MAX_DEPTH) if paths.isdir(path) else self._file(path)
+
+    def _above_ranks(self, path: str) -> str:
+        """A path that names one rank's folder or file means the checkpoint with all the ranks.
+
+        A factory's source keeps the file, as in earlier releases: part of a model cannot fit it.
+        """
+        for folder in () if self._source.model.factory else (path, os.path.dirname(path)):
+            outer, name = os.path.split(folder)
+            is_rank = layouts.RANK_FOLDER.fullmatch(name)
+            if is_rank and layout_of_folder("", nested_files(outer or ".", [name])):
+                return outer or "."
+        return path
 
     def _file(self, path: str) -> Iterator[Candidate]:
         folder, name = os.path.dirname(path) or ".", os.path.basename(path)
@@ -173,10 +187,6 @@ class Search:
         is_run = name.isdecimal() and (file_name.endswith(("ckpt.pt", ".ckpt")) or any(numbered))
         return is_step_folder(name) and not is_run and numbers_in(file_name) == (None, None)
 
-    def _is_unasked_average(self, layout: str, name: str) -> bool:
-        is_average = layouts.LAYOUTS[layout].is_average
-        return is_average(name) and not is_average(self._source.path.rstrip("/"))
-
     def _visit(self, folder: str, depth: int) -> Iterator[Candidate]:
         """Walk a folder unless it is to be left out. A link waits until all else is walked."""
         is_results = os.path.basename(folder).startswith(RESULTS_PREFIX)
@@ -207,9 +217,9 @@ class Search:
             self.missed[printable] = getattr(error, "strerror", "the name is not valid UTF-8")
             return
         layout = layout_of_folder(name, files)
-        if layout and self._is_unasked_average(layout, name):
+        if is_unasked_average(self._source, layout, name):
             self._left_out += 1
-            self._skipped[folder] = "an average of several steps, which only `path` can ask for"
+            self._skipped[folder] = AN_AVERAGE
             return
         left_out = self._left_out
         inner = subfolders if depth < _MAX_DEPTH else []
@@ -264,6 +274,13 @@ def _has_model_in_subfolder(folder: str, files: Collection[str], below: list[Can
     usable = [c for c in inner if has_adapter(c.files) or not has_shards]
     is_alone = all(c.named_by == folder and c.folder != folder for c in below)
     return is_alone and not loadable and any(has_pretrained_files(c.files) for c in usable)
+
+
+def is_unasked_average(source: Source, layout: str | None, name: str) -> bool:
+    if layout is None:
+        return False
+    is_average = layouts.LAYOUTS[layout].is_average
+    return is_average(name) and not is_average(source.path.rstrip("/*"))
 
 
 def is_of_another_format(name: str) -> bool:

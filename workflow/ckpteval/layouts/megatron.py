@@ -18,6 +18,7 @@ from ckpteval.layouts.tensor_files import numbers_among, read_saved, require_who
 
 _TRACKER = "latest_checkpointed_iteration.txt"
 _COMMON, _LAST_FILE = "common.pt", "metadata.json"
+_CONVERT = "set model.convert to the trainer's own converter"
 _FOLDER = re.compile(r"iter_(\d{7,})|release")
 _RANK_FOLDER = r"mp_rank_(\d+)(?:_(\d+))?(?:_\d+)?"
 _RANK_FILE = re.compile(rf"(?:.*/)?{_RANK_FOLDER}/model_optim_rng\.pt")
@@ -66,7 +67,7 @@ class Megatron(Layout):
         if args.get("num_experts"):
             raise UserError(
                 f"Megatron's model has num_experts={args['num_experts']}, which is not supported",
-                "set model.convert to the trainer's own converter",
+                _CONVERT,
             )
         tensors, layers = dict[str, Any](), 0
         # With virtual stages, the layers run through every rank's model0, then through model1.
@@ -96,14 +97,19 @@ def _inspect_ranks(candidate: Candidate) -> Contents:
 
 def _require_tracked(candidate: Candidate, iteration: int) -> None:
     latest = candidate.read(f"../{_TRACKER}")
+    if latest is None:
+        raise Incomplete(
+            f"there is no {_TRACKER} beside it; if it was copied, copy that file too, or write "
+            f"{iteration} into it"
+        )
     if latest == b"":  # it is being written, so a later folder must show that this one is done
         later = map(_FOLDER.fullmatch, names_in(f"{candidate.folder}/.."))
         is_tracked = any(found and int(found[1] or 0) > iteration for found in later)
     else:
-        named = (latest or b"").strip()[:18]
+        named = latest.strip()[:18]
         is_tracked = named.isdigit() and int(named) >= iteration
     if not is_tracked:
-        raise Incomplete(f"the run has no {_TRACKER} that names this or a later iteration")
+        raise Incomplete(f"{_TRACKER} does not name this or a later iteration yet")
 
 
 def _common_state(candidate: Candidate, index: Index) -> Any:
@@ -150,6 +156,9 @@ def _stage(ranks: list[dict[str, Any]], is_gated: bool) -> dict[str, Any]:
         if first is None or name.endswith("_extra_state"):
             continue
         parts = [rank[name] for rank in ranks]
+        if isinstance(first, dict) and len(ranks) > 1:
+            problem = f"the ranks of Megatron's legacy model ({name}) cannot be joined"
+            raise UserError(problem, _CONVERT)
         if not isinstance(first, StoredTensor):
             tensors[name] = first
         elif _BY_COLUMNS.search(name):

@@ -20,7 +20,7 @@ class OlmoCore(Layout):
         return any(re.fullmatch(r"model_and_optim/.*\.distcp", each) for each in file_names)
 
     def is_average(self, name: str) -> bool:
-        return name.endswith("-merged")
+        return name.endswith("merged")
 
     def inspect(self, candidate: Candidate, earlier: Candidate | None) -> Contents:
         contents, index = inspect_shards(candidate, earlier, restart=RESTART)

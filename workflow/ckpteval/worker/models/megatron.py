@@ -120,9 +120,8 @@ class MegatronLoader(MappedLoader):
 def _rotary(args: Options) -> Rotary:
     theta, stretch = args.get("rotary_base", 10_000), "rotary_seq_len_interpolation_factor"
     if args.get(stretch, 1) != 1:
-        if args.get("use_rope_scaling"):
-            args.refuse("use_rope_scaling", stretch, why="no class has these together")
-        return rotary(theta, "linear", factor=float(args[stretch]))
+        why = "only some of Megatron's versions apply it, so the trained factor is not known"
+        args.refuse(stretch, why=why)
     if not args.get("use_rope_scaling"):
         return rotary(theta)
     if args.get("rope_scaling_factor", 8) != 8:

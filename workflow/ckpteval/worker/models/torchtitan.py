@@ -5,8 +5,8 @@ from typing import Any
 from ckpteval.core.errors import UserError
 from ckpteval.worker.models.architectures import CONVERT, Architecture
 from ckpteval.worker.models.mapped import MappedLoader, Names
-from ckpteval.worker.weights.operations import gate_and_up_stacked, grouped_qkv
-from ckpteval.worker.weights.reading import Tensors
+from ckpteval.worker.weights.operations import Misshapen, gate_and_up_stacked, grouped_qkv
+from ckpteval.worker.weights.reading import Tensors, open_tensors
 
 _NAMES = Names(
     outer={
@@ -50,6 +50,18 @@ class TorchtitanLoader(MappedLoader):
         return _NAMES
 
     def mapped(self, tensors: Tensors) -> Tensors:
-        """If `model.rename` has given the layers other names, it is the whole mapping."""
-        is_renamed = self.planned.model.rename and not any(".attention.wo." in n for n in tensors)
-        return tensors if is_renamed else super().mapped(tensors)
+        """`model.rename` may give all the names. It cannot reorder the rows of Q and K."""
+        settings = self.planned.model
+        if not settings.rename or _has_own_names(tensors):
+            return super().mapped(tensors)
+        if not _has_own_names(open_tensors(self.files.weights, settings)):
+            return tensors
+        config = self.config()
+        try:
+            return {name: self._adjusted(name, each, config) for name, each in tensors.items()}
+        except Misshapen:
+            raise UserError("the weights of Q and K do not fit the heads of model.base") from None
+
+
+def _has_own_names(tensors: Tensors) -> bool:
+    return any(".attention.wo." in name for name in tensors)
