@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+import transformers
 from safetensors.torch import load_file, save_file
 from test_peft_methods import fresh_base, save_base, trained
 
@@ -140,6 +141,23 @@ def test_adapters_are_merged_first(project):
     assert values(project, "a", "loss") == {2: loss(merged[2:])}
     save("a-avg3@2", "out")
     assert loss_of("out") == values(project, metric="loss")[2]
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_adapters_that_train_the_embeddings_share_their_mean(project, tied):
+    save_base(tie_word_embeddings=tied)
+    merged = []
+    for step in range(3):
+        settings = {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}
+        model = trained(fresh_base(), "LORA", settings)
+        model.save_pretrained(f"runs/a/checkpoint-{step}")
+        merged.append(model.merge_and_unload())
+    configure(project)
+    save("a-avg3@2", "out")
+    weights = [each.state_dict() for each in merged]
+    expected = {name: sum(each[name] for each in weights) / 3 for name in weights[0]}
+    found = transformers.AutoModelForCausalLM.from_pretrained("out").state_dict()
+    torch.testing.assert_close(found, expected)
 
 
 def test_a_factorys_integer_buffers_are_the_newests(project):

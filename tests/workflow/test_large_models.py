@@ -59,10 +59,11 @@ def save(model, layout, folder):
         dcp.save({"model": model.state_dict()}, checkpoint_id=folder)
     elif layout == "zero3":
         save_as_zero3(dict(model.named_parameters()), folder, ranks=2)
-    elif layout == "lora":
+    elif layout.startswith("lora"):
         model.save_pretrained("base")
-        adapter = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
-        adapter.save_pretrained(folder)
+        whole = ["embed_tokens", "lm_head"] if layout == "lora_and_embeddings" else None
+        config = peft.LoraConfig(target_modules="all-linear", modules_to_save=whole)
+        peft.get_peft_model(model, config).save_pretrained(folder)
     elif layout == "torch":
         torch.save(model.state_dict(), folder / "pytorch_model.bin")
     else:
@@ -92,7 +93,9 @@ def test_peak_memory_is_near_the_weights(project, model, layout):
     shutil.rmtree(project.root / "runs")
 
 
-@pytest.mark.parametrize("layout", ["dcp", "zero3", "torch", "safetensors", "lora"])
+@pytest.mark.parametrize(
+    "layout", ["dcp", "zero3", "torch", "safetensors", "lora", "lora_and_embeddings"]
+)
 def test_an_average_takes_little_more_memory_than_one_checkpoint(project, model, layout):
     """In bfloat16, where sums in float32 would show most. Links serve as the other checkpoints."""
     run = project.root / "runs/a"

@@ -19,9 +19,10 @@ from ckpteval.worker.engine.model import stated_window
 from ckpteval.worker.models import added_tokens
 from ckpteval.worker.models.base import Loader, gist
 from ckpteval.worker.models.huggingface import HuggingFaceLoader, quantisation
-from ckpteval.worker.models.merging import merged
+from ckpteval.worker.models.merging import merged, share_means
+from ckpteval.worker.weights.mean import mean_tensors
 from ckpteval.worker.weights.names import fitted, require_fit, unwrapped
-from ckpteval.worker.weights.reading import main_dtype
+from ckpteval.worker.weights.reading import Tensors, main_dtype
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +86,10 @@ class AdapterLoader(HuggingFaceLoader):
                 "an adapter cannot be merged into a quantised base model",
                 "set model.base to the same model without quantisation",
             )
-        adapted = [each.model(dtype) for each in members]
+        means, shared, adapted = _common_means(members), dict[str, torch.Tensor](), []
+        for each in members:
+            adapted.append(each.model(dtype))
+            share_means(adapted[-1][0], means, shared)
         self.runtime.evict_resident()  # the merged layers then take the place of the base's
         return merged([model for model, _ in adapted]), adapted[-1][1]
 
@@ -188,6 +192,14 @@ class _ThroughPeft(torch.nn.Module):
 
     def forward(self, input_ids: torch.Tensor) -> Any:
         return self.model(input_ids=input_ids).logits[:, -input_ids.shape[1] :]
+
+
+def _common_means(members: Sequence[Loader]) -> Tensors:
+    """The means of the tensors that all the adapters have in one shape. Ranks may differ."""
+    saved = [unwrapped(each.tensors()) for each in members]
+    shapes = [{(name, tensor.shape) for name, tensor in each.items()} for each in saved]
+    common = set.intersection(*shapes) if len(members) > 1 else ()
+    return mean_tensors([{name: each[name] for name, _ in common} for each in saved])
 
 
 def _fingerprint(base: Any) -> list[Any]:

@@ -16,6 +16,7 @@ import torch
 from ckpteval.core.errors import UserError
 from ckpteval.worker.models.base import gist
 from ckpteval.worker.weights.mean import require_alike
+from ckpteval.worker.weights.reading import Tensors
 
 
 def merged(adapted: Sequence[Any]) -> Any:
@@ -44,6 +45,26 @@ def merged(adapted: Sequence[Any]) -> Any:
     vars(model).pop("peft_config", None)
     _settle_ties(model)
     return model.eval()
+
+
+def share_means(adapted: Any, means: Tensors, shared: dict[str, torch.Tensor]) -> None:
+    """Give a PeftModel the means of the weights that every adapter saves whole, as embeddings.
+
+    Such weights need no merging. All the models get one copy, which is kept in `shared`.
+    """
+    model = adapted.get_base_model()
+    for name in _adapted_layers([model]):
+        layer = model.get_submodule(name)
+        copies = getattr(layer, "modules_to_save", {})
+        if len(copies) == 1 and not _adapted_layers(list(copies.values())):
+            model.set_submodule(name, _unloaded(layer))
+    to_merge = tuple(f"{name}." for name in _adapted_layers([model]))
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        mean = means.get(f"base_model.model.{name}")
+        if mean and mean.shape == tuple(weight.shape) and not name.startswith(to_merge):
+            if name not in shared:
+                shared[name] = mean.read(weight.device, weight.dtype)
+            weight.data = shared[name]
 
 
 def _cannot_merge(adapted: Any, why: str) -> UserError:
