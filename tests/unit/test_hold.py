@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 
-from ckpteval.checkpoints import hold
+from ckpteval.checkpoints import held_copies, hold
 from support.inprocess import evaluate, open_session, run_jobs
 from support.models import reference_loss, save_model, text_task, tiny_model, tiny_tokenizer
 from support.project import one_number, probe_task, snapshot
@@ -212,7 +212,7 @@ def copies_held_up(monkeypatch):
         go_on.wait(30)
         copy(*arguments)
 
-    monkeypatch.setattr(hold, "_FICLONE", 0)
+    monkeypatch.setattr(held_copies, "_FICLONE", 0)
     monkeypatch.setattr(shutil, "copyfileobj", slowly)
     session = open_session()
     assert started.wait(30)
@@ -281,7 +281,7 @@ def test_a_checkpoint_whose_copy_fails_is_evaluated_from_its_original(project, m
         attempts.append(1)
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(hold, "_copy_checkpoint", fail)
+    monkeypatch.setattr(hold, "copy_checkpoint", fail)
     project.save(1)
     project.configure(hold={"mode": "copy"})
     with contextlib.closing(open_session()) as session:

@@ -53,8 +53,8 @@ def test_a_copy_with_coarser_times_stands_in_for_its_original(project, monkeypat
 def test_a_job_that_is_planned_during_the_copy_finds_it(project, monkeypatch):
     expected = save_run(project)
     keep_times(monkeypatch, 10**9)
-    go_on, copy = threading.Event(), hold._copy_checkpoint
-    monkeypatch.setattr(hold, "_copy_checkpoint", lambda *given: go_on.wait(30) and copy(*given))
+    go_on, copy = threading.Event(), hold.copy_checkpoint
+    monkeypatch.setattr(hold, "copy_checkpoint", lambda *given: go_on.wait(30) and copy(*given))
     with contextlib.closing(open_session()) as session:
         packs = session.plan(session.statuses)
         assert session.hold.is_copying(("a", 1))

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from ckpteval.checkpoints.catalog import Checkpoint, Run
-from ckpteval.checkpoints.history import CheckpointRecord
+from ckpteval.checkpoints.record import CheckpointRecord
 from ckpteval.config.project import Project
 from ckpteval.config.task_names import TaskNames
 from ckpteval.core.records import Failure

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ckpteval.checkpoints.catalog import Checkpoint, Run
-from ckpteval.checkpoints.history import CheckpointRecord, History
+from ckpteval.checkpoints.history import History
+from ckpteval.checkpoints.record import CheckpointRecord
 from ckpteval.checkpoints.search import is_excluded
 from ckpteval.config.sources import Source
 from ckpteval.core.digest import digest

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckpteval.checkpoints.history import CheckpointRecord
 from ckpteval.checkpoints.model_spec import ModelSpec
 from ckpteval.checkpoints.parts import RunArgs
+from ckpteval.checkpoints.record import CheckpointRecord
 from ckpteval.config.schema import Config
 from ckpteval.config.sources import Source
 from ckpteval.config.task_names import TaskNames

@@ -4,14 +4,13 @@ The trainer is thus free to delete its own files at any time.
 """
 
 import contextlib
-import fcntl
 import math
 import os
 import re
 import shutil
 import time
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -19,10 +18,17 @@ from pathlib import Path
 
 from ckpteval.checkpoints.catalog import Checkpoint, Key
 from ckpteval.checkpoints.downloads import Download, Downloads
+from ckpteval.checkpoints.held_copies import (
+    copy_checkpoint,
+    download_checkpoint,
+    link_checkpoint,
+    made_for,
+)
 from ckpteval.checkpoints.held_folders import MARKER, Entry, list_hold, list_link
-from ckpteval.checkpoints.history import CheckpointRecord, History
+from ckpteval.checkpoints.history import History
 from ckpteval.checkpoints.mirror import mirrored_stamps, run_files, set_time
 from ckpteval.checkpoints.model_files import TEMPLATES_FOLDER
+from ckpteval.checkpoints.record import CheckpointRecord
 from ckpteval.core.errors import UserError
 from ckpteval.core.files import (
     Stamp,
@@ -37,7 +43,6 @@ from ckpteval.core.store import Store
 from ckpteval.layouts.naming import is_step_folder
 from ckpteval.layouts.unknown import UNKNOWN
 
-_FICLONE = 0x40049409
 _COPY_AGAIN_AFTER = 1800.0
 
 
@@ -216,17 +221,13 @@ class Hold:
     def link(self, checkpoint: Checkpoint, run_dir: str, tasks: list[str]) -> None:
         """Hard-link its files. Raises OSError where that is impossible, as between disks."""
         entry, source, folder = self._describe(checkpoint, run_dir, tasks)
-        with _building(folder, entry) as draft:
-            for name in entry.files:
-                os.link(os.path.realpath(f"{source}/{name}"), _made_for(draft / name))
-            _require_unchanged(changed_files(entry.stamps_in(draft)))
-            (draft / MARKER).write_bytes(entry.to_json())
+        link_checkpoint(source, folder, entry)
         self._held[checkpoint.key] = _Held(entry, folder)
 
     def copy(self, checkpoint: Checkpoint, run_dir: str, tasks: list[str], *, is_new: bool) -> None:
         entry, source, folder = self._describe(checkpoint, run_dir, tasks)
         copying = self._copiers["new" if is_new else "backlog"].submit(
-            _copy_checkpoint, source, folder, entry
+            copy_checkpoint, source, folder, entry
         )
         tick = self._tick
         foreseen = {name: (size, at - at % tick) for name, (size, at) in entry.files.items()}
@@ -236,7 +237,7 @@ class Hold:
     def download(self, checkpoint: Checkpoint, run_dir: str, tasks: list[str]) -> None:
         entry, source, folder = self._describe(checkpoint, run_dir, tasks)
         download = Download(source, entry.files)
-        finish = partial(_download_checkpoint, download, folder, entry)
+        finish = partial(download_checkpoint, download, folder, entry)
         copying = self.downloads.start(checkpoint, finish)
         self._held[checkpoint.key] = _Held(entry, folder, copying, download)
 
@@ -254,7 +255,7 @@ class Hold:
         """The nanoseconds to which the hold's file system rounds times down."""
         probe, even_second = partial_path(self.root / "probe"), 1_600_000_000 * 10**9
         with contextlib.suppress(OSError):
-            _made_for(probe).write_bytes(b"")
+            made_for(probe).write_bytes(b"")
             set_time(probe, even_second - 1)
             kept = probe.stat().st_mtime_ns
             probe.unlink()
@@ -324,7 +325,7 @@ class Hold:
                 Path(self._elsewhere).expanduser().resolve() / f".ckpteval-{uuid.uuid4().hex[:8]}"
             )
             target.mkdir(parents=True)
-            _made_for(self.root).symlink_to(target)
+            made_for(self.root).symlink_to(target)
         key, record = checkpoint.key, checkpoint.record
         folder = self._folder_for(key, record, run_dir)
         self._owners[folder] = key
@@ -357,59 +358,3 @@ def _entry(key: Key, record: CheckpointRecord, run_dir: str) -> Entry:
 def _within(record: CheckpointRecord) -> str:
     """A run's folders may have different tokenizers or arguments, so the hold keeps them apart."""
     return record.job_dir and safe_name(f"{record.job_dir}/")
-
-
-def _require_unchanged(changed: Collection[str]) -> None:
-    if changed:
-        raise OSError(f"{os.path.basename(min(changed))} changed meanwhile")
-
-
-@contextlib.contextmanager
-def _building(folder: Path, entry: Entry, draft: Path | None = None) -> Iterator[Path]:
-    draft = draft or partial_path(folder)
-    try:
-        yield draft
-        for name in set(entry.beside) - entry.files.keys():
-            (draft / name).symlink_to(f"../{name}")
-        remove_folder(folder)
-        os.rename(draft, _made_for(folder))
-    except BaseException:
-        shutil.rmtree(draft, ignore_errors=True)
-        raise
-
-
-def _copy_checkpoint(source: str, folder: Path, entry: Entry) -> Entry:
-    """Returns the entry with the stamps that the copies have."""
-    copies = {}
-    with contextlib.ExitStack() as stack, _building(folder, entry) as draft:
-        # All are opened first: an open file can be read to its end even after its deletion.
-        opened = {name: stack.enter_context(open(f"{source}/{name}", "rb")) for name in entry.files}
-        for name, original in opened.items():
-            with open(_made_for(draft / name), "wb") as copy:
-                try:
-                    fcntl.ioctl(copy, _FICLONE, original.fileno())
-                except OSError:
-                    shutil.copyfileobj(original, copy, 1 << 22)
-                copy.flush()
-                os.fsync(copy.fileno())
-            # If the original has changed by now, the copy may mix two versions.
-            status = os.fstat(original.fileno())
-            if (status.st_size, status.st_mtime_ns) != entry.files[name]:
-                _require_unchanged([name])
-            set_time(draft / name, status.st_mtime_ns)
-            copies[name] = status.st_size, (draft / name).stat().st_mtime_ns
-        entry = entry.model_copy(update={"copies": copies})
-        (draft / MARKER).write_bytes(entry.to_json())
-    return entry
-
-
-def _download_checkpoint(download: Download, folder: Path, entry: Entry, draft: Path) -> Entry:
-    entry = entry.model_copy(update={"copies": download.into(draft)})
-    with _building(folder, entry, draft):
-        write_atomically(draft / MARKER, entry.to_json())
-    return entry
-
-
-def _made_for(path: Path) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path

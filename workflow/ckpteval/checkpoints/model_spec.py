@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 
-from ckpteval.checkpoints.history import CheckpointRecord
 from ckpteval.checkpoints.hub import local_folder
 from ckpteval.checkpoints.listing import list_folder
 from ckpteval.checkpoints.model_files import FILES_OF
 from ckpteval.checkpoints.parts import Parts, RunArgs, arguments_of, parts_in, remote_parts_in
+from ckpteval.checkpoints.record import CheckpointRecord
 from ckpteval.checkpoints.servers import server_digest
 from ckpteval.checkpoints.torchtitan_rotary import llama_config, renames_queries
 from ckpteval.core.cache import Cache

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckpteval.checkpoints.discovery import Found
-from ckpteval.checkpoints.history import CheckpointRecord, History
+from ckpteval.checkpoints.history import History
 from ckpteval.checkpoints.hold import Hold
+from ckpteval.checkpoints.record import CheckpointRecord
 from ckpteval.checkpoints.search import AN_AVERAGE, is_unasked_average
 from ckpteval.config.sources import Reference, Source
 from ckpteval.core.paths import restored

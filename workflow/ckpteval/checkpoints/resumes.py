@@ -5,7 +5,8 @@ import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from ckpteval.checkpoints.discovery import Found, covers
-from ckpteval.checkpoints.history import CheckpointRecord, History, JobFolder, Save
+from ckpteval.checkpoints.history import History, JobFolder, Save
+from ckpteval.checkpoints.record import CheckpointRecord
 from ckpteval.checkpoints.search import is_excluded
 from ckpteval.config.sources import Source
 from ckpteval.core.digest import digest

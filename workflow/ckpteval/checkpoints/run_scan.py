@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from functools import cache
 
 from ckpteval.checkpoints.catalog import Checkpoint, Run
-from ckpteval.checkpoints.history import CheckpointRecord, History
+from ckpteval.checkpoints.history import History
 from ckpteval.checkpoints.hold import Hold
 from ckpteval.checkpoints.inspection import Inspection, as_configured
 from ckpteval.checkpoints.model_spec import ModelFinder, ModelSpec
+from ckpteval.checkpoints.record import CheckpointRecord
 from ckpteval.checkpoints.resumes import Overlaps
 from ckpteval.checkpoints.tokens import with_recorded_tokens, with_tokens
 from ckpteval.config.sources import Source

@@ -9,9 +9,10 @@ from pathlib import Path
 from ckpteval.checkpoints.averages import averaged, mean_of, sizes_of_averages
 from ckpteval.checkpoints.catalog import Catalog, Checkpoint, Key, Run
 from ckpteval.checkpoints.discovery import Found, discover_all, why_nothing
-from ckpteval.checkpoints.history import CheckpointRecord, History
+from ckpteval.checkpoints.history import History
 from ckpteval.checkpoints.hold import Hold
 from ckpteval.checkpoints.inspection import Inspection
+from ckpteval.checkpoints.record import CheckpointRecord
 from ckpteval.checkpoints.remote import Listings
 from ckpteval.checkpoints.renumbering import (
     averages_taken_for_steps,

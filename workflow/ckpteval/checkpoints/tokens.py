@@ -11,8 +11,8 @@ from typing import Any
 
 from ckpteval.checkpoints.catalog import Checkpoint, Run
 from ckpteval.checkpoints.discovery import covers
-from ckpteval.checkpoints.history import CheckpointRecord
 from ckpteval.checkpoints.parts import RunArgs
+from ckpteval.checkpoints.record import CheckpointRecord
 from ckpteval.config.schema import Config
 from ckpteval.core.errors import UserError, some_of
 from ckpteval.formats.arguments import flattened
