@@ -262,9 +262,13 @@ def test_a_changed_member_outdates_only_its_averages(project):
     os.utime("runs/a/checkpoint-2/model.safetensors")
     evaluate()
     assert project.new_calls() == []
-    project.save(1, 11)
+    project.save(1, 11)  # as by a training that starts over and deletes nothing
     evaluate()
-    assert project.new_calls() == [1, 2]
+    assert (project.new_calls(), list(values(project, "a-avg2"))) == ([1], [3, 4])
+    assert "may be of two trainings" in states(project, "a-avg2", "reason")[2]
+    probed(project, 2, {"detect_restarts": False})
+    evaluate()
+    assert project.new_calls() == [2]
     assert values(project, "a-avg2") == {2: 6.5, 3: 2.5, 4: 3.5}
 
 

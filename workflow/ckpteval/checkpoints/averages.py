@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from ckpteval.checkpoints.catalog import Checkpoint, Run
 from ckpteval.checkpoints.history import History
@@ -87,12 +88,13 @@ def mean_of(
     )
     is_gone = any(not each.incomplete for each in missing)
     reasons = (f"step {each.step}: {each.incomplete}" for each in missing if not is_gone)
+    mixed = None if missing or not all(s.detect_restarts for s in sources) else _why_mixed(members)
     return Checkpoint(
         run=run,
         step=newest.step,
         record=record,
-        sources=() if missing else sources,
-        incomplete=next(reasons, None),
+        sources=() if missing or mixed else sources,
+        incomplete=next(reasons, mixed),
         is_gone=is_gone,
         asks_for_evaluation=newest.asks_for_evaluation,
         model=newest.model,
@@ -101,3 +103,14 @@ def mean_of(
         run_dir=newest.run_dir,
         members=tuple(members),
     )
+
+
+def _why_mixed(members: Sequence[Checkpoint]) -> str | None:
+    """A training that starts over in the same folder replaces the old checkpoints one by one."""
+    for lower, higher in pairwise(members):
+        if len(lower.record.versions) > 1 and lower.record.version.follows(higher.record.version):
+            return (
+                f"step {lower.step} got new weights after step {higher.step} was saved, so they "
+                "may be of two trainings; `detect_restarts: false` averages them all the same"
+            )
+    return None
