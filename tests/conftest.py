@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import shutil
@@ -9,13 +10,17 @@ os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["WANDB_MODE"] = "disabled"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent / "support/startup")])
-)
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Every Python process that a test starts runs support/startup/sitecustomize.py.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    folders = [str(Path(__file__).parent / name) for name in ("support/startup", "")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), *folders]))
 
+import fork_client
 import hypothesis
 import pytest
 
+from support import fork_server
 from support.project import ROOT, Project
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -24,6 +29,14 @@ hypothesis.settings.load_profile("seeded")
 
 # These take longest, or mostly wait. They start first, so that all workers end at about one time.
 FIRST = ("test_against_harness.py", "test_corrections.py", "/workflow/", "/trackers/")
+
+
+def pytest_configure(config):
+    """xdist's workers inherit the variable, and so share the servers."""
+    if fork_client.FOLDER_VARIABLE not in os.environ:
+        stack = contextlib.ExitStack()
+        config.add_cleanup(stack.close)
+        os.environ[fork_client.FOLDER_VARIABLE] = stack.enter_context(fork_server.started())
 
 
 @pytest.hookimpl(wrapper=True)
@@ -50,8 +63,14 @@ def pytest_runtest_setup(item):
             pytest.skip("no CUDA device")
 
 
+@pytest.fixture(autouse=True)
+def forking(request, monkeypatch):
+    if any(map(request.node.get_closest_marker, ("unforked", "slow", "gpu"))):
+        monkeypatch.delenv(fork_client.FOLDER_VARIABLE)
+
+
 @pytest.fixture
-def project(tmp_path, monkeypatch):
+def project(tmp_path, monkeypatch, forking):
     """An empty working directory."""
     monkeypatch.chdir(tmp_path)
     made = Project(tmp_path)

@@ -216,7 +216,6 @@ def test_gsm8k_example_scores_as_the_harness_does(project, shared_data):
     from lm_eval.filters.extraction import RegexFilter
 
     from ckpteval.tasks.generation import Generation
-    from ckpteval.worker.evaluation import rescore
 
     settings = yaml.safe_load((ROOT / "configs/gsm8k.yaml").read_text())["tasks"]["gsm8k"]
     settings["data"] = str(shared_data / "gsm8k/test.jsonl")
@@ -235,7 +234,8 @@ def test_gsm8k_example_scores_as_the_harness_does(project, shared_data):
     ]
     outputs = [spoilers[i % 5](answer) for i, answer in enumerate(answers)]
 
-    ours = rescore(task, examples, [{"output": text, "truncated": False} for text in outputs])
+    stored = [{"output": text, "truncated": False} for text in outputs]
+    ours = task.summarize(examples, list(map(task.score_again, examples, stored)))
 
     strict = RegexFilter(regex_pattern=r"#### (\-?[0-9\.\,]+)").apply(
         [[text] for text in outputs], answers

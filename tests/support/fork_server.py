@@ -1,113 +1,206 @@
-"""Starts `ckpteval` and `snakemake` by forking a process that has imported their libraries.
+"""Runs ckpteval's processes by forking one that has already imported their libraries.
 
-Importing Snakemake, pandas and pydantic takes two of the three seconds of a small run. All else is
-as in a shell: the command has a process of its own, and Snakemake starts its jobs as usual.
+Imports take most of a small run's time: 2 s for Snakemake, and 6 s for a worker. Whatever starts
+such a process still gets a child, startup/fork_client.py, which hands its arguments, environment
+and open files to a server here, passes signals on, and ends as the forked process does.
+
+The forked process has another pid and another parent. A test to which that matters is marked
+`unforked`. So is one test of each kind of process, and no `slow` test is forked.
 """
 
 import atexit
-import functools
+import contextlib
+import fcntl
 import gc
 import importlib
-import json
+import marshal
 import os
 import runpy
+import select
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
+import traceback
 
-PRELOADED = (
-    "ckpteval.cli",
-    "ckpteval.tasks",
-    "ckpteval.config.schema",
-    "smart_open",
-    "snakemake.cli",
-    "snakemake.report.html_reporter",
+import fork_client
+
+WORKER = ("ckpteval.worker.supervisor",)
+TORCH = (
+    *WORKER,
+    "transformers.modeling_utils",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.llama.modeling_llama",
+    "ckpteval.worker.engine.language",
 )
-PROGRAMS = ("ckpteval", "snakemake")
+# Each server imports its modules when it is first asked, so a run of a few tests pays for no more.
+PRELOADED = {
+    "controller": (
+        "ckpteval.cli",
+        "ckpteval.control.commands",
+        "ckpteval.control.pipeline",
+        "smart_open",
+        "snakemake.cli",
+        "snakemake.report.html_reporter",
+    ),
+    "worker": WORKER,
+    "torch": TORCH,
+    "harness": (*TORCH, "datasets", "lm_eval.evaluator", "lm_eval.tasks", "lm_eval.api.task"),
+    "sender": ("ckpteval.results.publishing.sender", "wandb"),
+}
 LONGEST_MESSAGE = 1 << 17
-FIRST_ENVIRONMENT = dict(os.environ)  # before any test has changed it
+MOST_FILES = 200
 
 
-@functools.cache
-def _server():
-    """The server ends when this process does, since that closes the socket."""
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    # Python's streams remember what they were opened on, so they must start as a pipe here too.
-    streams = {"stdin": theirs, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-P", __file__], cwd="/", env=FIRST_ENVIRONMENT, **streams
-        )
-    assert ours.recv(LONGEST_MESSAGE), process.stdout.read().decode()
-    atexit.register(process.communicate)
-    atexit.register(ours.close)
-    return ours
+@contextlib.contextmanager
+def started():
+    """Yield the folder of the servers' sockets. The servers end when this process does."""
+    folder = tempfile.mkdtemp(prefix="ckpteval-forks-", dir="/tmp")  # a socket's path must be short
+    # Python's streams remember what they were opened on, and a pipe's suit any file.
+    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    command = [sys.executable, "-P", __file__, folder]
+    with subprocess.Popen(command, cwd="/", start_new_session=True, **streams) as process:
+        assert (said := process.stdout.readline()) == b"ready\n", said + process.stdout.read()
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder)
 
 
-def run(words, cwd, env, timeout):
-    """Like `subprocess.run`, with stdout and stderr as one text."""
-    server, (output, input_) = _server(), os.pipe()
-    socket.send_fds(server, [json.dumps([list(map(str, words)), str(cwd), env]).encode()], [input_])
-    os.close(input_)
-    pid = int(server.recv(LONGEST_MESSAGE))
-    try:
-        text = subprocess.check_output(["cat"], stdin=output, text=True, timeout=timeout)
-    except BaseException:
-        os.kill(pid, signal.SIGKILL)
-        raise
-    finally:
-        os.close(output)
-        status = int(server.recv(LONGEST_MESSAGE))
-    return subprocess.CompletedProcess(words, status, text)
+def _preload(name):
+    if name == "sender":
+        from ckpteval.trackers.wandb import _QUIET
 
+        os.environ.update(_QUIET, WANDB_ERROR_REPORTING="false")
+    elif name != "controller":
+        from ckpteval.worker.environment import _DEFAULTS
 
-def _serve():
-    """Returns only in a forked child, with the command that it is to run."""
-    with socket.socket(fileno=os.dup(0)) as client:
-        client.send(b"ready")
-        while True:
-            request, pipes, *_ = socket.recv_fds(client, LONGEST_MESSAGE, 1)
-            if not request:
-                sys.exit()
-            if (pid := os.fork()) == 0:
-                return *json.loads(request), pipes[0]
-            os.close(pipes[0])
-            client.send(b"%d" % pid)
-            client.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-
-
-def _set_environment(env):
-    os.environ.clear()
-    os.environ.update(env)
-    tempfile.tempdir = None
-
-
-def _become_module(program, words, env):
-    """Stands in for `os.execve`, by which `ckpteval run` becomes `python -m snakemake`."""
-    assert words[:2] == [sys.executable, "-m"]
-    _set_environment(env)
-    sys.argv = words[2:]
-    sys.path.insert(0, os.getcwd())
-    runpy.run_module(words[2], run_name="__main__", alter_sys=True)
-    sys.exit()
-
-
-def main():
-    for name in PRELOADED:
-        importlib.import_module(name)
+        os.environ.update(_DEFAULTS)  # as a job does before it imports torch
+    gc.disable()
+    for module in PRELOADED[name]:
+        importlib.import_module(module)
     gc.freeze()
-    sys.argv, cwd, env, pipe = _serve()
-    with open(os.devnull) as nothing:
-        for source, target in ((nothing.fileno(), 0), (pipe, 1), (pipe, 2)):
-            os.dup2(source, target)
-    os.close(pipe)
-    os.chdir(cwd)
-    _set_environment(env)
-    os.execve = _become_module
-    sys.exit(sys.modules[f"{sys.argv[0]}.cli"].main())
+    gc.enable()
+
+
+def _serve(name, listener):
+    ours, is_loaded = fork_client.circumstances(), False
+    while listener in select.select([listener, sys.stdin], [], [])[0]:
+        if not is_loaded:
+            _preload(name)
+            is_loaded = True
+        with listener.accept()[0] as client:
+            if os.fork() == 0:
+                listener.close()
+                _end_after(_answer, client, ours)
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+
+
+def _answer(client, ours):
+    message, files, *_ = socket.recv_fds(client, LONGEST_MESSAGE, MOST_FILES)
+    request = marshal.loads(message)
+    if request["circumstances"] != ours:
+        return
+    if (pid := os.fork()) == 0:
+        os.setsid()
+        client.send(b"%d" % os.getpid())
+        client.close()
+        _become(request, files)
+        _end_after(_run, request["safe_path"])
+    for file in files:
+        os.close(file)
+
+    def end_with_the_client():
+        with contextlib.suppress(OSError):
+            client.recv(1)
+            if not has_ended.is_set():
+                os.killpg(pid, signal.SIGKILL)
+
+    has_ended = threading.Event()
+    threading.Thread(target=end_with_the_client, daemon=True).start()
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    has_ended.set()
+    client.send(b"%d" % status)
+
+
+def _become(request, files):
+    copies = [fcntl.fcntl(file, fcntl.F_DUPFD, max(request["files"]) + 1) for file in files]
+    for file in files:
+        os.close(file)
+    for copy, number in zip(copies, request["files"], strict=True):
+        os.dup2(copy, number)
+        os.close(copy)
+    sys.stdout.reconfigure(line_buffering=os.isatty(1))
+    for number, is_ignored in request["ignored"].items():
+        default = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+        signal.signal(number, signal.SIG_IGN if is_ignored else default)
+    os.chdir(request["folder"])
+    os.environ.clear()
+    os.environ.update(request["environment"])
+    tempfile.tempdir = None
+    sys.orig_argv = request["words"]
+
+
+def _run(safe_path):
+    option, target, arguments = fork_client.program()
+    sys.argv = [option or target, *arguments]
+    fork_client.run_worker_hook()
+    if not safe_path:
+        sys.path.insert(0, os.getcwd() if option else os.path.dirname(target))
+    if option == "-c":
+        exec(target, {"__name__": "__main__"})
+    elif option == "-m":
+        if target.startswith("ckpteval."):  # runpy warns of a module that is imported already
+            sys.modules.pop(target, None)
+        runpy.run_module(target, run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(target, run_name="__main__")
+
+
+def _end_after(function, *arguments):
+    """End as Python does, but without freeing the modules one by one."""
+    status = 0
+    try:
+        function(*arguments)
+    except SystemExit as error:
+        status = error.code or 0
+        if not isinstance(status, int):
+            print(status, file=sys.stderr)
+            status = 1
+    except BaseException:
+        traceback.print_exc()
+        status = 1
+    finally:
+        try:
+            if function is _run:
+                threading._shutdown()
+                atexit._run_exitfuncs()
+                sys.stdout.flush()
+                sys.stderr.flush()
+        finally:
+            os._exit(status)
+
+
+def main(folder):
+    names = list(PRELOADED)
+    if os.path.exists("/dev/nvidiactl"):  # CUDA may not be usable in a fork
+        names = [name for name in names if TORCH[-1] not in PRELOADED[name]]
+    for name in names:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+            listener.bind(os.path.join(folder, name))
+            listener.listen()
+            if os.fork() == 0:
+                _end_after(_serve, name, listener)
+    print("ready", flush=True)
+    for _ in names:
+        os.wait()
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

@@ -8,14 +8,12 @@ import signal
 import struct
 import subprocess
 import sys
-import textwrap
 import time
 from pathlib import Path
 
+import fork_client
 import psutil
 import yaml
-
-from support import fork_server
 
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
@@ -73,7 +71,6 @@ class Project:
         self.root = root
         self.output = root / "results"
         self.environment = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "TMPDIR": str(root)}
-        self._first_environment = dict(self.environment)
         self._processes = []
         self._calls_seen = 0
         self.write("probe.py", PROBE)
@@ -105,21 +102,23 @@ class Project:
         for name in ("Snakefile", "workflow", "profiles", "slurm"):
             (self.root / name).symlink_to(ROOT / name)
 
-    def in_workers(self, code):
-        """Run this code in each job's worker, before anything else."""
-        guard = 'import sys\nif any("launch.py" in word for word in sys.orig_argv):\n'
-        self.write("workers/sitecustomize.py", guard + textwrap.indent(code, "    "))
-        paths = (str(self.root / "workers"), self.environment.get("PYTHONPATH"))
-        self.environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    def in_workers(self, code, *, before_torch=False):
+        """Run this code first in each job's worker. A forked one may have torch by then."""
+        if before_torch:
+            self.environment[fork_client.NO_TORCH_VARIABLE] = "1"
+        self.environment[fork_client.HOOK_VARIABLE] = str(self.write("workers/hook.py", code))
 
     def command(self, *words, status=0, cwd=None):
-        """Python reads some variables only as it starts, so a changed environment is not forked."""
-        options = {"cwd": cwd or self.root, "env": self.environment, "timeout": 500}
-        if words[0] in fork_server.PROGRAMS and self.environment == self._first_environment:
-            done = fork_server.run(words, **options)
-        else:
-            streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-            done = subprocess.run(words, stdin=subprocess.DEVNULL, text=True, **streams, **options)
+        done = subprocess.run(
+            words,
+            cwd=cwd or self.root,
+            env=self.environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=500,
+        )
         assert status is None or done.returncode == status, done.stdout + self.logs()
         return done
 

@@ -16,7 +16,7 @@ from ckpteval.results.publishing.publisher import Publisher
 from ckpteval.results.table import MetricTable
 from support.inprocess import evaluate, open_session, run_jobs
 from support.notebook import Notebook
-from support.project import ROOT, probe_task, snapshot, wait_until
+from support.project import probe_task, snapshot, wait_until
 
 
 class Shelf:
@@ -40,10 +40,9 @@ class Shelf:
 
 
 @pytest.fixture
-def shelf(project, monkeypatch, setenv):
+def shelf(project, monkeypatch):
     made = Shelf()
     monkeypatch.setattr(Config, "trackers", lambda _: {"notebook": made.tracker})
-    setenv(PYTHONPATH=f"{ROOT / 'workflow'}:{ROOT / 'tests'}")
     project.configure()
     return made
 

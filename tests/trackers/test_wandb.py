@@ -139,6 +139,7 @@ def test_without_the_right_key(project, server, setenv, arrive, publish, key, re
     assert server.runs == {}
 
 
+@pytest.mark.unforked
 def test_a_publisher_that_is_killed_while_sending(project, server, arrive, publish, status):
     """The rows have arrived, and the publisher never learns of it: they are sent once more."""
     project.configure(wandb={"project": "p"})

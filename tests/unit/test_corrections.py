@@ -73,7 +73,8 @@ def evaluate_with_the_earlier_code(project):
         pytest.skip(f"this checkout's history does not reach {REVISION_0}")
     (earlier := project.root / "earlier").mkdir()
     subprocess.run(["tar", "-x", "-C", earlier], input=archive.stdout, check=True)
-    project.environment["PYTHONPATH"] = f"{earlier}/workflow{os.pathsep}{earlier}/tests"
+    folders = (earlier / "workflow", earlier / "tests", ROOT / "tests/support/startup")
+    project.environment["PYTHONPATH"] = os.pathsep.join(map(str, folders))
     project.command(sys.executable, "-c", "from support.inprocess import evaluate; evaluate()")
 
 

@@ -158,6 +158,7 @@ def test_awkward_names(project):
     assert not (project.root / "hit").exists()
 
 
+@pytest.mark.unforked
 def test_parallel_jobs_get_their_own_gpus(project):
     for step in range(4):
         project.save(step)
@@ -188,6 +189,7 @@ def test_controller_never_imports_torch(project, trained):
     assert project.command(sys.executable, "-c", script).stdout.strip() == "[]"
 
 
+@pytest.mark.unforked
 def test_worker_imports_neither_the_controller_nor_needless_torch(project):
     project.save(1)
     project.configure()

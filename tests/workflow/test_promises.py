@@ -134,7 +134,7 @@ def test_a_job_that_cannot_start_fails_no_checkpoint(project, fault, message):
     save_model(project.root / "runs/a/checkpoint-1")
     project.write("broken/torch.py", fault)
     project.configure(tasks={"text": text_task(project)})
-    project.environment["PYTHONPATH"] = str(project.root / "broken")
+    project.in_workers("sys.path.insert(0, 'broken')", before_torch=True)
     printed = project.run(status=1)
     assert message in printed
     assert project.states("text") == {1: "pending"}

@@ -13,6 +13,7 @@ RUN = 'lr=1e-3,bs={8} it\'s "é"'
 MEET = "while len(Path('calls.jsonl').read_text().splitlines()) < 2: time.sleep(0.1)"
 
 
+@pytest.mark.unforked
 def test_profile_slurm(cluster):
     def add(step):
         return reference_loss(save_model(cluster.root / f"runs/{RUN}/checkpoint-{step}", seed=step))

@@ -90,6 +90,7 @@ def test_a_file_that_is_rewritten_in_place(project):
     assert (path.stat().st_ino, project.held()) == (inode, [])
 
 
+@pytest.mark.unforked
 def test_new_checkpoints_start_beside_running_jobs_within_the_limit(project):
     for step in (1, 2, 3):
         project.write(f"hook-{step}.py", f"wait_for('go-{step}')")
@@ -184,12 +185,7 @@ def test_edits_and_retries_are_taken_up(project):
 def test_jobs_that_cannot_start_are_not_submitted_without_end(project):
     project.save(1)
     project.configure(**FAST)
-    project.write(
-        "broken/sitecustomize.py",
-        "import sys\nif any('launch.py' in a for a in sys.orig_argv):\n"
-        "    import os; print('error: bad node', flush=True); os._exit(1)\n",
-    )
-    project.environment["PYTHONPATH"] = str(project.root / "broken")
+    project.in_workers("import os; print('error: bad node', flush=True); os._exit(1)")
     printed = project.ckpteval("watch", "--cores", "1", "--until-idle", "2", status=1)
     assert "bad node" in printed
     assert printed.count("Starting 1 job") == 1
