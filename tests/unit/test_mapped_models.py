@@ -192,6 +192,27 @@ def test_torchtitan_needs_the_base_that_describes_it(project, base, said):
     assert said in project.states("t", "reason")[10]
 
 
+def test_a_torchtitan_folder_of_another_name_is_read_once_its_type_is_stated(project):
+    model = model_of(num_hidden_layers=2)
+    torchtitan(RUN, 10, model)[-1].parent.rename(RUN / "step_10")
+    model.config.save_pretrained("base")
+    configure(project, base="base")
+    evaluate()
+    assert "model.type: torchtitan" in project.states("t", "reason")[10]
+    configure(project, base="base", type="torchtitan")
+    evaluate()
+    assert project.values("t", "loss") == {10: pytest.approx(reference_loss(model), rel=1e-6)}
+
+
+def test_the_ranks_of_megatrons_legacy_model_are_refused_and_not_read_in_part(project):
+    for path in megatron_ranks(RUN, 10, model_of(num_hidden_layers=2))[:-1]:
+        saved = torch.load(path, weights_only=False)
+        torch.save(saved | {"model": {"language_model": saved["model"]}}, path)
+    configure(project)
+    evaluate()
+    assert "(language_model) cannot be joined" in project.states("t", "reason")[10]
+
+
 def test_bfloat16_weights_are_saved_exactly(project):
     from safetensors.torch import load_file
 

@@ -234,6 +234,18 @@ def test_megatrons_ranks_that_were_copied_alone_say_what_they_need(project):
     assert "or write 10 into it" in incomplete(only_run())[10]
 
 
+@pytest.mark.parametrize("layout", ["megatron 0.19", "olmo_core"])
+def test_a_checkpoint_that_was_copied_under_another_name_can_be_a_reference(project, layout):
+    model = model_of(num_hidden_layers=2)
+    WRITERS[layout](RUN, 10, model)[-1].parent.rename("chosen")
+    tiny_tokenizer().save_pretrained("words")
+    references = {"chosen": {"path": "chosen", "model": {"tokenizer": "words"}}}
+    project.configure(checkpoints="runs", references=references, tasks={"t": text_task(project)})
+    evaluate()
+    losses = [float(r["value"]) for r in project.table("references") if r["metric"] == "loss"]
+    assert losses == [pytest.approx(reference_loss(model))]
+
+
 def test_what_earlier_releases_took_for_runs_and_steps_leaves_the_tables(project, monkeypatch):
     model = model_of(num_hidden_layers=2)
     pretrainers.megatron_ranks(Path("runs/m"), 10, model)

@@ -18,7 +18,7 @@ from ckpteval.config.sources import Reference, Source
 from ckpteval.core.paths import restored
 from ckpteval.core.s3 import is_remote
 from ckpteval.core.store import Store
-from ckpteval.layouts import RANK_FOLDER, layout_of_file, layout_of_folder
+from ckpteval.layouts import LAYOUTS, RANK_FOLDER, layout_of_file, layout_of_folder
 from ckpteval.layouts.base import Contents
 from ckpteval.layouts.naming import is_step_folder
 from ckpteval.layouts.steps import ParsedName, parse_name, parse_names
@@ -122,9 +122,9 @@ def moved_to_other_runs(
 
 def averages_taken_for_steps(history: History, sources: Sequence[Source]) -> dict[int, Misread]:
     """Earlier releases evaluated OLMo-core's step100-merged as the step 100."""
-    found = {}
+    found, is_average = {}, LAYOUTS["olmo_core"].is_average
     for step, record in history.steps.items():
-        if sources and record.layout == "distributed":
+        if sources and record.layout == "distributed" and is_average(record.path):
             layout = layout_of_folder(name := os.path.basename(record.path), record.files)
             if all(is_unasked_average(source, layout, name) for source in sources):
                 found[step] = Misread(f"{record.path} is {AN_AVERAGE}")

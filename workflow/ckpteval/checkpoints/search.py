@@ -208,7 +208,10 @@ class Search:
                 return
             self._seen.add(identity)
             listing = self._listing(folder)
-            files, subfolders = _with_shard_folder(folder, *listing)
+            # No search goes below a reference, so its shards count whatever its name is.
+            is_last = depth == _MAX_DEPTH and layout_of_folder(name, listing[0]) is None
+            is_step = is_last or is_step_folder(name)
+            files, subfolders = _with_shard_folder(folder, *listing, is_step=is_step)
             folder.encode()
         except FileNotFoundError:  # the trainer has just deleted it
             return
@@ -308,14 +311,14 @@ def _has_weights(files: Iterable[str]) -> bool:
 
 
 def _with_shard_folder(
-    folder: str, files: dict[str, Stamp], subfolders: list[str]
+    folder: str, files: dict[str, Stamp], subfolders: list[str], *, is_step: bool
 ) -> tuple[dict[str, Stamp], list[str]]:
     """Add the files of a step folder's subfolder of shards to its own, as for DeepSpeed."""
     if ranks := list(filter(layouts.RANK_FOLDER.fullmatch, subfolders)):
         joined = files | nested_files(folder, ranks)
         if layout_of_folder("", joined) != layout_of_folder("", files):
             return joined, [each for each in subfolders if each not in ranks]
-    if subfolders and is_step_folder(os.path.basename(folder)):
+    if subfolders and is_step:
         inners = list(filter(SHARD_FOLDER.fullmatch, subfolders))
         for inner in inners if len(inners) == 1 else ():  # with several, the folder is a run
             shards = list_folder(f"{folder}/{inner}")[0]

@@ -39,7 +39,7 @@ class Megatron(Layout):
         if any(map(_OF_A_RANK.fullmatch, file_names)):
             return True
         if has_shards(file_names):
-            return bool(_FOLDER.fullmatch(name)) or _COMMON in file_names
+            return bool(_FOLDER.fullmatch(name)) or not {_COMMON, _LAST_FILE}.isdisjoint(file_names)
         # A save that has just begun, or what rotation has yet to delete.
         is_bare = _COMMON in file_names and {*file_names} <= {_COMMON, _LAST_FILE, METADATA}
         return is_bare and bool(_FOLDER.fullmatch(name))

@@ -34,6 +34,10 @@ class HuggingFaceLoader(Loader):
         tensors = mean_tensors([each.weights() for each in members])
         kind, dtype = self.class_of(config), dtype or self.default_dtype(tensors)
         model, missing, unexpected = self.build(kind, config, tensors, dtype)
+        if missing and any(name.endswith(".attention.wo.weight") for name in unexpected):
+            # `model.rename`, the usual remedy, would make these fit and give a wrong loss.
+            problem = f"the weights have torchtitan's names, and do not fit {kind.__name__}"
+            raise UserError(problem, "if torchtitan saved them, set `model.type: torchtitan`")
         require_fit(kind.__name__, missing=missing, unexpected=unexpected)
         self.runtime.offer_for_reuse(self._shape_key(kind, dtype), list(model.parameters()))
         return model, dtype
