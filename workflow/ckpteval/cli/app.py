@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 import ckpteval
 from ckpteval.core.names import DEFAULT_CONFIG
@@ -17,9 +17,30 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_PANELS = {
+    "Get started": ("init", "demo", "check", "try", "doctor"),
+    "Evaluate": ("run", "watch", "stop", "status", "eval", "retry"),
+    "Analyse the results": ("compare", "race", "bisect", "plot", "export"),
+    "Save and maintain": ("save", "publish", "clean", "schema"),
+}
+
+
+class _GroupedByPurpose(TyperGroup):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        panels = {name: panel for panel, names in _PANELS.items() for name in names}
+        self.commands = {name: self.commands[name] for name in panels} | dict(self.commands)
+        for name, command in self.commands.items():
+            vars(command)["rich_help_panel"] = panels.get(name)
+
 
 class _WithDefaultConfig(TyperCommand):
     """Makes CONFIG optional. Click cannot do that for an argument that others follow."""
+
+    def __init__(self, *names: Any, **options: Any) -> None:
+        super().__init__(*names, **options)
+        for each in self.params:
+            each.required &= each.name != "config"  # or --help would call it required
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         names = [each.name for each in self.params if each.param_type_name == "argument"]
@@ -39,7 +60,9 @@ class _App(typer.Typer):
 
 
 app = _App(
+    cls=_GroupedByPurpose,
     help=ckpteval.__doc__,
+    epilog="Start with `ckpteval init RUNS_DIR`. `ckpteval COMMAND --help` explains a command.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -47,13 +70,18 @@ app = _App(
 )
 
 ConfigFile = Annotated[
-    Path, typer.Argument(metavar="[CONFIG]", help=f"The config file. Default: {DEFAULT_CONFIG}.")
+    Path, typer.Argument(metavar="CONFIG", help=f"The config file. Default: {DEFAULT_CONFIG}.")
 ]
 Overrides = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change a key, such as tasks.arc.limit=4."),
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Override a config key, as in tasks.arc.limit=4. Can be repeated.",
+    ),
 ]
-CHECKPOINT = "RUN@STEP, RUN@best, RUN@latest or a reference's name."
+CHECKPOINT = "A checkpoint: RUN@STEP, RUN@best, RUN@latest, or a reference model's name."
+SNAKEMAKE_OPTIONS = "Other options go to Snakemake, such as --cores 4 or --profile slurm."
 PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 

@@ -9,6 +9,7 @@ import typer
 from ckpteval.cli.app import (
     CHECKPOINT,
     PASS_ON,
+    SNAKEMAKE_OPTIONS,
     ConfigFile,
     Overrides,
     app,
@@ -21,17 +22,22 @@ if TYPE_CHECKING:
     from ckpteval.config.project import Project
 
 
-@app.command(context_settings=PASS_ON)
+@app.command(context_settings=PASS_ON, epilog=SNAKEMAKE_OPTIONS)
 def run(
     context: typer.Context,
     config: ConfigFile,
     tasks: Annotated[
         list[str] | None,
-        typer.Option("--task", metavar="TASK", help="Only this task. It may be repeated."),
+        typer.Option("--task", metavar="TASK", help="Evaluate only this task. Can be repeated."),
     ] = None,
     overrides: Overrides = None,
 ) -> None:
-    """Evaluate what is pending. Other options go to Snakemake: --cores 4, --profile slurm, -n."""
+    """Evaluate the checkpoints, and write the tables and the report.
+
+    Only new or changed results are computed.
+
+    Add -n for a dry run, or --verbose to see Snakemake's own output.
+    """
     from ckpteval.control.launch import run_workflow
 
     run_workflow(config, context.args, overrides or (), tasks or ())
@@ -39,7 +45,10 @@ def run(
 
 @app.command()
 def check(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Validate the config, data and templates, and list what would run. Writes nothing."""
+    """Validate the config, and show what a run would evaluate.
+
+    The command reads each task's data, prints its first prompt, and stores nothing.
+    """
     from ckpteval.control import commands
 
     commands.check(load_project(config, overrides))
@@ -53,7 +62,10 @@ def try_task(
     limit: Annotated[int, typer.Option(min=1, help="How many rows to try.")] = 4,
     overrides: Overrides = None,
 ) -> None:
-    """Run a task's first rows on this machine, and print the prompts, outputs and scores."""
+    """Try a task on a few rows, and print the prompts and scores.
+
+    The model runs on this machine, and nothing is stored.
+    """
     from ckpteval.control import trial
 
     trial.try_task(load_project(config, overrides), checkpoint, task, limit)
@@ -67,15 +79,15 @@ def status(
     ] = False,
     overrides: Overrides = None,
 ) -> None:
-    """Show the state of every result."""
+    """Show which results are done, running, pending or failed."""
     from ckpteval.control import commands
 
     commands.status(load_project(config, overrides), as_json=as_json)
 
 
-@app.command(context_settings=PASS_ON)
+@app.command(context_settings=PASS_ON, epilog=SNAKEMAKE_OPTIONS)
 def retry(context: typer.Context, config: ConfigFile, overrides: Overrides = None) -> None:
-    """Try the failed results again. Other options go to Snakemake, as for `run`."""
+    """Try the failed results again."""
     from ckpteval.control import commands
 
     project = load_project(config, overrides)
@@ -83,36 +95,44 @@ def retry(context: typer.Context, config: ConfigFile, overrides: Overrides = Non
     _serve(project, config, context.args)
 
 
-@app.command("eval", context_settings=PASS_ON)
+@app.command("eval", context_settings=PASS_ON, epilog=SNAKEMAKE_OPTIONS)
 def evaluate(
     context: typer.Context,
     config: ConfigFile,
-    checkpoint: Annotated[str, typer.Argument(metavar="RUN@STEP")],
+    checkpoint: Annotated[
+        str, typer.Argument(metavar="RUN@STEP", help="The run and the step, as in lr-high@300.")
+    ],
     overrides: Overrides = None,
 ) -> None:
-    """Evaluate one checkpoint, whatever the selection and ahead of the backlog."""
+    """Evaluate one checkpoint now, even if `select` leaves it out.
+
+    If a watcher is running, it takes this checkpoint before the other pending ones.
+    """
     from ckpteval.control import commands
 
     project = load_project(config, overrides)
     if target := commands.request(project, checkpoint):
         _serve(project, config, [*context.args, "--", str(target)])
     else:
-        print(printable(f"{checkpoint} has not been saved yet. The request stands until it is."))
+        print(printable(f"{checkpoint} has not been saved yet. It will be evaluated once it is."))
 
 
-@app.command(context_settings=PASS_ON)
+@app.command(context_settings=PASS_ON, epilog=SNAKEMAKE_OPTIONS)
 def watch(
     context: typer.Context,
     config: ConfigFile,
     until_idle: Annotated[
         str | None,
         typer.Option(
-            metavar="DURATION", help="End after this long with nothing to do, such as 2h."
+            metavar="DURATION", help="Stop after this long with nothing to do, such as 2h."
         ),
     ] = None,
     overrides: Overrides = None,
 ) -> None:
-    """Keep evaluating as checkpoints appear. Other options go to Snakemake, as for `run`."""
+    """Keep evaluating new checkpoints while training goes on.
+
+    The watcher runs until you use `ckpteval stop`, or until --until-idle ends it.
+    """
     from ckpteval.control.watcher import Watcher
     from ckpteval.core.settings import parse_duration
 
@@ -125,7 +145,7 @@ def watch(
 
 @app.command()
 def stop(config: ConfigFile, overrides: Overrides = None) -> None:
-    """End the watcher, once its running jobs have ended."""
+    """Stop the watcher once its running jobs have finished."""
     from ckpteval.control.requests import Holder
     from ckpteval.core.files import write_atomically
     from ckpteval.core.store import Store
@@ -146,7 +166,7 @@ def publish(
     ] = False,
     overrides: Overrides = None,
 ) -> None:
-    """Send W&B and MLflow the results that they lack. Evaluates nothing."""
+    """Send stored results to W&B or MLflow."""
     from ckpteval.control import commands
 
     if not commands.publish(load_project(config, overrides), again=again):
@@ -161,7 +181,10 @@ def clean(
     ] = False,
     overrides: Overrides = None,
 ) -> None:
-    """Remove caches, and old results that newer ones have replaced. The tables lose no row."""
+    """Remove caches, and old results that newer ones have replaced.
+
+    The command removes no row of a table, and no checkpoint.
+    """
     from ckpteval.control import clean
 
     clean.clean(load_project(config, overrides), dry_run=dry_run)
@@ -169,7 +192,7 @@ def clean(
 
 @app.command()
 def schema() -> None:
-    """Print the config's JSON Schema."""
+    """Print the config's JSON Schema, which describes every key."""
     from ckpteval.config.schema import Config
 
     print(json.dumps(Config.model_json_schema(), indent=2))

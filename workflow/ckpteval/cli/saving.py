@@ -22,10 +22,13 @@ def save(
     config: ConfigFile,
     checkpoint: Annotated[str, typer.Argument(metavar="RUN@STEP", help=CHECKPOINT)],
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
-    dtype: Annotated[Dtype | None, typer.Option(help="Write the weights in this dtype.")] = None,
+    dtype: Annotated[Dtype | None, typer.Option(help="Convert the weights to this dtype.")] = None,
     overrides: Overrides = None,
 ) -> None:
-    """Write a checkpoint, with its tokenizer, as a folder that `from_pretrained` loads."""
+    """Write a checkpoint as a folder that `from_pretrained` loads.
+
+    The weights are merged, converted or averaged as needed, and the tokenizer is included.
+    """
     from ckpteval.control import saving
 
     project = load_project(config, overrides)

@@ -52,8 +52,8 @@ def init(named: str | Path | None) -> None:
         os.symlink("profiles/slurm", "slurm")  # where `--profile slurm` looks
         out.print("Linked slurm to profiles/slurm")
     profile_name = "slurm" if os.path.exists("slurm/config.yaml") else "profiles/slurm"
-    out.print(f"\nPut your tasks in {DEFAULT_CONFIG}. It runs as it is, too:")
-    out.print(f"  snakemake --cores 2\n  snakemake --profile {profile_name}")
+    out.print(f"\nPut your tasks in {DEFAULT_CONFIG}. It also runs as it is, here or on Slurm:")
+    out.print(f"  ckpteval run\n  ckpteval run --profile {profile_name}")
 
 
 def _look(path: str) -> Catalog:

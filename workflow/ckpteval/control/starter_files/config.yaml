@@ -1,5 +1,5 @@
-# Relative paths start at the working directory. `ckpteval check configs/config.yaml` shows what
-# would run, and `ckpteval schema` lists every key.
+# Relative paths start at the working directory. `ckpteval check` shows what would run, and
+# `ckpteval schema` lists every key.
 output: results
 
 checkpoints:
