@@ -120,13 +120,13 @@ def test_an_unknown_direction_is_left_out_and_a_guess_is_told(project, capsys):
     evaluate()
     assert best(project) == {"val_loss": ("1", "")}
     printed = summary(capsys)
-    assert "Going by the name, lower is better for t/val_loss" in printed
+    assert "Guessed from the name: lower is better for t/val_loss" in printed
     assert "`higher_is_better` is set: t/norm, t/loss_scale" in printed
 
     configure(project, {"higher_is_better": {"norm": False, "val_loss": True}}, primary="t/norm")
     printed = summary(capsys)
     assert best(project) == {"val_loss": ("2", ""), "norm": ("1", "")}
-    assert "Going by the name" not in printed
+    assert "Guessed from the name" not in printed
     assert "Best t/norm: 1 at a@1" in printed
 
 

@@ -185,7 +185,7 @@ def test_a_direction_that_only_the_result_tells_is_checked_too(saved, monkeypatc
         (["tes/acc"], 'did you mean "test"'),
         (["t"], "write it as task/metric"),
         (["core/score"], "a part of itself"),
-        (["test/acc"], "cannot wait for that"),
+        (["test/acc"], "cannot run on only that"),
         ([{"t/acc": 1}], "write a list such as"),
     ],
 )

@@ -72,7 +72,7 @@ def test_compare_equals_scipy(evaluated):
 def test_compare_best_and_latest_after_the_weights_are_gone(evaluated):
     shutil.rmtree(evaluated.root / "runs")
     printed = command("compare", "a@best", "a@latest").output
-    for text in ("a: a@2", "b: a@10", "b is worse", "no per-example scores", "flatters"):
+    for text in ("a: a@2", "b: a@10", "b is worse", "no per-example scores", "optimistic"):
         assert text in printed
 
 

@@ -35,12 +35,12 @@ def test_mlflow(project, arrive, publish, status):
     arrive(2, 4)
     publish()
     configure(project, "step", 10**10, mlflow=MLFLOW)
-    assert "nothing owed" in status()
+    assert "nothing to send" in status()
     for axis in ("tokens", "epoch"):
         configure(project, axis, 10**10, mlflow=MLFLOW)
         assert evaluate() == []
         publish()
-        assert "nothing owed" in status()
+        assert "nothing to send" in status()
     assert mlflow_curves() == [
         [(2, 1), (4, 2)],
         [(2 * 10**10, 1), (4 * 10**10, 2)],

@@ -50,12 +50,12 @@ def shelf(project, monkeypatch):
 def test_each_destination_gets_each_value_once(project, shelf, arrive, publish, status):
     arrive(50, 20)
     before = snapshot(project.output)
-    assert "Notebook: 2 values owed to book." in status()
+    assert "Notebook: 2 values to send to book." in status()
     assert snapshot(project.output) == before
 
     assert "sent 2 values of 1 run to book" in publish()
     assert shelf.news() == [(20, {"probe/value": 10}), (50, {"probe/value": 25})]
-    assert "nothing owed" in publish()
+    assert "nothing to send" in publish()
     assert shelf.openings() == 1
 
     shelf.tracker = Notebook(book="other")
@@ -73,7 +73,7 @@ def test_again_repeats_the_very_points_and_stays_owed(shelf, arrive, publish, st
     first = shelf.news("id", "step", "values", "time")
     shelf.tracker = Notebook(refuses=["a"])
     publish(again=True, succeeds=False)
-    assert "2 values owed" in status()
+    assert "2 values to send" in status()
     shelf.tracker = Notebook()
     publish()
     assert shelf.news("id", "step", "values", "time") == first
@@ -154,7 +154,7 @@ def test_the_summary_follows_without_repeating_a_point(project, shelf, arrive, p
     shutil.rmtree(project.root / "runs")
     task = probe_task() | {"higher_is_better": False}
     project.configure(tasks={"probe": task}, primary="probe/value")
-    assert "new names or summaries of 1 run owed" in status()
+    assert "new names or summaries of 1 run to send" in status()
     publish()
     best = ["probe/value", 0.5, 1, "runs/a/checkpoint-1"]
     assert shelf.summary() == {"best": best, "arguments": {"lr": 0.1}}
@@ -168,7 +168,7 @@ def test_a_refused_run_blocks_no_other(shelf, arrive, publish, status):
     text = publish(succeeds=False)
     assert "could not publish a, b to book: *** is the wrong password" in text
     assert shelf.news("run") == [("c",)]
-    assert "2 values owed" in status()
+    assert "2 values to send" in status()
 
 
 def test_a_tracker_that_hangs_is_given_up(project, shelf, arrive, publish):

@@ -89,7 +89,7 @@ def test_odd_names_recomputed_results_and_deletions(project, arrive, overflow, p
     assert project.values("t", "pass@1") == {10: 1}
 
     sql("UPDATE runs SET lifecycle_stage = 'deleted'")
-    assert "a successor replaces the deleted run of a" in publish()
+    assert "a new run replaces the deleted run of a" in publish()
     assert (curve(), curve("t/pass_1")) == ([(10, 5)], [(10, 2)])
 
     sql("UPDATE experiments SET lifecycle_stage = 'deleted' WHERE name = 'e'")
@@ -102,7 +102,7 @@ def test_a_server_that_is_down_and_a_password(project, arrive, publish, status, 
     arrive(1)
     text = publish(succeeds=False) + status()
     assert "Connection refused" in text
-    assert "MLflow: 1 value owed to e at http://127.0.0.1:" in text
+    assert "MLflow: 1 value to send to e at http://127.0.0.1:" in text
     assert "cret" not in text
     assert files_with("cret") == ["configs/config.yaml"]
 
@@ -120,7 +120,7 @@ def test_a_server_that_comes_and_goes(project, status):
     project.end_processes()
     project.save(40, 20)
     assert project.run().count("warning:") == 1
-    assert "MLflow: 1 value owed" in status()
+    assert "MLflow: 1 value to send" in status()
     start_server(project, port)
     project.run()
     assert curve() == [(20, 10), (30, 15), (40, 20), (50, 25)]
@@ -136,7 +136,7 @@ def test_a_publisher_that_is_killed_while_sending_repeats_nothing(project, arriv
     wait_until(lambda: (project.root / "db/mlflow.db").exists() and curve("t/m0"))
     project.end_processes()
     assert len(curve("t/m0")) < 40
-    assert "20,000 values owed" in status()
+    assert "20,000 values to send" in status()
     publish()
     assert sql("SELECT count(*) FROM metrics") == [(20_000,)]
     assert curve("t/m499") == [(step, step) for step in range(1, 41)]

@@ -115,19 +115,19 @@ def test_a_server_that_is_down_refuses_and_is_back(project, server, arrive, publ
     assert text.count("warning:") == 1
     assert f"could not publish a to p at {server.url}" in text
     assert project.values() == {20: 10}
-    assert "W&B: 1 value owed" in status()
+    assert "W&B: 1 value to send" in status()
 
     server.start()
     server.upload_status = 400
     project.configure(wandb={"project": "p"})
     arrive(30)
     assert "400" in publish(succeeds=False)
-    assert "W&B: 2 values owed" in status()
+    assert "W&B: 2 values to send" in status()
 
     server.upload_status = 200
     publish()
     assert server.only_run().curve() == [(20, 10), (30, 15)]
-    assert "W&B: nothing owed" in status()
+    assert "W&B: nothing to send" in status()
 
 
 @pytest.mark.parametrize(("key", "reason"), [(None, "wandb login"), ("f" * 40, "not logged in")])
@@ -151,7 +151,7 @@ def test_a_publisher_that_is_killed_while_sending(project, server, arrive, publi
     project.end_processes()
     killed.set()
     assert process.returncode == -signal.SIGKILL
-    assert "W&B: 2 values owed" in status()
+    assert "W&B: 2 values to send" in status()
 
     before = server.only_run().curve()
     publish()
@@ -180,7 +180,7 @@ def test_a_deleted_run_gets_a_successor(project, server, arrive, publish):
     deleted = server.only_run()
     server.delete(deleted)
     arrive(30)
-    assert "a successor replaces the deleted run of a" in publish()
+    assert "a new run replaces the deleted run of a" in publish()
     assert server.only_run().id == f"{deleted.id}-2"
     assert server.only_run().curve() == [(20, 10), (30, 15)]
 
@@ -192,7 +192,7 @@ def test_a_deleted_run_that_the_ledger_does_not_know(project, server, arrive, pu
     publish()
     server.delete(server.only_run())
     shutil.rmtree(project.output / ".ckpteval")
-    assert "a successor replaces" in publish()
+    assert "a new run replaces" in publish()
     assert server.only_run().curve() == [(20, 10)]
 
 
@@ -201,12 +201,12 @@ def test_the_users_mode_and_server(project, server, setenv, arrive, publish, sta
     arrive(1)
     setenv(WANDB_MODE="disabled")
     assert "nothing is sent to W&B, since its mode is `disabled`" in publish(succeeds=False)
-    assert "1 value owed" in status()
+    assert "1 value to send" in status()
     setenv(WANDB_MODE="offline")
-    assert "owed to p (offline)" in status()
+    assert "to send to p (offline)" in status()
     setenv(WANDB_MODE=None)
     settings = project.write("wandb/settings", "[default]\nmode = offline\n")
-    assert "owed to p (offline)" in status()
+    assert "to send to p (offline)" in status()
     assert server.paths == offline_files(project) == []
 
     # What `wandb login --host` leaves.
@@ -215,7 +215,7 @@ def test_the_users_mode_and_server(project, server, setenv, arrive, publish, sta
     project.write("home/.config/wandb/settings", f"[default]\nbase_url = {server.url}\n")
     host = server.url.removeprefix("http://")
     project.write("home/.netrc", f"machine {host}\n  login user\n  password {KEY}\n").chmod(0o600)
-    assert f"owed to p at {server.url}" in status()
+    assert f"to send to p at {server.url}" in status()
     publish()
     assert server.only_run().curve() == [(1, 0.5)]
 
@@ -230,7 +230,7 @@ def test_a_watcher_works_on_while_the_server_hangs(project, server):
     project.save(20, 10)
     wait_until(lambda: len(project.values()) == 2)
     by_hand = project.start("ckpteval", "publish", "configs/config.yaml")
-    wait_until(lambda: "2 values owed" in by_hand.text())
+    wait_until(lambda: "2 values to send" in by_hand.text())
     released.set()
     assert by_hand.wait() == 0, by_hand.text()
 

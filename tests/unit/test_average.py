@@ -180,7 +180,7 @@ def test_a_factorys_integer_buffers_are_the_newests(project):
     configure(project, source={"model": {"factory": "net.py:build"}}, tasks=tasks)
     evaluate()
     assert (values(project, metric="mean"), values(project, metric="n")) == ({6: 3}, {6: 6})
-    assert "pytorch_model.bin has its weights" in save("a-avg3@6", "out")[-1]
+    assert "not a transformers model; see pytorch_model.bin" in save("a-avg3@6", "out")[-1]
     assert torch.load("out/pytorch_model.bin")["running_mean"] == 3
 
 

@@ -45,8 +45,11 @@ def test_the_best_so_far_is_held_until_the_rest_are_in(project):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"tasks": TASKS}, "tasks.test.select.best: to tell which is best, it needs `primary`"),
-        ({"tasks": {"t": TASKS["probe"] | TASKS["test"]}, "primary": "t/value"}, "cannot wait"),
+        ({"tasks": TASKS}, "tasks.test.select.best: finding the best checkpoint needs `primary`"),
+        (
+            {"tasks": {"t": TASKS["probe"] | TASKS["test"]}, "primary": "t/value"},
+            "cannot run on only that",
+        ),
         ({"checkpoints": {"path": "runs", "select": {"best": 1}}}, "only a task's own"),
         ({"references": {"base": {"path": "x", "settle": 1}}}, "takes no `settle`"),
         ({"references": ["a/base", "b/base"]}, 'two references would be called "base"'),

@@ -9,6 +9,7 @@ import yaml
 
 from ckpteval.cli import app
 from ckpteval.config.file import ConfigSource
+from ckpteval.config.schema import Config
 from support.inprocess import evaluate
 from support.models import SENTENCES
 from support.project import ROOT
@@ -60,6 +61,33 @@ def test_links(page):
         assert not anchor or anchor in [
             re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings
         ]
+
+
+@pytest.mark.parametrize("page", ["architecture", "extending"])
+def test_the_named_files_exist(page):
+    names = re.findall(r"`([\w/.-]+(?:\.py|\.smk|/))`", (ROOT / f"docs/{page}.md").read_text())
+    package = ROOT / "workflow/ckpteval"
+    folders = (ROOT, package, *package.iterdir())
+    ours = (name for name in names if not name.startswith(("runs/", "results/a/", "../")))
+    assert names
+    assert [name for name in ours if not any((each / name).exists() for each in folders)] == []
+
+
+def test_every_command_is_explained():
+    commands, results = ((ROOT / f"docs/{p}.md").read_text() for p in ("commands", "results"))
+    for name, command in typer.main.get_command(app).commands.items():
+        assert f"`ckpteval {name}" in commands
+        assert f"`{name}`" in results.partition("## The public interface")[2]
+        assert command.rich_help_panel, name
+        assert all(each.help for each in command.params), name
+
+
+def test_every_config_key_is_explained():
+    schema, manual = Config.model_json_schema(), "".join(page.read_text() for page in PAGES)
+    for section in (schema, *schema["$defs"].values()):
+        for key, about in section.get("properties", {}).items():
+            assert re.search(rf"[`.]{key}[`:]|\b{key}: ", manual), key
+            assert key == "type" or about.get("description"), (section["title"], key)
 
 
 def test_the_readmes_config_runs(project, trained):

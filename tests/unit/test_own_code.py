@@ -86,7 +86,7 @@ def test_an_edit_to_the_models_code_reruns_only_what_used_the_model(project, gpt
     [
         (BUILD.replace("**args", "causal=False, **args"), "depend on later tokens"),
         (BUILD.replace("**args", ""), "wrongly shaped keys"),
-        ("def build(args):\n    return 3\n", "returned 3, which is no torch.nn.Module"),
+        ("def build(args):\n    return 3\n", "returned 3, not a torch.nn.Module"),
         (
             "import torch\ndef build(args):\n    return torch.nn.Linear(1, 1)\n",
             "unexpected keys (lm_head.weight",

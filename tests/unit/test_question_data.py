@@ -70,7 +70,7 @@ def test_a_missing_field_does_not_make_its_name_the_prompt(project):
         task_of(PAIRS, "d.jsonl").prepare()
     with collected() as notes:
         task_of(PAIRS, "d.jsonl", prompt="question").prepare()
-    assert 'prompt is "question", which is no field' in next(iter(notes.warnings))
+    assert 'prompt is "question", which is not a field' in next(iter(notes.warnings))
 
 
 RAGGED = [
@@ -170,7 +170,7 @@ def test_a_stated_encoding_gives_the_task_that_utf8_gives(project, encoding, wor
 
 def test_a_wrong_encoding_is_refused(project):
     for name in ("klingon", "base64"):
-        with pytest.raises(ValidationError, match="is no encoding"):
+        with pytest.raises(ValidationError, match="is not an encoding"):
             task_of(PAIRS, "d.csv", encoding=name)
     project.write("d.csv", POLISH.encode("cp1250"))
     with pytest.raises(UserError, match="line 2: the text is not all ascii"):

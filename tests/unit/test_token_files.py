@@ -212,7 +212,7 @@ MISTAKES = {
     "nearly 0\n.*`dtype: uint32`": lambda p: raw(p, "v", "uint32", LARGE_IDS) | NARROW,
     "every second id is 0\n.*`dtype: int64`": lambda p: raw(p, "v", "int64") | WIDE,
     r"it has the id \d+\n.*`dtype: uint16`": lambda p: raw(p, "v", "uint16", IDS[:80]) | WIDE,
-    "no whole number of ids": lambda p: raw(p, "v", "uint16") | WIDE,
+    "not a whole number of ids": lambda p: raw(p, "v", "uint16") | WIDE,
     "says that it is uint16": lambda p: llm_c(p, "v.bin", "uint16") | WIDE,
     "v.bin has 1,194 bytes": lambda p: cut(p, llm_c(p, "v.bin", "uint16"), "v.bin"),
     "v.bin has 170 bytes": lambda p: cut(p, megatron(p, "v.bin", "uint16"), "v.bin"),
@@ -225,7 +225,7 @@ MISTAKES = {
     r"shape \(4, 20\)": lambda p: numpy_file(p, "v.npy", "int64", IDS[:80].reshape(4, 20)),
     "fewer than two ids": lambda p: raw(p, "v", "uint16", IDS[:0]),
     "is compressed": lambda p: raw(p, "v.bin.zst", "uint16"),
-    "is no file of token ids": lambda p: raw(p, "v.jsonl", "uint16"),
+    "is not a file of token ids": lambda p: raw(p, "v.jsonl", "uint16"),
     "v.bin does not exist": lambda p: {"tokens": "v.bin"},
     r"data: \{tokens: v.bin\}": lambda p: raw(p, "v.bin", "uint16")["tokens"],
 }

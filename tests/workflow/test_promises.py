@@ -208,6 +208,6 @@ def test_generations_are_scored_again_without_weights(project):
     shutil.rmtree(project.root / "runs")
     project.write_rows("qa.jsonl", [{"q": "The cat", "a": sample["output"]}])
     project.configure(tasks={"say": task | {"metrics": ["cer"]}})
-    assert "here, which needs no weights" in project.run()
+    assert "on this machine, with no weights" in project.run()
     assert project.values("say", "exact_match") == {1: 1}
     assert project.values("say", "cer") == {1: 0}

@@ -66,7 +66,7 @@ def test_a_watcher_serves_it_and_refuses_another_config(project):
     set_up(project, checkpoints=[{"path": "runs", "select": {"steps": [9]}}])
     watcher = project.watch("--cores", "1")
     other = ("--set", "tasks.text.limit=90")
-    assert "the watcher does not have a with this text" in project.ckpteval(
+    assert "the watcher's config differs for a or text" in project.ckpteval(
         "race", *ASK, *other, status=1
     )
     assert answer(project.ckpteval("race", *ASK))["examples_scored"] == 264

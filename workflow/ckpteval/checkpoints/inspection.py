@@ -163,7 +163,7 @@ class Inspection:
             history.passed_over = list(filter(is_averaged, history.passed_over))
         history.passed_over = sorted({*history.passed_over, *outranked(ordered)})
         if any(map(is_averaged, history.passed_over)):
-            reason = "the checkpoint has averaged weights, and its run goes by the raw ones"
+            reason = "the checkpoint has averaged weights, and the run uses the raw ones"
             self.misread |= dict.fromkeys(averaged, Misread(reason))
 
     def _place(self, history: History, whole: _Whole, scan: int) -> None:
@@ -171,7 +171,7 @@ class Inspection:
         path, step = candidate.path, step_of(whole.item.reading, whole.contents, history.counts)
         is_passed_over = whole.known_as is None and series_of(candidate) in history.passed_over
         if step is None and _is_placed(whole):
-            self.missed[path] = f"it has no {history.counts}, and its run goes by those"
+            self.missed[path] = f"it has no {history.counts}, unlike the run's other checkpoints"
         elif step is None:
             self.missed[path] = "no step in its name or its files; see the `step` key"
             if os.path.basename(path) == ADAPTER:
@@ -181,7 +181,7 @@ class Inspection:
             if not (is_alias(path) or is_alias(candidate.named_by)):
                 self.missed[path] = "another checkpoint has its step; see `path` and the `step` key"
         elif is_passed_over:
-            self.missed[path] = "its run goes by files of another name; see `path`"
+            self.missed[path] = "the run uses files of another name; name these in `path`"
         else:
             if whole.known_as != step:
                 history.observe(step, whole.epoch, whole.item, whole.contents, scan)
@@ -199,8 +199,8 @@ class Inspection:
                 doubts.setdefault(reading.doubt, []).append(f"{name} as step {step}")
         for doubt, taken in doubts.items():
             self.warnings.append(
-                f"{history.run}: took {some_of(taken, 3)}, but that is unclear, as {doubt}; "
-                "the `step` key says which number to take"
+                f"{history.run}: took {some_of(taken, 3)}, but is not sure, because {doubt}; "
+                "set `step` to say which number is the step"
             )
 
     def _warn_of_unclear_adapters(self, history: History) -> None:

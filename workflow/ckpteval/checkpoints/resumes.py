@@ -154,6 +154,6 @@ class Overlaps:
         if replaced := [name for name, own in steps if self.why_superseded(name, min(own))]:
             yield (
                 f"{self._history.run} uses no checkpoint of {some_of(replaced)}, since a folder "
-                "that was saved later starts as early\n  `exclude` what is not part of the run; "
+                "that was saved later covers its steps\n  `exclude` what is not part of the run; "
                 "or, if copying has changed the files' times, set `detect_restarts: false`"
             )

@@ -190,8 +190,8 @@ def _load_history(store: Store, run: str, steps: list[int] | None, warnings: lis
         outcome = (
             "its second copy is used"
             if history
-            else "it is rebuilt from the results, which tell neither the arguments of deleted "
-            "checkpoints nor whether the run started over"
+            else "it is rebuilt from the results, without the arguments of deleted "
+            "checkpoints or any record that the run started over"
         )
         warnings.append(f"{store.history_file(run)} was damaged or missing, so {outcome}")
     history = history or History(run=run)

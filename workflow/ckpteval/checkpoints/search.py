@@ -30,7 +30,7 @@ from ckpteval.layouts.weight_sets import PRETRAINED, has_adapter, has_pretrained
 
 _MAX_DEPTH = 8
 _UNKNOWN = "not a checkpoint of a known layout"
-AN_AVERAGE = "an average of several steps, which only `path` can ask for"
+AN_AVERAGE = "an average of several steps; name it in `path` to evaluate it"
 _OTHER_FORMATS = (".h5", ".hdf5", ".keras", ".gguf", ".nemo", ".msgpack", ".onnx", ".pdparams")
 _ARCHIVES = (".pkl", ".npz", ".zip", ".tar", ".gz", ".zst", ".index")
 _MOST_LEVELS = 3  # between a step's folder and its model

@@ -126,7 +126,7 @@ def missing_positions(run: Run, config: Config, passed_over: Mapping[str, set[in
     warnings = []
     whole = [each for each in run.checkpoints.values() if each.record.versions]
     unplaced = {c.step for c in whole if not c.superseded and c.position(config.x_axis) is None}
-    needs = [(f"`select` goes by {axis}", axis, steps) for axis, steps in passed_over.items()]
+    needs = [(f"`select` counts in {axis}", axis, steps) for axis, steps in passed_over.items()]
     if not run.is_reference:
         needs.append((f"x_axis is {config.x_axis}", config.x_axis, unplaced))
     for need, axis, steps in needs:

@@ -81,7 +81,10 @@ def mistakes_in_composites(config: Names) -> Iterator[tuple[tuple[str, ...], str
     """Yield each mistake with its place in the config."""
     for name, composite in composites_in(config).items():
         if composite.select:
-            yield ("tasks", name, "select"), "a composite is wherever its parts are; select those"
+            yield (
+                ("tasks", name, "select"),
+                "a composite takes no `select`; set it on the tasks in `of`",
+            )
         for part, weighting in composite.of.items():
             if problem := config.why_no_metric(part):
                 yield ("tasks", name, "of", part), problem

@@ -33,10 +33,11 @@ class HoldSettings(Settings):
     mode: Literal["auto", "copy", "none"] = "auto"
     """`auto` links where it can, and otherwise copies from runs that are still saving."""
     max_gb: NonNegativeFloat = 200
+    """The size of the hold, links included."""
     keep_best: NonNegativeInt = 0
-    """Also keep each run's best few by `primary`."""
+    """Also keep this many of each run's best checkpoints by `primary`."""
     dir: str | None = None
-    """A folder on another disk. Jobs must be able to read it."""
+    """Puts the hold in a folder on another disk. Jobs must be able to read it."""
 
 
 class WatchSettings(Settings):
@@ -88,9 +89,11 @@ class Config(TrackerSettings):
         Field(min_length=1),
         BeforeValidator(_sources, json_schema_input_type=list[Source | str] | Source | str),
     ]
+    """Where the checkpoints are: one source or a list. A source is a path or a mapping."""
     tasks: Annotated[dict[str, AnyTask], Field(min_length=1)]
+    """What to measure, by name."""
     primary: str | None = None
-    """The task/metric by which a checkpoint is the best."""
+    """The task/metric that decides which checkpoint is the best."""
     x_axis: Axis = "step"
     """What the report, plots and trackers draw against. `tokens` adds a column to the tables."""
     references: References = Field(default={})
@@ -98,9 +101,13 @@ class Config(TrackerSettings):
     group_by: Strings | None = None
     """Runs that agree on these columns of runs.csv are one setting. Default: all but the seed."""
     report: ReportSettings = Field(default_factory=ReportSettings)
+    """What report.html includes."""
     resources: Resources = Field(default_factory=Resources)
+    """What each job asks for."""
     hold: HoldSettings = Field(default_factory=HoldSettings)
+    """How checkpoints are kept from deletion until they are evaluated."""
     watch: WatchSettings = Field(default_factory=WatchSettings)
+    """How `ckpteval watch` looks for new checkpoints."""
 
     @field_validator("output")
     @classmethod
@@ -140,9 +147,9 @@ class Config(TrackerSettings):
         for place in (*places, *[("hold", "keep_best")] * bool(self.hold.keep_best)):
             if self.primary is None or not self._can_rank_by(shown, metric):
                 needs = "`higher_is_better` on the primary task" if self.primary else "`primary`"
-                raise _at(place, f"to tell which is best, it needs {needs}")
+                raise _at(place, f"finding the best checkpoint needs {needs}")
             if place[0] == "tasks" and place[1] in self.definition(self.primary).tasks:
-                raise _at(place, "the primary task chooses the best, so it cannot wait for that")
+                raise _at(place, "the primary task decides the best, so it cannot run on only that")
         return self
 
     def _can_rank_by(self, task: str, metric: str) -> bool:

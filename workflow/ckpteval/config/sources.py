@@ -48,27 +48,29 @@ class Source(Settings):
     name: str | None = None
     """A prefix for the run names."""
     run: Annotated[str, Field(min_length=1)] | None = None
-    """Makes all that this source finds one run of this name, however many folders it lies in."""
+    """Joins all the folders that this source finds into one run of this name."""
     step: Regex | None = None
-    """Finds the step in the path, where it is not the number that rises from save to save."""
+    """A regular expression whose group captures the step in a checkpoint's path."""
     tokens_per_step: TokensPerStep | None = None
-    """Where the trainer does not record tokens: a number, or a template over its arguments."""
+    """A number or a template over the run's arguments, if the trainer does not count tokens."""
     start: Annotated[str, Field(min_length=1)] | None = None
     """The model at step 0 of each run: a folder, a file, a Hub id, or `base` for an adapter's."""
     average: Average | None = None
     """Adds the run RUN-avgK, whose weights are the mean of the last K checkpoints."""
     settle: Seconds = 20
-    """Seconds without change, only where nothing proves a checkpoint complete."""
+    """Seconds that a checkpoint must stay unchanged, if its files cannot show that it is whole."""
     select: Select | None = None
+    """Which checkpoints to evaluate. Default: all."""
     tasks: Strings | None = None
-    """Default: all."""
+    """The tasks to run on this source. Default: all."""
     resources: Resources | None = None
     """Overrides the top-level resources for this source."""
     model: ModelSettings = Field(default_factory=ModelSettings)
+    """How to load the checkpoints. What is left out is detected."""
     results_in_run: bool = False
-    """Also write <run folder>/eval-results-<step>."""
+    """Also copy each checkpoint's results to <run folder>/eval-results-<step>."""
     detect_restarts: bool = True
-    """Switch off where checkpoints are copied in out of order, so that their times mislead."""
+    """Whether file times may show that a run started over. Set false if copying changed them."""
 
     def run_name(self, folder_name: str) -> str:
         """Name the run of the checkpoints in a folder that has this name below `path`."""

@@ -54,7 +54,7 @@ class Search:
             if len(self.skipped) >= _MOST_FAILURES:
                 raise UserError(
                     f"the steps {some_of(self.skipped)} gave no value, so the search ends here",
-                    "put that right and start it again: the results so far are kept",
+                    "fix the cause and search again; the results so far are kept",
                 )
 
     def _next(self) -> int | None:
@@ -121,7 +121,7 @@ def _answer(
         )
         raise UserError(
             f"no crossing of {threshold:g} was found: {name} is {' and '.join(ends) or 'unknown'}",
-            "if it goes there and back, narrow the search with --from and --to",
+            "if the metric crosses and then returns, narrow the search with --from and --to",
         )
     before, after = crossings[0]
     rises = metrics[after].value >= threshold
@@ -137,7 +137,7 @@ def _answer(
         console().print(f"It took {count(len(search.evaluated), 'evaluation')}.")
     if len(crossings) > 1:
         later = some_of(f"{a} and {b}" for a, b in crossings[1:])
-        warn(f"this is only the first crossing that is known; there are more between {later}")
+        warn(f"this is the first of several crossings; there are more between {later}")
     if unknown := [step for step in search.skipped if before < step < after]:
         warn(f"it may have crossed as early as step {min(unknown)}, which gave no value")
     limits = [(metrics[step].ci_low, metrics[step].ci_high) for step in (before, after)]

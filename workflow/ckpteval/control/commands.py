@@ -158,7 +158,9 @@ def _print_outlook(out: Console, found: Snapshot, statuses: list[CheckpointStatu
         time = "its time is unknown until each task has been timed"
         if ahead.seconds_left is not None:
             jobs = count(ahead.jobs, "job")
-            time = f"about {duration(ahead.seconds_left)} with {jobs} at a time, queueing aside"
+            time = (
+                f"about {duration(ahead.seconds_left)} with {jobs} at a time, plus any queue wait"
+            )
         out.print(f"Backlog: {count(len(backlog), 'checkpoint')}; {time}.")
         out.print(f"{math.floor(100 * ahead.done)}% of all the work is done.")
 

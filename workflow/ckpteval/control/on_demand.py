@@ -76,9 +76,9 @@ class OnDemand:
                     return status
                 if served:
                     raise UserError(
-                        f"the watcher has served {status.label}, but not with this "
+                        f"the watcher has evaluated {status.label}, but its config differs for "
                         f"{some_of(sorted(self._tasks))}",
-                        "use the config file that it uses, or end it with `ckpteval stop`",
+                        "use the watcher's config file, or end the watcher with `ckpteval stop`",
                     )
                 pause_after(started)
             return None

@@ -99,10 +99,10 @@ def _why_not_beaten(hold: Hold, snapshot: Snapshot, status: CheckpointStatus) ->
     config = snapshot.project.config
     if not config.hold.keep_best:
         is_stated = "keep_best" in config.hold.model_fields_set
-        return None if is_stated else "this config has no hold.keep_best (0 releases it)"
+        return None if is_stated else "this config has no hold.keep_best (set it to 0 to release it)"
     held = (snapshot.by_key[each.key] for each in status.run.checkpoints.values() if is_safe(each))
     ranked = [each.step for each in best_first(config, held)]
     if status.step not in ranked:
         return f"it cannot be ranked by {config.primary}"
     is_beaten = ranked.index(status.step) >= config.hold.keep_best
-    return None if is_beaten else "a better one is known, which is not in the hold yet"
+    return None if is_beaten else "a better checkpoint is not in the hold yet"

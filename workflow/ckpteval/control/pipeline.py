@@ -165,7 +165,7 @@ class Pipeline(Rules):
             checkpoints = count(len(checkpoints_in(jobs)), "checkpoint")
             logs = self.store.log_file("").parent
             in_slots = sum(job.needs_weights for job in jobs)
-            how = f"in {count(in_slots, 'job')}" if in_slots else "here, which needs no weights"
+            how = f"in {count(in_slots, 'job')}" if in_slots else "on this machine, with no weights"
             say(f"Evaluating {checkpoints} {how}; logs are in {logs}")
             self._controller.follow_in_background(self._is_asked)
 

@@ -108,7 +108,7 @@ class RaceCommand:
         if not entrants:
             raise UserError(
                 f"no checkpoint of {self._run} has a value of {self._metric}",
-                "put right what has failed, and use `ckpteval retry`",
+                "fix what has failed, and then run `ckpteval retry`",
             )
         return entrants
 
@@ -172,8 +172,8 @@ class RaceCommand:
         while (holder := Holder.of(self._store)) and holder.watching:
             if self._folder(race).refusal_file().exists():
                 raise UserError(
-                    f"the watcher does not have {self._run} with this {some_of(race.task_keys)}",
-                    "use the config file that it uses, or end it with `ckpteval stop`",
+                    f"the watcher's config differs for {self._run} or {some_of(race.task_keys)}",
+                    "use the watcher's config file, or end the watcher with `ckpteval stop`",
                 )
             started, extra = time.monotonic(), Raced.of(self._store, [race]).added_to({})
             if not self._follow(race, look(self._project, extra)):

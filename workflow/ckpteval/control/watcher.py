@@ -99,7 +99,7 @@ class Watcher(Controller):
         self._config_problem = ""
         self.dispatcher.backoffs.clear()
         self.judges.try_again()
-        announce(f"Took up the change to {some_of(changed)}")
+        announce(f"Reloaded after a change to {some_of(changed)}")
         return True
 
     def _warn_once(self) -> None:
@@ -119,7 +119,7 @@ class Watcher(Controller):
 
     def _should_end(self) -> bool:
         if self._signal == signal.SIGTERM:
-            announce("Ending. Jobs that have been started go on, and the next run takes them up.")
+            announce("Stopping. Started jobs go on, and the next run collects their results.")
             return True
         if self.dispatcher.batches or (self.dispatcher.active and self._signal is None):
             return False

@@ -98,28 +98,30 @@ Axis = Literal["step", "epoch", "tokens"]
 
 class LogSpaced(Settings):
     count: Annotated[int, Field(ge=2, le=100_000)]
-    """How many marks."""
+    """How many points the geometric series has."""
     max: PositiveFloat | None = None
-    """The last mark. Without it the marks end at the run's last checkpoint, and move with it."""
+    """The last point. Default: the run's last checkpoint, so the points move as it grows."""
 
 
 class Select(Settings):
     """Which checkpoints to evaluate: any of `steps`, `every` and `log_spaced`, then narrowed."""
 
     steps: Numbers | None = None
-    """Exactly these."""
+    """Exactly these steps."""
     every: PositiveFloat | None = None
     """The first checkpoint at or after each multiple."""
     log_spaced: LogSpaced | None = None
-    """The first checkpoint at or after each mark of a geometric series."""
+    """The first checkpoint at or after each point of a geometric series."""
     min: NonNegativeFloat | None = None
+    """Leave out earlier checkpoints."""
     max: NonNegativeFloat | None = None
+    """Leave out later checkpoints."""
     latest: PositiveInt | None = None
-    """Only the newest few of what the other keys leave."""
+    """Keep only this many of the newest checkpoints that the other keys choose."""
     best: PositiveInt | None = None
-    """For a task: only each run's best few by `primary`, of what the other keys leave."""
+    """For a task: keep only this many of each run's best checkpoints by `primary`."""
     by: Axis = "step"
-    """What the numbers above count."""
+    """Whether the other keys count steps, epochs or tokens."""
 
     @model_validator(mode="after")
     def _check_range(self) -> Self:
@@ -138,8 +140,9 @@ class Resources(Settings):
     gres: str | None = None
     """Slurm's --gres, such as "gpu:a100-80gb:1", in place of `gpu` and `gpu_model`."""
     threads: PositiveInt = 4
+    """CPU threads per job. Default: 4 on Slurm. Local jobs divide --cores among them."""
     mem_mb: PositiveInt = 16_000
-    """Unless it is stated, a job asks for more than the default where its weights need that."""
+    """Host memory per job on Slurm. Default: enough for the weights, and at least 16000."""
     runtime: Minutes = 60
     """The time limit on Slurm: minutes, or a duration such as "2h"."""
     max_mem_mb: PositiveInt | None = None
@@ -147,15 +150,19 @@ class Resources(Settings):
     max_runtime: Minutes | None = None
     """The most time that a retry may ask for."""
     slurm_partition: str | None = None
+    """Slurm's --partition."""
     slurm_account: str | None = None
+    """Slurm's --account."""
     qos: str | None = None
+    """Slurm's --qos."""
     constraint: str | None = None
+    """Slurm's --constraint."""
     slurm_extra: str | None = None
     """Further sbatch options."""
     checkpoints_per_job: PositiveInt | Literal["auto"] = "auto"
     """`auto` keeps every job slot busy and fits the time limit."""
     jobs_per_checkpoint: PositiveInt | Literal["auto"] = "auto"
-    """How many jobs may share one checkpoint, if job slots are free. `auto`: as many as pay."""
+    """The most jobs that may share one checkpoint. `auto` takes as many as finish it sooner."""
     batch_tokens: PositiveInt | None = None
     """Tokens per forward pass. The default suits the device, and is halved if memory runs out."""
     env: dict[str, str] | str | None = None

@@ -137,7 +137,7 @@ def _described(path: Path, file: IO[bytes]) -> TokenFile | None:
     if is_packed(path) or start.startswith(b"PK\x03\x04"):
         raise UserError(f"{path} is compressed or an archive", "unpack the ids into a plain file")
     if path.suffix.lower() in _OTHER_FILES:
-        raise UserError(f"{path} is no file of token ids", "give text as `data: FILE`")
+        raise UserError(f"{path} is not a file of token ids", "give text as `data: FILE`")
     if start.startswith(np.lib.format.MAGIC_PREFIX):
         file.seek(0)
         return _numpy(path, file)
@@ -205,7 +205,7 @@ def _raw(path: Path, size: int, stated: Dtype | None) -> TokenFile:
     def flaw(name: str) -> str | None:
         file = read_as(name)
         if size % np.dtype(name).itemsize:
-            return f"its {size:,} bytes are no whole number of ids"
+            return f"its {size:,} bytes are not a whole number of ids"
         return _why_no_ids(file.read(0, min(file.length, _IDS_SAMPLED)))
 
     if stated and not flaw(stated):

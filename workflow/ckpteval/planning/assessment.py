@@ -170,6 +170,6 @@ class Assessment:
         if result.truncated:
             remarks.append(f"{count(result.truncated, 'input')} truncated to fit the window")
         if self.checkpoint.incomplete:
-            remarks.append(f"as it was when last whole; now {self.checkpoint.incomplete}")
+            remarks.append(f"from before its files changed; now {self.checkpoint.incomplete}")
         remarks += (f"{p} has the same step and is not used" for p in self.checkpoint.duplicates)
         return "; ".join(remarks)

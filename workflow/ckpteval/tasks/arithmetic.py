@@ -18,6 +18,7 @@ class Arithmetic(Task):
 
     type: Literal["arithmetic"]
     split: Literal["validation", "train", "all"] = "validation"
+    """Which of the run's equations to score."""
 
     def preview(self, examples: list[Example]) -> dict[str, str]:
         return {"equations": f"{self.split}, by each run's math_operator and train_data_pct"}

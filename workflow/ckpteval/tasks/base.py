@@ -71,9 +71,9 @@ class Task(Settings):
 
     type: str
     select: Select | None = None
-    """Narrows the source's selection for this task."""
+    """Runs this task on only some of its source's checkpoints."""
     higher_is_better: bool | dict[str, bool] | None = None
-    """The direction of all this task's metrics, or of each by name, where names do not tell."""
+    """Whether higher is better: for all of this task's metrics, or for each by name."""
 
     def files(self) -> list[Path]:
         """List the local files that `prepare` reads. A watcher prepares again when one changes."""

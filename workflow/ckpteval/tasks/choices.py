@@ -84,5 +84,5 @@ def _refuse_misspelt(choices: list[str], row: Row) -> None:
     fixed = [each for each in choices if is_constant(each, row)]
     for text in fixed if len(named) > len(fixed) else ():
         if len(text) in map(len, named) or difflib.get_close_matches(text, named):
-            remedy = f'for that very text, write "{{{{ {text!r} }}}}"'
+            remedy = f'to use it as fixed text, write "{{{{ {text!r} }}}}"'
             raise UserError(str(row.lacks(text, "choices")), remedy)

@@ -24,6 +24,7 @@ class Classification(ImageTask):
 
     type: Literal["classification"]
     text: str | None = None
+    """A template for the text to classify."""
     text_pair: str | None = None
     """A second text, as for entailment."""
     image: str | None = None

@@ -23,7 +23,9 @@ class Completion(PromptedTask):
 
     type: Literal["completion"]
     prompt: str | None = None
+    """A template for the prompt."""
     target: str | None = None
+    """A template for the text that is scored after the prompt."""
     messages: str | None = None
     """The field that holds a conversation. A turn with `weight: 0` is not scored."""
     metrics: list[

@@ -138,7 +138,7 @@ def _options(row: Row) -> dict[str, Any]:
             if (value := row.fields.get(name)) and (objects := _objects(value, f'"{name}"')):
                 options[name] = objects
         except UserError:  # a field of that name may mean something else
-            notes.warn(f'the field "{name}" is no list of objects, so the template does not get it')
+            notes.warn(f'the field "{name}" is not a list of objects, so it is left out')
     return options
 
 

@@ -29,9 +29,13 @@ class HubData(Settings):
     """A data set on the Hugging Face Hub."""
 
     hub: str
+    """The data set's id."""
     name: str | None = None
+    """The data set's configuration, if it has several."""
     split: str = "test"
+    """The split to read."""
     revision: str | None = None
+    """A branch, tag or commit."""
 
 
 def _kind(value: Any) -> str:

@@ -69,7 +69,7 @@ def _all_equations(name: str) -> list[Equation]:
         return [(f"{a} {name} {b} =", _ON_PERMUTATIONS[name](a, b)) for a, b in operands]
     raise UserError(
         f'there are no equations for the operator "{name}"',
-        f"there are for: {some_of(OPERATORS, 20)}",
+        f"the operators are {some_of(OPERATORS, 20)}",
     )
 
 

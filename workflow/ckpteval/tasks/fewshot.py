@@ -17,10 +17,13 @@ from ckpteval.tasks.rows import Row
 
 class FewShot(Settings):
     count: NonNegativeInt
+    """How many solved examples come before each prompt."""
     data: Data | None = None
     """Default: the task's own data. A row is never its own example."""
     sampler: Literal["first", "random"] = "first"
+    """Take the first rows, or draw them at random."""
     seed: int = 1234
+    """The seed of the random sampler."""
 
     def draw(self, pool: Iterator[Row], rows: list[Row], own_data: bool) -> list[list[int]]:
         """Draw each row's shots as lm-evaluation-harness does. Return their indices in `pool`."""

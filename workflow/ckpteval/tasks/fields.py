@@ -78,7 +78,7 @@ def labelled_indices(rows: list[Row], field: str, labels: list[list[str]]) -> li
             raise UserError(
                 f"{row.place}: the answer {row.get(field, 'answer')!r} is not the label of exactly "
                 f"one of its choices, which have the labels {', '.join(own).upper()}",
-                "correct it; or, if the answers are no labels, set `answer_format`",
+                "correct it; or, if the answers are not labels, set `answer_format`",
             )
     return [own.index(answer) for answer, own in zip(answers, labels, strict=True)]
 

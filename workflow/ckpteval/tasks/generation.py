@@ -54,12 +54,15 @@ class Generation(PromptedTask):
 
     type: Literal["generation"]
     prompt: str | None = None
+    """A template for the prompt."""
     messages: str | None = None
     """The field that holds a conversation, whose next turn is generated."""
     target: str | None = None
+    """A template for the right answer."""
     targets: str | None = None
     """The field that holds several right answers."""
     max_new_tokens: PositiveInt = 256
+    """The longest output, in tokens."""
     stop: Strings = Field(default=["\n\n"])
     """Texts that end a generation, as the model's end token does."""
     thinking: Annotated[str, Field(min_length=1)] | None = None
@@ -67,14 +70,17 @@ class Generation(PromptedTask):
     temperature: NonNegativeFloat = 0.0
     """0 is greedy. Above it tokens are sampled, with a seed for each row."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample only from the likeliest tokens that add up to this probability."""
     top_k: PositiveInt | None = None
+    """Sample only from this many of the likeliest tokens."""
     seed: NonNegativeInt = 0
+    """The seed for sampling."""
     samples: Annotated[int, Field(ge=1, le=_MOST_SAMPLES)] = 1
     """How many outputs to sample for each row."""
     extract: Regex | None = None
     """Compare only this pattern's first match (its group, if it has one), in output and target."""
     normalize: bool | list[Normalization] = False
-    """Steps applied to both sides. True is SQuAD's: all but `number`."""
+    """Steps to apply to the output and the target. True means all except `number`."""
     metrics: list[Annotated[str, AfterValidator(checked_metric)]] = Field(default=["exact_match"])
     """Besides `exact_match`: f1, rouge_l, bleu, chrf, wer, cer, math, pass@K and maj@K."""
     scorer: str | None = None

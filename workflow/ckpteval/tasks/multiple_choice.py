@@ -25,6 +25,7 @@ class MultipleChoice(PromptedTask):
 
     type: Literal["multiple_choice"]
     prompt: str
+    """A template for the question."""
     choices: str | list[str]
     """The field that holds the choices, perhaps with labels, or a template for each choice."""
     answer: str

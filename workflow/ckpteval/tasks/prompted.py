@@ -74,7 +74,7 @@ class DataTask(Task):
             " ".encode(name or "utf-8")
         except (LookupError, UnicodeError):
             raise ValueError(
-                f'"{name}" is no encoding; use a name such as cp1250, latin-1 or shift_jis'
+                f'"{name}" is not an encoding; use a name such as cp1250, latin-1 or shift_jis'
             ) from None
         return name and codecs.lookup(name).name
 
@@ -172,6 +172,7 @@ class PromptedTask(DataTask):
     NOT_IN_KEY: ClassVar = DataTask.NOT_IN_KEY | {"prompt", "fewshot"}
 
     fewshot: FewShot | None = None
+    """Solved examples to put before each prompt."""
     delimiter: str = " "
     """Joins a prompt to its choice or target."""
     chat: bool = False

@@ -30,6 +30,7 @@ class Retrieval(ImageTask, WholeTask):
     image: str
     """A template for the image's path."""
     caption: str
+    """A template for the image's caption."""
 
     def prepare(self) -> list[Example]:
         rows = self.rows()

@@ -113,7 +113,7 @@ def check_bare_name(template: str, rows: list[Row], setting: str) -> None:
         raise lacking[0].lacks(template, setting)
     if lacking and template.isidentifier():
         notes.warn(
-            f'{setting} is "{template}", which is no field of {rows[0].place}, so that word is '
+            f'{setting} is "{template}", which is not a field of {rows[0].place}, so that word is '
             f"every row's {setting}; the fields are {some_of(rows[0].fields, 20)}"
         )
 

@@ -28,8 +28,9 @@ class ZeroShot(ImageTask):
     label: str
     """The field that holds the class: its index from 0, or its name."""
     label_format: AnswerFormat | None = None
+    """Needed only where the labels can be read in two ways, or count from 1."""
     classes: list[str] | str
-    """Their names, or a file with one on each line."""
+    """The names of the classes, or a file with one on each line."""
     templates: list[str] | str = ["a photo of a {c}."]  # noqa: RUF012
     """Texts in which {c} or {} stands for a class's name, or a file with one on each line."""
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, get_args
 
-from pydantic import SecretStr, create_model, field_validator
+from pydantic import Field, SecretStr, create_model, field_validator
 
 from ckpteval.core.settings import Settings
 from ckpteval.trackers.base import Tracker
@@ -40,5 +40,8 @@ class _Sections(Settings):
 if TYPE_CHECKING:
     TrackerSettings = _Sections
 else:
-    _fields = {key: (tracker | None, None) for key, tracker in TRACKERS.items()}
+    _fields = {
+        key: (tracker | None, Field(None, description=f"Publish the results to {tracker.TITLE}."))
+        for key, tracker in TRACKERS.items()
+    }
     TrackerSettings = create_model("TrackerSettings", __base__=_Sections, **_fields)

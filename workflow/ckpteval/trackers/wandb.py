@@ -71,11 +71,15 @@ class Wandb(Tracker):
     TITLE: ClassVar[str] = "W&B"
 
     project: Annotated[naming.Template, AfterValidator(_project_name)]
+    """The W&B project."""
     entity: naming.Template | None = None
     """The team or user. Default: the key's own."""
     group: naming.Template = "{{ run }}"
+    """The W&B group. Give the trainer's run the same group to see the two together."""
     run_name: naming.Template = "{{ run }}-eval"
+    """The run's name in W&B."""
     tags: Annotated[Strings, AfterValidator(_tags)] = []  # noqa: RUF012
+    """Tags for each W&B run."""
     offline: bool = False
     """Write files under `output`, to be uploaded later with `wandb sync`."""
     key: Secret = None

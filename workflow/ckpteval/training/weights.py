@@ -51,7 +51,7 @@ class Models:
         left = [n for n, w in trained if w.data_ptr() not in saved and "prompt_encoder" not in n]
         if left:
             raise CheckpointError(
-                f"these weights are trained, but are no part of the adapter: {some_of(left, 4)}",
+                f"these weights are trained, but are not part of the adapter: {some_of(left, 4)}",
                 'list their modules in the PEFT config\'s modules_to_save, or set weights="merged"',
             )
 

@@ -142,4 +142,4 @@ def _print_directions(out: Console, table: MetricTable) -> None:
         if direction is None:
             out.print(f"Not in best.csv until `higher_is_better` is set: {some_of(each)}")
         elif direction.inferred:
-            out.print(f"Going by the name, {direction} for {some_of(each)}")
+            out.print(f"Guessed from the name: {direction} for {some_of(each)}")

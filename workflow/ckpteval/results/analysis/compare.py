@@ -119,7 +119,7 @@ def _caveats(
             for c in comparisons
         ),
         "they were evaluated in different precisions": differs("dtype"),
-        f"@best was chosen by {primary} on these same examples, which flatters it there": any(
+        f"@best was chosen by {primary} on these same examples, so that score is optimistic": any(
             label.endswith("@best") for label in labels
         ),
     }

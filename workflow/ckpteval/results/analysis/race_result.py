@@ -75,7 +75,7 @@ class RaceResult:
             out.print(f"Not measurably worse: {some_of(others, _MOST_NAMED)}")
         saved = 1 - self.scored / self.in_all
         work = f"{self.scored:,} of {count(self.in_all, 'example')}"
-        out.print(f"The answer took {work}, which saves {saved:.0%}.")
+        out.print(f"The race scored {work}, which saves {saved:.0%}.")
 
 
 def _examples_in(row: MetricRow) -> int:

@@ -30,11 +30,11 @@ class Backlog:
     def __str__(self) -> str:
         places = some_of(dict.fromkeys(target.shown for _, target in self.runs), 3)
         if self.values:
-            state = f"{count(self.values, 'value')} owed"
+            state = f"{count(self.values, 'value')} to send"
         elif self.behind:
-            state = f"new names or summaries of {count(len(self.behind), 'run')} owed"
+            state = f"new names or summaries of {count(len(self.behind), 'run')} to send"
         else:
-            state = "nothing owed"
+            state = "nothing to send"
         return f"{self.tracker.TITLE}: {state}" + (f" to {places}" if places else "")
 
 

@@ -147,7 +147,9 @@ class Publisher:
                 if not state.failures:
                     warn(_failure(sender, project))
                 elif wait:
-                    announce(f"{sender.request.tracker.TITLE} still fails; the rest stays owed")
+                    announce(
+                        f"{sender.request.tracker.TITLE} still fails; the rest will be sent later"
+                    )
             state.failures = state.failures + 1 if name in failed else 0
             pause = min(poll * 2 ** min(state.failures, 20), _LONGEST_PAUSE)
             state.sender, state.not_before = None, time.monotonic() + pause
@@ -159,7 +161,7 @@ def _say_what_arrived(sender: _SenderThread, state: _TrackerState) -> None:
     updated = {result.run for result in sender.results if result.updated}
     targets = [target for training, target in sender.request.runs if training.name in updated]
     if deleted := [result.run for result in sender.results if result.was_deleted]:
-        announce(f"{title}: a successor replaces the deleted run of {some_of(deleted)}")
+        announce(f"{title}: a new run replaces the deleted run of {some_of(deleted)}")
     if updated:
         values = sum(result.values for result in sender.results)
         what = count(values, "value") if values else "new names or summaries"

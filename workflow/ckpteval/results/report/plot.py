@@ -69,7 +69,7 @@ def plot(
     name, axis = ", ".join(names), table.config.x_axis
     if not lines and axis != "step":
         raise UserError(
-            f"x_axis is {axis}, and no checkpoint with {name} has that", _REMEDIES[axis]
+            f"x_axis is {axis}, which is unknown for all checkpoints with {name}", _REMEDIES[axis]
         )
     # Text stays editable text, in fonts that journals accept.
     with matplotlib.rc_context({"svg.fonttype": "none", "pdf.fonttype": 42, "font.size": 9}):

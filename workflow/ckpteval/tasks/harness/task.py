@@ -29,6 +29,7 @@ class HarnessTask(Task):
     tasks: Annotated[Strings, Field(min_length=1)]
     """The names of the harness's tasks, groups or tags."""
     num_fewshot: NonNegativeInt | None = None
+    """The harness's --num_fewshot."""
     limit: PositiveInt | None = None
     """Use only the first rows of each task."""
     include_path: str | None = None

@@ -53,7 +53,7 @@ class LocalJudge:
             model, dtype = loader.model(self._judge.dtype or fixed)
             backend = engines.language(loader, model, lambda share: None)
         except Unsuited:
-            return "is no model that writes text"
+            return "is not a model that writes text"
         except UserError as error:
             return f"cannot be loaded: {error}"
         if changed_files(loader.files.stamps):

@@ -81,7 +81,7 @@ class Loader(ABC):
 
     def base_tensors(self) -> Tensors:
         if not isinstance(self.planned.base, Base):
-            raise UserError(self.planned.base or "this checkpoint is no adapter")
+            raise UserError(self.planned.base or "this checkpoint is not an adapter")
         settings = ModelSettings(trust_pickle=self.planned.model.trust_pickle)
         return open_tensors(list(self.planned.base.weights), settings)
 

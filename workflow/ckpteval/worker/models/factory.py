@@ -28,7 +28,7 @@ class FactoryLoader(Loader):
             self.runtime.seed(with_torch=True)
             module = build(copy.deepcopy(self.run_args()))
         if not isinstance(module, torch.nn.Module):
-            raise UserError(f"{reference} returned {module!r:.100}, which is no torch.nn.Module")
+            raise UserError(f"{reference} returned {module!r:.100}, not a torch.nn.Module")
         tensors = mean_tensors([each.weights() for each in members])
         dtype = dtype or self.default_dtype(tensors)
         _cast(module, getattr(torch, dtype))

@@ -91,7 +91,7 @@ class GraphcoreClipLoader(HuggingFaceLoader):
         lines = read_text(path).split("\n")[1 : 1 + _MERGES]
         merges = [tuple(line.split()) for line in lines if line]
         if not merges or any(len(pair) != 2 for pair in merges):
-            raise UserError(f"model.tokenizer: {path} is no merges file, with two symbols a line")
+            raise UserError(f"model.tokenizer: {path} is not a merges file (two symbols a line)")
         printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
         symbols = [*map(chr, printable), *map(chr, range(256, 512 - len(printable)))]
         words = [*symbols, *(f"{s}</w>" for s in symbols), *map("".join, merges)]

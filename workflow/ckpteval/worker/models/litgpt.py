@@ -82,7 +82,7 @@ class LitGPTLoader(MappedLoader):
         )
         if family is None:
             together = ("bias", "attn_bias", "norm_qk", "sliding_window_size")
-            saved.refuse(*filter(saved.get, together), why="no class has these together")
+            saved.refuse(*filter(saved.get, together), why="no model class combines these")
         config = family | {name: saved[key] for name, key in _SIZES.items()}
         config |= {
             "rms_norm_eps": float(saved["norm_eps"]),

@@ -82,7 +82,7 @@ class MegatronLoader(MappedLoader):
         )
         if family is None:
             together = ("add_bias_linear", "add_qkv_bias", "qk_layernorm", "window_size")
-            args.refuse(*filter(args.get, together), why="no class has these together")
+            args.refuse(*filter(args.get, together), why="no model class combines these")
         config = family | {
             "vocab_size": args["padded_vocab_size"],
             "num_hidden_layers": args["num_layers"],

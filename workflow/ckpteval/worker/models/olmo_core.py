@@ -124,7 +124,7 @@ def _family(block: Options, windows: list[int | None]) -> dict[str, Any]:
         stated = {"name": block.get("name"), f"{key}.qk_norm": has_norms}
         stated |= {f"{key}.use_head_qk_norm": by_head, f"{key}.sliding_window": any(windows)}
         stated |= {f"{key}.bias": "qkv" in biases, "feed_forward.bias": "mlp" in biases}
-        replace(block, values=stated).refuse(*stated, why="no class has these together")
+        replace(block, values=stated).refuse(*stated, why="no model class combines these")
     return family
 
 
@@ -214,6 +214,6 @@ def _rotary(rope: Options, head_size: int) -> Rotary:
     # OLMo-core ends the blend at a head's last frequency, and transformers lets it go on.
     turns = length / (2 * math.pi * scaling["beta_slow"])
     if head_size // 2 * math.log(turns) / math.log(theta) > head_size // 2 - 1:
-        scaling.refuse("old_context_len", "beta_slow", why="transformers blends these otherwise")
+        scaling.refuse("old_context_len", "beta_slow", why="transformers' YaRN differs here")
     numbers = {name: float(scaling[name]) for name in ("factor", "beta_fast", "beta_slow")}
     return rotary(theta, "yarn", original_max_position_embeddings=length, **numbers)

@@ -55,9 +55,7 @@ def _write_model(loader: Loader, model: Any, folder: Path) -> list[str]:
     if not isinstance(model, transformers.PreTrainedModel):
         if loader.members:  # these weights exist nowhere else
             torch.save(model.state_dict(), folder / _STATE_DICT)
-            return [
-                f"a {type(model).__name__} is no transformers model: {_STATE_DICT} has its weights"
-            ]
+            return [f"a {type(model).__name__} is not a transformers model; see {_STATE_DICT}"]
         raise UserError(
             f"the model is a {type(model).__name__}, which transformers cannot load, so it cannot "
             "be written as a transformers folder",
