@@ -127,7 +127,7 @@ def test_an_unclear_step_is_said_and_the_key_settles_it(project, names, steps, k
     save(project, *names)
     found, warnings = look(project)
     assert sorted(found) == steps
-    assert f"{names[0]} as step {steps[0]}" in warnings and "`step` key" in warnings
+    assert f"{names[0]} as step {steps[0]}" in warnings and "set `step`" in warnings
     assert look(project, step=key) == (dict(zip(stated, names, strict=True)), "")
 
 

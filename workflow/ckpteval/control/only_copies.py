@@ -99,7 +99,9 @@ def _why_not_beaten(hold: Hold, snapshot: Snapshot, status: CheckpointStatus) ->
     config = snapshot.project.config
     if not config.hold.keep_best:
         is_stated = "keep_best" in config.hold.model_fields_set
-        return None if is_stated else "this config has no hold.keep_best (set it to 0 to release it)"
+        return (
+            None if is_stated else "this config has no hold.keep_best (set it to 0 to release it)"
+        )
     held = (snapshot.by_key[each.key] for each in status.run.checkpoints.values() if is_safe(each))
     ranked = [each.step for each in best_first(config, held)]
     if status.step not in ranked:
