@@ -112,7 +112,12 @@ def test_a_reference_has_a_table_of_its_own(project, capsys):
     for name in ("metrics", "summary", "best", "runs", "leaderboard"):
         assert [row["run"] for row in project.table(name)] == ["a"]
     assert [row["run"] for row in project.table("status")] == ["a", "base"]
-    assert "base" not in capsys.readouterr().err
+    printed = [line.split() for line in capsys.readouterr().err.splitlines()]
+    assert ["t/acc", "0.5", "0.9"] in printed and ["Best", "t/acc:", "0.5", "at", "a@1"] in printed
+    assert [words for words in printed if "base" in words] == [
+        ["newest", "results", "a@1", "base"],
+        ["Reference", "models:", "base", "0.9"],
+    ]
 
 
 def test_the_last_column_follows_the_best_checkpoints_files(project):

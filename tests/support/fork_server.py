@@ -5,7 +5,7 @@ such a process still gets a child, startup/fork_client.py, which hands its argum
 and open files to a server here, passes signals on, and ends as the forked process does.
 
 The forked process has another pid and another parent. A test to which that matters is marked
-`unforked`. So is one test of each kind of process, and no `slow` test is forked.
+`unforked`, or passes `forked=False` to `Project.start`. No `slow` test is forked.
 """
 
 import atexit

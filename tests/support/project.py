@@ -130,14 +130,17 @@ class Project:
     def run(self, *options, status=0):
         return self.ckpteval("run", *options, "--cores", "1", status=status)
 
-    def start(self, *words):
+    def start(self, *words, forked=True):
         """In a session of its own, so that a signal to its group reaches nothing else."""
+        environment = dict(self.environment)
+        if not forked:
+            environment.pop(fork_client.FOLDER_VARIABLE, None)
         log = self.root / f"process-{len(self._processes)}.log"
         with log.open("w") as output:
             process = subprocess.Popen(
                 words,
                 cwd=self.root,
-                env=self.environment,
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -207,8 +210,9 @@ class Project:
         hold = self.output / ".ckpteval/hold"
         return sorted(str(path.relative_to(hold)) for path in hold.rglob("*"))
 
-    def watch(self, *options):
-        process = self.start("nohup", "ckpteval", "watch", "configs/config.yaml", *options)
+    def watch(self, *options, forked=True):
+        words = ("nohup", "ckpteval", "watch", "configs/config.yaml", *options)
+        process = self.start(*words, forked=forked)
         wait_until(lambda: "Results:" in process.text() or process.poll() is not None)
         assert process.poll() is None, process.text()
         return process

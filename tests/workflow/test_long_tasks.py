@@ -45,7 +45,7 @@ def prepare(project, rows, hook, pace="", **resources):
     texts = [f"{row:03} {'x' * (row % 3)}" for row in range(rows)]
     project.write_rows("rows.jsonl", [{"text": text} for text in texts])
     project.write("hook.py", hook)
-    project.in_workers(MODEL + pace)
+    project.in_workers(MODEL + pace, before_torch=True)
     project.save(1)
     project.configure(
         tasks={"text": {"type": "perplexity", "data": "rows.jsonl"}},

@@ -158,14 +158,13 @@ def test_awkward_names(project):
     assert not (project.root / "hit").exists()
 
 
-@pytest.mark.unforked
 def test_parallel_jobs_get_their_own_gpus(project):
     for step in range(4):
         project.save(step)
     project.configure()
     project.write("hook-all.py", "wait_for('go')")
     project.environment["CUDA_VISIBLE_DEVICES"] = "5,7"
-    process = project.start("ckpteval", "run", "configs/config.yaml", "--cores", "2")
+    process = project.start("ckpteval", "run", "configs/config.yaml", "--cores", "2", forked=False)
     wait_until(lambda: len(project.calls()) == 2)
     assert project.new_calls() == [2, 3], "the newest go first"
     states = [row["state"] for row in json.loads(project.ckpteval("status", "--json"))]

@@ -90,13 +90,12 @@ def test_a_file_that_is_rewritten_in_place(project):
     assert (path.stat().st_ino, project.held()) == (inode, [])
 
 
-@pytest.mark.unforked
 def test_new_checkpoints_start_beside_running_jobs_within_the_limit(project):
     for step in (1, 2, 3):
         project.write(f"hook-{step}.py", f"wait_for('go-{step}')")
     project.save(1)
     project.configure(resources={"threads": 1}, **FAST)
-    watcher = project.watch("--cores", "2")
+    watcher = project.watch("--cores", "2", forked=False)
     wait_until(lambda: len(project.calls()) == 1)
     project.save(2, run="b")
     wait_until(lambda: len(project.calls()) == 2)

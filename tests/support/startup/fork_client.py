@@ -60,8 +60,8 @@ def _server_name():
 
     try:
         with open(arguments[0], "rb") as file:
-            types = {task["settings"]["type"] for task in json.load(file)["tasks"]}
-    except (OSError, ValueError, LookupError, TypeError):
+            types = {task["settings"]["type"] for task in json.load(file)["tasks"].values()}
+    except (OSError, ValueError, LookupError):  # the worker is to report a damaged file
         return "worker"
     if "lm_eval" in types:
         return "harness"
