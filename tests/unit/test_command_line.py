@@ -171,3 +171,10 @@ def test_run_takes_one_task_and_a_changed_key_and_says_little(project):
     assert "Select jobs" in project.run("--task", "later", "--verbose")
     assert set(project.states("later").values()) == {"done"}
     assert 'did you mean "probe"' in project.run("--task", "prob", status=1)
+
+
+@pytest.mark.parametrize("text", [r"#### (\d+)", r"Grade: (\d)", r"no. #1 (\d) ", "- x", "[0-9]+"])
+def test_set_takes_text_as_it_was_typed(project, text):
+    task = {"type": "generation", "data": "d.jsonl", "prompt": "{{ q }}", "target": "{{ a }}"}
+    project.configure(tasks={"g": task})
+    assert load(f"tasks.g.extract={text}").tasks["g"].extract == text

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shlex
 import unicodedata
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -67,10 +68,12 @@ class ConfigSource:
     assignments: Sequence[str] = ()
     """From --set, such as "tasks.arc.limit=4"."""
 
-    @property
-    def name(self) -> str:
-        """The config's name in a command that a message tells the user to type."""
-        return str(self.files[-1]) if self.files else "CONFIG"
+    def command(self, verb: str, *words: str) -> str:
+        """A command for the user to type, which reads this same config. It shows no secrets."""
+        name = str(self.files[-1]) if self.files else "CONFIG"
+        shown = (text for text in self.assignments if not _SECRET.search(text))
+        changes = (word for text in shown for word in ("--set", text))
+        return shlex.join(["ckpteval", verb, name, *words, *changes])
 
     def load(self) -> Config:
         data = self._data()
@@ -179,7 +182,12 @@ def _with_includes(
 
 
 def _value_of(text: str) -> Any:
-    """Read a value as YAML. What is not valid YAML, such as a template, is taken as text."""
+    """Read a number, a word such as `true`, or what is in brackets or quotes, as YAML.
+
+    All else is text as it was typed, where YAML would find a comment in `#### (.*)`.
+    """
+    if not (re.match(r"""\s*["'[{]""", text) or re.fullmatch("|".join(_SCALARS.values()), text)):
+        return text
     try:
         return yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError, RecursionError):

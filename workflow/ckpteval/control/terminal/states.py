@@ -61,8 +61,8 @@ def print_problems(out: Console, snapshot: Snapshot) -> None:
         out.print(f"{count(stale, 'stale result')}: see {store.table_file('stale')}")
     if first := next(outcomes_in(statuses, State.FAILED), None):
         log = store.results_dir(first[0].run.name, first[0].step) / PROBLEMS
-        config = snapshot.project.source.name
-        out.print(f"Details: {log}. To try the failed results again: ckpteval retry {config}")
+        retry = snapshot.project.source.command("retry")
+        out.print(f"Details: {log}. To try the failed results again: {retry}")
 
 
 def print_grouped(out: Console, statuses: list[CheckpointStatus], state: State) -> None:

@@ -180,5 +180,5 @@ def _failure(sender: _SenderThread, project: Project) -> str:
         f"{sender.request.tracker.TITLE}: could not publish {some_of(left)} to {places}: "
         f"{sender.problem()}\n"
         "  nothing is lost: it is sent at the next try, "
-        f"or by `ckpteval publish {project.source.name}`"
+        f"or by `{project.source.command('publish')}`"
     )

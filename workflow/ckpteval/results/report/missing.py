@@ -1,7 +1,5 @@
 """The results that are missing: why, what to do about them, and where they break a curve."""
 
-import shlex
-
 from ckpteval.config.project import Project
 from ckpteval.core.errors import abridged, some_of
 from ckpteval.core.store import PROBLEMS
@@ -60,7 +58,7 @@ def _named(statuses: list[CheckpointStatus], steps: dict[str, list[int]]) -> str
 def _remedy(project: Project, state: State, first: CheckpointStatus) -> Json:
     remedy = {"remedy": _REMEDIES[state]}
     if state in _VERBS:
-        remedy["command"] = shlex.join(["ckpteval", _VERBS[state], project.source.name])
+        remedy["command"] = project.source.command(_VERBS[state])
     if state == State.FAILED:
         remedy["log"] = str(project.store.results_dir(*first.key) / PROBLEMS)
     return remedy

@@ -38,7 +38,8 @@ def inputs_key(project: Project, table: MetricTable) -> str:
     """A digest of what the page shows and the ranking tables do not."""
     checkpoints = (status.checkpoint for status in table.trained)
     each = [(c.record.path, c.tokens, c.is_present, c.is_readable) for c in checkpoints]
-    return digest([_assets(), project.source.name, str(project.store.output.absolute()), each])
+    command = project.source.command("run")
+    return digest([_assets(), command, str(project.store.output.absolute()), each])
 
 
 def render(project: Project, ranking: Ranking) -> bytes:

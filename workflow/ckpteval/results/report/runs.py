@@ -1,7 +1,6 @@
 """The runs, with their arguments and their best checkpoints, as the page's data."""
 
 import os
-import shlex
 
 from ckpteval.config.project import Project
 from ckpteval.core.errors import abridged
@@ -96,8 +95,7 @@ def _weights(project: Project, status: CheckpointStatus) -> Json:
     else:
         row["path"] = _absolute(checkpoint.current_path or status.path, checkpoint.is_start)
     if checkpoint.is_readable and (is_average or checkpoint.is_adapter):
-        words = ["ckpteval", "save", project.source.name, status.label, "best-model"]
-        row["save"] = shlex.join(words)
+        row["save"] = project.source.command("save", status.label, "best-model")
     return row
 
 
