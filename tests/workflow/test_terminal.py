@@ -1,14 +1,19 @@
 """What a run shows while it works and when it ends, and what is there in the meantime."""
 
+import io
 import json
 import os
 import pty
 import re
 import shutil
+import signal
 import subprocess
+from pathlib import Path
 
 import pytest
+from rich.console import Console
 
+from ckpteval.config.file import ConfigSource
 from ckpteval.control.terminal import progress
 from ckpteval.control.terminal.summary import print_summary
 from ckpteval.core.console import console
@@ -87,6 +92,47 @@ def test_a_terminal_gets_a_bar_and_samples_are_there_once_done(project):
 
 
 _WITH_SAMPLES = "\ndef with_samples(ctx):\n    return {'value': [evaluate(ctx)['value']]}\n"
+
+
+@pytest.mark.slow
+def test_ctrl_c_is_no_error(project):
+    project.save(1)
+    project.write("hook-1.py", "wait_for('go')")
+    project.configure()
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    words = ["env", "--default-signal=INT", "ckpteval", "run", "--cores", "1"]
+    with subprocess.Popen(words, env=project.environment, process_group=0, **streams) as run:
+        try:
+            wait_until(project.calls)
+        finally:
+            os.killpg(run.pid, signal.SIGINT)
+        said = run.stdout.read()
+    assert said.startswith("Evaluating 1 checkpoint") and "Stopping the jobs." in said
+    assert run.returncode == 1 and "error" not in said.lower() and "1 pending" in said
+
+
+@pytest.mark.parametrize("width", [30, 50, 120])
+def test_the_bar_gives_way_to_the_time_left(width):
+    words, out = "5%, 1 of 20, about 3 min left", Console(width=width, file=io.StringIO())
+    out.print(progress._bar(1, words, "a@1 probe " * 20, width))
+    (line,) = out.file.getvalue().splitlines()
+    assert words in line and len(line) <= width and ("━" in line) == (width > 30)
+
+
+def test_a_suggested_command_reads_the_same_config_and_shows_no_secret():
+    changes = ["output=my results", "wandb.key=hush", "tasks.t.env={A: hush}"]
+    command = ConfigSource([Path("a b.yaml")], assignments=changes).command("save", "a@1", "DIR")
+    assert command == "ckpteval save 'a b.yaml' a@1 DIR --set 'output=my results'"
+
+
+def test_a_primary_metric_that_is_pending_is_not_called_a_mistake(project, capsys):
+    project.save(1)
+    project.configure()
+    evaluate()
+    tasks = {"probe": probe_task(), "new": probe_task(tag=1)}
+    for primary, ending in {"new/value": "yet.", "probe/valu": 'mean "probe/value"?'}.items():
+        project.configure(tasks=tasks, primary=primary)
+        assert re.search("No checkpoint has.*", summary(capsys))[0].endswith(ending)
 
 
 def test_a_log_gets_few_lines_however_long_the_run(project, monkeypatch, capsys):

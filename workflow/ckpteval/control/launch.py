@@ -42,10 +42,10 @@ def run_workflow(
 ) -> NoReturn:
     """Become Snakemake, so that signals and the exit status are its own."""
     sys.stdout.flush()
-    command = [sys.executable, "-m", "snakemake", *Launcher.of(options).arguments]
+    command = [*_CHILD, *Launcher.of(options).arguments]
     # Not --configfile: Snakemake would read the file first, and explain a mistake less well.
     ours = {CONFIG_VARIABLE: str(config), OPTIONS_VARIABLE: json.dumps([overrides, tasks])}
-    os.execve(sys.executable, command, os.environ | ours)
+    os.execve(sys.executable, command, os.environ | ours | {snakemake_api.WHOLE_VARIABLE: "1"})
 
 
 def _refuse_dotted_config(options: Sequence[str]) -> None:

@@ -175,7 +175,7 @@ class Pipeline(Rules):
         self._controller.stop_following()
         with user_errors():
             session.require_output()
-            if jobs_failed:
+            if jobs_failed and not snakemake_api.interrupted.is_set():
                 self._explain_failed_jobs()
             session.jobs.hosted = set()
             self._take_in_results(go_on=not jobs_failed)

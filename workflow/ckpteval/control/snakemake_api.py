@@ -1,6 +1,6 @@
 """Every use of Snakemake's internals, and of its Slurm plugin's. Check this file at an upgrade.
 
-Run as a program, it is a Snakemake that runs only the jobs that a controller has planned.
+Run as a program, it is the Snakemake of `ckpteval run`, or one that runs a controller's jobs.
 """
 
 import atexit
@@ -9,15 +9,22 @@ import inspect
 import json
 import logging
 import os
+import re
 import sys
+import threading
 from collections.abc import Callable, Collection
 from functools import partial, wraps
 from typing import Any
 
 from ckpteval import SNAKEFILE
+from ckpteval.core.console import say
 from ckpteval.core.errors import printable
 
 TARGETS_VARIABLE = "CKPTEVAL_TARGETS"
+WHOLE_VARIABLE = "CKPTEVAL_WHOLE_WORKFLOW"
+interrupted = threading.Event()
+"""Set once Ctrl-C has made Snakemake cancel its jobs."""
+_OPENING_LINE = re.compile("Using .* for setting default command|Assuming unrestricted shared")
 _WORKFLOW_FOLDER = os.path.join(os.path.dirname(SNAKEFILE), "workflow")
 
 
@@ -123,6 +130,7 @@ def hide_chatter(workflow: Any) -> None:
     """Under our profiles, keep Snakemake's notes about our rules off the terminal.
 
     They still go to its log file. Its warnings and errors, and a user's own rules, still show.
+    After Ctrl-C its errors do not, since they only say that the jobs have ended.
     """
     from snakemake.logging import logger
 
@@ -131,7 +139,14 @@ def hide_chatter(workflow: Any) -> None:
     if not is_ours or settings.verbose or settings.dryrun or settings.printshellcmds:
         return
 
-    def is_shown(record: logging.LogRecord) -> bool:
+    def is_shown(handler: Any, record: logging.LogRecord) -> bool:
+        if not settings.stdout:
+            handler.stream = sys.stderr  # a progress bar replaces it, to print lines above itself
+        if str(record.msg).startswith("Terminating processes on user request"):
+            interrupted.set()
+            say("Stopping the jobs. The results so far are kept.")
+        if interrupted.is_set() and record.levelno >= logging.ERROR:
+            return False
         if record.levelno > logging.INFO or not is_executing(workflow):
             return True
         name = getattr(record, "rule_name", None)
@@ -139,13 +154,33 @@ def hide_chatter(workflow: Any) -> None:
 
     for handler in logger.handlers:
         if handler.name == "DefaultStreamHandler":
-            handler.addFilter(is_shown)
+            handler.addFilter(partial(is_shown, handler))
 
 
 def _is_our_rule(rule: Any) -> bool:
     return os.path.realpath(str(rule.snakefile)).startswith(
         os.path.realpath(_WORKFLOW_FOLDER) + "/"
     )
+
+
+def _run_whole_workflow(arguments: list[str]) -> None:
+    """Be `snakemake`, without the lines that it prints before it reads our Snakefile."""
+    from snakemake import cli
+    from snakemake.logging import logger
+
+    def is_shown(text: object) -> bool:
+        return "--verbose" in arguments or not _OPENING_LINE.match(str(text))
+
+    def print_if_shown(text: object = "", *more: Any, **options: Any) -> None:
+        if is_shown(text):
+            print(text, *more, **options)
+
+    vars(cli)["print"] = print_if_shown
+    logger.addFilter(lambda record: is_shown(record.msg))
+    try:
+        cli.main(arguments)
+    except KeyboardInterrupt:  # Snakemake catches it only while it waits for its jobs
+        sys.exit(130)
 
 
 def main(arguments: list[str]) -> int:
@@ -164,4 +199,5 @@ def main(arguments: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    run = _run_whole_workflow if os.environ.pop(WHOLE_VARIABLE, None) else main
+    sys.exit(run(sys.argv[1:]))

@@ -6,7 +6,7 @@ import time
 from rich.console import RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
-from rich.table import Column, Table
+from rich.table import Table
 from rich.text import Text
 
 from ckpteval.control.terminal.states import activity
@@ -15,7 +15,7 @@ from ckpteval.core.errors import duration
 from ckpteval.planning.status import CheckpointStatus, State, tally
 from ckpteval.planning.timings import Outlook
 
-_BAR_WIDTH = 24
+_WIDEST_BAR, _NARROWEST_BAR = 24, 6
 _FIRST_PAUSE, _LONGEST_PAUSE = 10.0, 1800.0
 _PAUSE_GROWTH = 3  # so a run of any length prints a few lines, and the first ones soon
 
@@ -39,7 +39,9 @@ class ProgressView:
             if not self._live.is_started:
                 self._live.start()
                 atexit.register(self.stop)  # after Ctrl-C too, the cursor must come back
-            self._live.update(_bar(outlook.done, words, now), refresh=True)
+            self._live.update(
+                _bar(outlook.done, words, now, self._live.console.width), refresh=True
+            )
         elif time.monotonic() - self._last_said >= self._pause:
             announce(f"{words}; {now}" if now else words)
             self._last_said = time.monotonic()
@@ -49,9 +51,12 @@ class ProgressView:
         self._live.stop()
 
 
-def _bar(done: float, words: str, now: str) -> RenderableType:
-    row = Table.grid(Column(), Column(no_wrap=True), padding=(0, 1))
-    text = Text.assemble(words, (f"  {now}", "dim"), overflow="ellipsis")
-    row.add_row(ProgressBar(total=1, completed=done, width=_BAR_WIDTH), text)
-    row.columns[0].min_width = _BAR_WIDTH
+def _bar(done: float, words: str, now: str, width: int) -> RenderableType:
+    """In a narrow window the bar gives way to the words, which have the time left."""
+    text = Text.assemble(words, (f"  {now}", "dim"))
+    room = min(_WIDEST_BAR, width - len(words) - 2)
+    has_room = room >= _NARROWEST_BAR
+    text.truncate(width - has_room * (room + 1), overflow="ellipsis")
+    row = Table.grid(padding=(0, 1))
+    row.add_row(*[ProgressBar(total=1, completed=done, width=room)] * has_room, text)
     return row

@@ -1,7 +1,6 @@
 """The end of a run: the newest results, what went wrong, and where the tables are."""
 
 import contextlib
-import shlex
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -9,6 +8,7 @@ from rich.console import Console
 
 from ckpteval.checkpoints.hold import Hold
 from ckpteval.config.directions import Direction
+from ckpteval.config.file import ConfigSource
 from ckpteval.control.look import Snapshot
 from ckpteval.control.retention import best_checkpoints
 from ckpteval.control.terminal.states import print_problems, totals
@@ -18,11 +18,12 @@ from ckpteval.core.store import Store
 from ckpteval.planning.status import CheckpointStatus
 from ckpteval.results.table import MetricTable, grouped
 from ckpteval.tasks.generation import DECIDING, outputs_in
+from ckpteval.tasks.judge import GRADE
 from ckpteval.tasks.logged import Logged
 
 _TABLES = ("summary", "metrics", "best", "leaderboard", "references", "status", "stale")
 _COLUMNS = 4
-_MOST_ROWS = 7
+_MOST_ROWS = 6
 _MOST_REFERENCES = 2
 
 
@@ -34,7 +35,7 @@ def print_summary(snapshot: Snapshot, hold: Hold, warnings: Iterable[str] = ()) 
         out.print()
         _print_results(out, table, newest)
         _print_unmatched(out, store, newest[-1])
-    _print_best(out, table)
+    _print_best(out, table, snapshot.project.source)
     _print_references(out, table)
     _print_directions(out, table)
     if kept := sorted(best_checkpoints(config, statuses) & hold.keys()):
@@ -85,19 +86,21 @@ def _print_unmatched(out: Console, store: Store, status: CheckpointStatus) -> No
     for task, result in status.results().items():
         is_generation = result.provenance.definition.get("type") == "generation"
         matches = [result.metrics[n].value for n in DECIDING if n in result.metrics]
-        if is_generation and "exact_match" in result.metrics and not any(matches):
+        is_by_target = "exact_match" in result.metrics and GRADE not in result.metrics
+        if is_generation and is_by_target and not any(matches):
             with contextlib.suppress(OSError, ValueError, IndexError):  # it may have no targets
                 sample = store.samples(result)[0]
                 wrote, target = (
                     abridged(t[0], 80) for t in (outputs_in(sample), sample["targets"])
                 )
                 out.print(
-                    f"\n{task}: nothing matched at {status.label}, which wrote {wrote!r} for "
+                    f"{task}: nothing matched at {status.label}, which wrote {wrote!r} for "
                     f"{target!r}; see `stop`, `extract` and `normalize`"
                 )
+                return  # an untrained model matches nothing in any task
 
 
-def _print_best(out: Console, table: MetricTable) -> None:
+def _print_best(out: Console, table: MetricTable, source: ConfigSource) -> None:
     config, curves = table.config, table.curves
     primary = [curve for curve in curves if curve.name == config.primary]
     ranked = [(c.direction.sign, c.best, c.run) for c in primary if c.direction and c.best]
@@ -105,19 +108,22 @@ def _print_best(out: Console, table: MetricTable) -> None:
         _, best, run = max(ranked, key=lambda each: each[0] * each[1].value)
         out.print(f"\nBest {config.primary}: {best.value:.4g} at {run}@{best.step}", style="bold")
         status = next(each for each in table.trained if each.key == (run, best.step))
-        out.print(f"  {_where(status)}")
+        out.print(f"  {_where(status, source)}")
     elif primary:
         out.print(f"\nSet `higher_is_better` on its task to rank checkpoints by {config.primary}.")
     elif config.primary and curves:
-        hint = did_you_mean(config.primary, {curve.name for curve in curves})
-        out.print(f"\nNo checkpoint has the primary metric {config.primary} yet; {hint}")
+        # Only a task that has results can show that the metric's name is a mistake.
+        task = config.primary.partition("/")[0]
+        own = {c.name for c in curves if f"{task}.".startswith(f"{c.points[0].stored_as[0]}.")}
+        hint = f"; {did_you_mean(config.primary, own)}" if own else "."
+        out.print(f"\nNo checkpoint has the primary metric {config.primary} yet{hint}")
 
 
-def _where(status: CheckpointStatus) -> str:
+def _where(status: CheckpointStatus, source: ConfigSource) -> str:
     if path := status.checkpoint.current_path:
         return path
     if status.checkpoint.is_readable:
-        return f"write it as a folder with: ckpteval save {shlex.quote(status.label)} DIR"
+        return f"write it as a folder with: {source.command('save', status.label, 'DIR')}"
     return "its weights are gone; set hold.keep_best to keep the best checkpoints from deletion"
 
 
@@ -138,8 +144,7 @@ def _print_directions(out: Console, table: MetricTable) -> None:
         if curve.chosen_by or table.category_of(row) or (is_logged and not curve.direction):
             continue
         names[curve.direction][curve.name] = None
-    for direction, each in names.items():
-        if direction is None:
-            out.print(f"Not in best.csv until `higher_is_better` is set: {some_of(each)}")
-        elif direction.inferred:
-            out.print(f"Guessed from the name: {direction} for {some_of(each)}")
+    if guessed := [f"{d} for {some_of(each)}" for d, each in names.items() if d and d.inferred]:
+        out.print(f"Guessed from the name: {'; '.join(guessed)}")
+    if unknown := names.get(None):
+        out.print(f"Not in best.csv until `higher_is_better` is set: {some_of(unknown)}")
