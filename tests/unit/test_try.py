@@ -12,6 +12,7 @@ from ckpteval.core.errors import UserError
 from ckpteval.core.trial import TrialRequest
 from ckpteval.worker.trial import answer
 from support.inprocess import CONFIG, evaluate
+from support.judge_server import JudgeServer, reply
 from support.models import SENTENCES, save_model, tiny_tokenizer
 from support.project import probe_task, snapshot
 
@@ -60,6 +61,21 @@ def test_the_rows_are_those_of_a_real_run_and_nothing_is_stored(project, printed
     shown = map(json.loads, re.findall(r"logprobs: (.*)", chosen))
     for logprobs, sample in zip(shown, project.samples("a", 1, "quiz")[:2], strict=True):
         assert logprobs == pytest.approx(sample["logprobs"], rel=1e-3)
+
+
+def test_a_judge_is_not_called_and_choices_are_named(project, printed):
+    project.write_rows("rows.jsonl", [row | {"gold": 1, "label": "kept"} for row in ROWS])
+    quiz = {"type": "multiple_choice", "choices": "options", "answer": "gold", "keep": ["label"]}
+    with JudgeServer(lambda prompt: reply("1")) as server:
+        judge = {"url": server.url, "model": "grader", "prompt": "Grade {{ q }}: {{ output }}"}
+        say = {"type": "generation", "max_new_tokens": 2, "judge": judge}
+        project.configure(tasks={"say": ASK | say, "quiz": ASK | quiz})
+        said, chosen = (printed(trial.try_task, "a@1", task, 1) for task in ("say", "quiz"))
+    output = json.loads(re.search("output: (.*)", said)[1])
+    prompt = json.loads(re.search("the judge would get: (.*)", said)[1])
+    assert prompt == f"Grade {ROWS[0]['q']}: {output}" and not server.calls
+    assert "calls no judge, so grader at" in said and "prediction" not in said
+    assert 'answer: "y"' in chosen and 'label: "kept"' in chosen
 
 
 def test_check_shows_the_prompt_in_its_chat_template(project, printed):

@@ -22,6 +22,7 @@ from ckpteval.core.worker_calls import call
 from ckpteval.planning.job_files import arguments_for
 from ckpteval.planning.packing import source_of
 from ckpteval.planning.status import CheckpointStatus
+from ckpteval.tasks.judge import judge_of
 
 _LONGEST_TEXT = 20_000
 _MOST_TEMPLATES = 3
@@ -40,10 +41,16 @@ def try_task(project: Project, label: str, name: str, limit: int) -> None:
         out.print(f"Row {number}", style="bold")
         _print_row(out, row)
         out.print()
-    rows = f", on {count(len(tried.rows), 'row')}" if any(row.texts for row in tried.rows) else ""
+    task = project.config.tasks[name]
+    is_cut = tried.rows and not task.RUNS_USER_CODE
+    rows = f", on {count(len(tried.rows), 'row')}" if is_cut else ""
     out.print(f"{name} at {status.label}{rows}", style="bold")
     for metric, value in tried.metrics.items():
         print_field(out, metric, f"{value:.4g}")
+    if judge := judge_of(task):
+        out.print(f"`try` calls no judge, so {judge} has graded nothing.")
+    elif not tried.metrics:
+        out.print("  The task has no value at this checkpoint.")
     out.print("Nothing was stored.", style="dim")
 
 

@@ -43,7 +43,10 @@ def serve(kind: type[Request], answer: Callable[[Request], Report]) -> None:
     request = kind.model_validate(json.loads(sys.stdin.buffer.read()))
     reports = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what users' code prints is then shown, and cannot be taken for the report
-    print(_as_json(answer(request)), file=reports, flush=True)
+    try:
+        print(_as_json(answer(request)), file=reports, flush=True)
+    except KeyboardInterrupt:  # the command has had Ctrl-C too, and wants no traceback
+        sys.exit(130)
 
 
 def _as_json(record: Record) -> str:

@@ -10,7 +10,8 @@ from ckpteval.core.store import Store
 from ckpteval.core.trial import TrialReport, TrialRequest, TriedRow, TriedTask
 from ckpteval.core.worker_calls import serve
 from ckpteval.tasks import TASK_TYPES
-from ckpteval.tasks.base import Example, Task, WholeTask
+from ckpteval.tasks.base import Example, Sample, Task, WholeTask
+from ckpteval.tasks.generation import Generation, outputs_in
 from ckpteval.tasks.requests import (
     Classify,
     Continuation,
@@ -38,24 +39,29 @@ def answer(request: TrialRequest) -> TrialReport:
     with runtime.scratch_space(scratch):
         checkpoint = LoadedCheckpoint(job.checkpoints[0], job, runtime, Hasher(store), store)
         checkpoint.output_dir, checkpoint.progress = store.output / "files", lambda done: None
-        for name, prepared in request.examples.items():
-            settings = job.tasks[name].settings
-            task = TASK_TYPES[settings["type"]].model_validate(settings)
-            try:
-                tried[name] = _try(task, prepared, checkpoint, request)
-            except (UserError, InputsChanged, JobError) as error:
-                tried[name] = TriedTask(error=f"{error}\n{getattr(error, 'details', '')}".strip())
-            except Exception as error:  # anything in users' code and in the libraries
-                tried[name] = TriedTask(error=f"{type(error).__name__}: {error}")
-        checkpoint.close()
+        with contextlib.closing(checkpoint):  # after Ctrl-C too, its server has to end
+            for name, prepared in request.examples.items():
+                settings = job.tasks[name].settings
+                task = TASK_TYPES[settings["type"]].model_validate(settings)
+                try:
+                    tried[name] = _try(task, prepared, checkpoint, request)
+                except Exception as error:  # anything in users' code and in the libraries
+                    tried[name] = TriedTask(error=_explained(error))
     return TrialReport(tasks=tried)
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, UserError | InputsChanged | JobError):
+        return f"{error}\n{getattr(error, 'details', '')}".strip()
+    return f"{type(error).__name__}: {error}"
 
 
 def _try(
     task: Task, prepared: list[Example], checkpoint: LoadedCheckpoint, request: TrialRequest
 ) -> TriedTask:
     if isinstance(task, WholeTask):
-        texts: list[list[tuple[str, str]]] = []
+        previews = () if task.RUNS_USER_CODE else (task.preview([each]) for each in prepared)
+        texts = [list(each.items()) for each in previews]
         scores = task.evaluate(prepared, checkpoint)
     else:
         examples = task.examples_for(prepared, checkpoint)
@@ -69,11 +75,28 @@ def _try(
         scores = task.summarize(prepared, list(samples.values()))
     scores = task.finish(prepared, scores)
     lines = scores.samples if texts else scores.samples[: request.limit]
+    lines = [_readable(task, prepared, index, line) for index, line in enumerate(lines)]
     pairs = zip(texts or [[]] * len(lines), lines, strict=False)
     return TriedTask(
         rows=[TriedRow(texts=shown, sample=sample) for shown, sample in pairs],
         metrics={name: metric.value for name, metric in scores.metrics.items()},
     )
+
+
+def _readable(task: Task, prepared: list[Example], index: int, sample: Sample) -> Sample:
+    """Name the classes and choices, add the judge's prompt, and leave out what says nothing."""
+    if task.RUNS_USER_CODE or task.HAS_SUBTASKS or index >= len(prepared):
+        return sample
+    example, shown = prepared[index], dict(sample)
+    if names := example.get("choices") or prepared[0].get("classes"):
+        right = "answer" if "choices" in example else "label"
+        shown |= {key: names[sample[key]] for key in (right, "predicted")}
+    if isinstance(task, Generation) and task.judge:
+        answer = task.answer_in(outputs_in(sample)[0]) or ""
+        shown["the judge would get"] = task.judge.prompt_for(example, answer)
+    same = {"prediction": sample.get("output"), "predictions": sample.get("outputs")}
+    plain: Sample = same | {"targets": [], "truncated": False}
+    return {key: value for key, value in shown.items() if key not in plain or value != plain[key]}
 
 
 def _texts(requests: Sequence[object], checkpoint: LoadedCheckpoint) -> list[tuple[str, str]]:
