@@ -27,12 +27,16 @@ from scipy.stats import binomtest
 from scored_runs import TASK, WITH_REFERENCE, configure, generation_task, hits, republished, save
 
 from browser import settled
+from ckpteval.planning.judge_jobs import by_judge, judge_job
 from ckpteval.results.report import content, curves, examples
 from ckpteval.results.report.values import number
 from ckpteval.tasks import estimates
 from ckpteval.tasks.base import Scores
 from ckpteval.tasks.python import PythonTask
-from support.inprocess import evaluate
+from ckpteval.worker.judge_caller import Caller
+from support.buckets import FolderStore, point_at
+from support.inprocess import evaluate, run_jobs
+from support.judge_server import JudgeServer, reply
 from support.project import PROBE
 
 NEAR_5 = """
@@ -209,9 +213,9 @@ def test_categories_and_several_outputs_for_each_example(project, show, monkeypa
     assert charts(page) == ["g/pass@2.algebra"]
 
     press(page.locator("#examples"), "wrong 4")
-    reply = page.locator(".example").first.locator(".reply").last
-    assert reply.locator(".grade").all_text_contents() == ["score 0.500", "✓ right", "✗ wrong"]
-    assert reply.locator("pre").all_text_contents() == ["yes", "no"]
+    last = page.locator(".example").first.locator(".reply").last
+    assert last.locator(".grade").all_text_contents() == ["score 0.500", "✓ right", "✗ wrong"]
+    assert last.locator("pre").all_text_contents() == ["yes", "no"]
 
 
 def test_thinning_keeps_the_extremes_and_seeds_still_merge(project, show, monkeypatch):
@@ -319,6 +323,41 @@ def test_an_average_and_the_model_at_the_start(project, show):
     page.reload()
     expect(best).to_contain_text("at steps 2 3.Some of those weights are gone.")
     expect(best.locator("code")).to_contain_text("a-avg2@2")
+
+
+def test_a_judges_grades_and_replies(project, show, monkeypatch):
+    turns, grades = itertools.cycle(["good", "bad"]), {"good": 5, "bad": 2}
+    project.save(1)
+    with JudgeServer(lambda prompt: reply(f"{IMAGE} Grade: {grades[prompt]}")) as server:
+        judge = {"url": server.url, "model": "m", "prompt": "{{ output }}", "extract": r": (\d)"}
+        settings = {"samples": 2, "temperature": 1, "judge": judge}
+        rows = [{"q": "q", "a": "a"}]
+        task = generation_task(project, monkeypatch, rows, lambda *_: next(turns), **settings)
+        project.configure(tasks={"g": task})
+        evaluate()
+        with republished() as session:
+            (waiting,) = by_judge(session.project, session.statuses, is_local=False).values()
+            Caller(judge_job(session.project, session.machine, waiting, "0"), session.store).run()
+            session.look()
+    shown = show(project, "only=wrong").locator("#examples")
+    assert shown.locator(".grade").all_text_contents() == ["score 3.50", "score 5", "score 2"]
+    said = shown.locator('[data-label="judge"] pre').all_text_contents()
+    assert said == [f"{IMAGE} Grade: 5", f"{IMAGE} Grade: 2"]
+    assert not shown.get_by_role("button", name="wrong").count()
+
+
+def test_a_best_checkpoint_in_a_bucket(project, show, monkeypatch):
+    pytest.importorskip("botocore")
+    save(project, 1, acc=hits(5))
+    configure(project, checkpoints={"path": "s3://runs/a", "settle": 0})
+    with FolderStore(project.root) as server:
+        point_at(server.server_port, project, monkeypatch)
+        with republished() as session:
+            session.download(lambda *_: True)
+            run_jobs(session, session.plan(session.statuses))
+            session.look()
+        server.shutdown()
+    expect(show(project).locator("#best code")).to_have_text("s3://runs/a/checkpoint-1")
 
 
 def test_no_results_and_awkward_values(project, show, monkeypatch):

@@ -12,9 +12,12 @@ import transformers
 from PIL import Image
 from sklearn.metrics import f1_score
 
+from ckpteval.config.project import Project
+from ckpteval.control.look import lookup
 from ckpteval.core.errors import UserError
+from ckpteval.results.analysis.flips import flips_between
 from ckpteval.worker.engine import images as image_cache
-from support.inprocess import evaluate
+from support.inprocess import CONFIG, evaluate
 from support.models import SENTENCES, save_model, tiny_tokenizer
 from support.plain_layers import attention, random_weights
 
@@ -95,6 +98,12 @@ def test_a_transformers_clip(project, images, monkeypatch):
     ).tolist()
     top5 = (cosines.argmin(1) != torch.arange(12) % 6).float().mean().item()
     assert project.values("z", "top5_acc")[1] == pytest.approx(top5)
+
+    loaded = Project.load(CONFIG)
+    (curve,) = lookup(loaded).curves_named("z/acc", ["a"])
+    (flip,) = flips_between(loaded, curve.points, (np.zeros(12), np.eye(12)[7]), 1)
+    assert (flip.text["image"][-5:], flip.text["its class"]) == ("7.png", "a dog")
+    assert flip.text["a answered"] == CLASSES[cosines[7].argmax()]
 
 
 def test_images_beyond_the_memory_bound_are_decoded_again(project, images):

@@ -9,7 +9,9 @@ import pytest
 
 from ckpteval.config.project import Project
 from ckpteval.control.look import lookup
+from ckpteval.core.console import console
 from ckpteval.core.errors import UserError
+from ckpteval.results.analysis.compare import compare
 from ckpteval.results.analysis.flips import flips_between
 from support.inprocess import CONFIG, evaluate, open_session
 from support.models import SENTENCES, save_model
@@ -106,6 +108,15 @@ def test_a_categorys_flips_are_shown_with_their_own_rows(project, checkpoint):
     (curve,) = lookup(loaded).curves_named("m/acc.v1.5", ["a"])
     (flip,) = flips_between(loaded, curve.points * 2, (np.zeros(3), np.array([0, 1, 0])), 2)
     assert (flip.example, flip.text["prompt"]) == (3, ROWS[3]["start"])
+
+
+def test_compare_lists_categories_only_for_a_named_task(project, checkpoint, capsys):
+    evaluated(project, {"m": TASKS["m"]}, by="kind")
+    for tasks, as_json in (([], False), (["m"], False), ([], True)):
+        console.cache_clear()
+        compare(lookup(Project.load(CONFIG)), ("a@1", "a@1"), tasks, as_json=as_json, flips=0)
+        table, notes = capsys.readouterr()
+        assert ("acc.v1.5" in table) == bool(tasks or as_json) != ("with --task" in notes)
 
 
 def test_where_comes_before_limit_and_few_shot_examples(project):

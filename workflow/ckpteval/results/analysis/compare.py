@@ -63,11 +63,16 @@ def compare(
     for task in set(tasks) - known:
         raise UserError(f'neither has a result of a task "{task}"', did_you_mean(task, known))
     chosen = [name for name, own in tasks_of.items() if not tasks or own.intersection(tasks)]
-    reader = TermReader(project.store)
+    # A task may have 100 categories, of which some would differ by chance alone.
+    of_category = {n for n, c in (first | second).items() if lookup.table.category_of(c.points[0])}
+    of_category.discard(config.primary or "")
+    left_out = set() if tasks or as_json else of_category
+    chosen = [name for name in chosen if name not in left_out]
+    reader, repeated = TermReader(project.store), set() if as_json else of_category
     comparisons = [
-        _compare(project, reader, first[name], second[name].points[0], flips)
-        for name in chosen
-        if name in first and name in second
+        _compare(project, reader, first[n], second[n].points[0], 0 if n in repeated else flips)
+        for n in chosen
+        if n in first and n in second
     ]
     if not comparisons:
         raise UserError(
@@ -80,6 +85,9 @@ def compare(
         _print(console(), a, b, comparisons, with_flips=bool(flips))
     if alone := [name for name in chosen if (name in first) != (name in second)]:
         say(f"note: only one of the two has {some_of(alone)}")
+    if left_out:
+        named = some_of(sorted({(first | second)[name].task for name in left_out}))
+        say(f"note: to compare each category of {named}, name the task with --task")
     for note in _caveats(project.store, comparisons, labels, config.primary):
         say(f"note: {note}")
 

@@ -88,9 +88,8 @@ def answer_in(example: Row, sample: Row, per_character: bool) -> Any:
     if "predictions" in sample:
         return " | ".join(sample["predictions"])
     answer = sample.get("output", sample.get("predicted"))
-    return (
-        example["choices"][answer] if isinstance(answer, int) and "choices" in example else answer
-    )
+    names = example.get("choices") or example.get("classes")
+    return names[answer] if isinstance(answer, int) and names else answer
 
 
 def print_flips(out: Console, name: str, flips: list[Flip]) -> None:

@@ -10,11 +10,12 @@ from ckpteval.core.store import Row
 from ckpteval.results.analysis.flips import answer_in, example_at, samples_behind
 from ckpteval.results.report.values import Json, number
 from ckpteval.results.table import Curve, MetricRow
+from ckpteval.tasks.judge import GRADE
 
 _LONGEST = 1000
 _MOST_OUTPUTS = 4
 _OF_EACH_OUTPUT = ("outputs", "predictions", "ended_by", "scores")
-_OF_GENERATIONS = ("score", "math", "judge", "exact_match")
+_OF_GENERATIONS = ("score", "math", GRADE, "exact_match")
 _SETTINGS = ("scorer", "judge")
 _NO_SAMPLES = ("python", "command", "logged", "composite")
 
@@ -62,12 +63,17 @@ class Answers:
         sample = self._samples[index]
         answer: Json = {"score": number(self.scores[index])}
         if "outputs" not in sample:
-            return answer | {"outputs": [self._only_output(index)]}
+            return answer | {
+                "outputs": [self._only_output(index) | _said(sample.get("judge_reply"))]
+            }
         each = zip(*(sample[name] for name in _OF_EACH_OUTPUT), strict=True)
         outputs = [
             _output(text, extracted, ended_by) | {"score": number(scores.get(self._metric))}
             for text, extracted, ended_by, scores in islice(each, _MOST_OUTPUTS)
         ]
+        replies = zip(sample.get("judge_replies", ()), sample.get("judge_grades", ()), strict=True)
+        for output, (reply, grade) in zip(outputs, replies, strict=False):
+            output |= _said(reply) | ({"score": number(grade)} if self._metric == GRADE else {})
         return answer | {"outputs": outputs, "outputCount": len(sample["outputs"])}
 
     def _only_output(self, index: int) -> Json:
@@ -88,8 +94,6 @@ class Answers:
         """A classifier's lines have each class's index, and its examples the data's label."""
         if not self._examples:
             return {}
-        if "classes" in self._examples[0]:
-            return dict(enumerate(self._examples[0]["classes"]))
         pairs = zip(self._samples, self._examples, strict=True)
         return {sample["label"]: example["label"] for sample, example in pairs}
 
@@ -102,6 +106,10 @@ def _output(text: object, extracted: object, ended_by: str | None) -> Json:
     if extracted not in (None, text, str(text).strip()):
         output["extracted"] = _short(extracted)
     return output | ({"cut": True} if ended_by == "length" else {})
+
+
+def _said(reply: str | None) -> Json:
+    return {} if reply is None else {"judge": _short(reply)}
 
 
 def _short(text: object) -> str:

@@ -15,7 +15,7 @@ from ckpteval.results.report.answers import Answers, scoring_curve
 from ckpteval.results.report.values import as_json
 from ckpteval.results.table import Curve, MetricRow, grouped, identity
 
-_CACHE = "excerpts-2"  # rename this whenever an excerpt's content changes
+_CACHE = "excerpts-3"  # rename this whenever an excerpt's content changes
 _STEPS = 4
 _LEAST_BYTES = 30_000
 # For each example of another kind, an excerpt takes this many that the best step gets wrong.

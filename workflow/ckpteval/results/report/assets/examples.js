@@ -84,7 +84,12 @@ function exampleMenus() {
 }
 
 function shownFilter() {
-  return Object.hasOwn(FILTERS, view.only) ? view.only : "all";
+  return Object.hasOwn(FILTERS, view.only) && hasVerdicts(shownExcerpt()) ? view.only : "all";
+}
+
+/** Scores outside 0 to 1, such as grades from 1 to 5, call no example right or wrong. */
+function hasVerdicts({ verdicts }) {
+  return Object.keys(verdicts).some((letters) => /[^-]/.test(letters));
 }
 
 /** How many of all the task's examples pass a filter, whether or not the report has their text. */
@@ -95,6 +100,7 @@ function passing(filter, excerpt) {
 
 function exampleFilters() {
   const excerpt = shownExcerpt();
+  if (!hasVerdicts(excerpt)) return [];
   const option = (name) => [name, `${name} ${grouped(passing(name, excerpt))}`];
   const choose = (only) => change({ only, page: "1" });
   return buttons("Examples", Object.keys(FILTERS).map(option), shownFilter(), choose);
@@ -160,10 +166,11 @@ function exampleRow({ index, texts, verdicts, answers }, { run, steps, places })
       { class: VERDICTS[verdict][0], title: `Step ${steps[place]}: ${VERDICTS[verdict][0]}` },
       VERDICTS[verdict][1],
     );
+  const marks = html("span", { class: "marks" }, [...verdicts].map(mark));
   const question = html(
     "div",
     { class: "question" },
-    html("h3", {}, `Example ${index}`, html("span", { class: "marks" }, [...verdicts].map(mark))),
+    html("h3", {}, `Example ${index}`, /[^-]/.test(verdicts) && marks),
     Object.entries(texts).map(([label, text]) => quoted(label, text)),
   );
   const replies = places.map((place) =>
@@ -200,6 +207,7 @@ function reply({ score, outputs, outputCount }, verdict, title) {
     each.text !== undefined && quoted("output", each.text),
     each.cut && tag("stopped by max_new_tokens", "warning"),
     each.extracted !== undefined && quoted("extracted", each.extracted),
+    each.judge !== undefined && quoted("judge", each.judge),
   ];
   const top = html("h3", {}, title, grade(score, verdict));
   return html("div", { class: `reply ${VERDICTS[verdict][0]}` }, top, outputs.map(output));
