@@ -198,6 +198,23 @@ def test_a_task_of_three_time_limits_ends_with_no_help(cluster):
     assert process.wait(timeout=900) == 0, process.text() + cluster.logs()
     assert_whole(cluster, expected)
     assert cluster.logs().count("ended as TIMEOUT") >= 2
+    assert "error" not in process.text().lower()
     assert all("TimeLimit=00:01:00" in job for job in cluster.slurm_jobs())
     attempts = len({call["pid"] for call in cluster.calls()})
     assert attempts >= 3 and len(cluster.calls()) - 190 <= 20 * (attempts - 1)
+
+
+@pytest.mark.slow
+@pytest.mark.slurm
+@pytest.mark.xdist_group("cluster")
+def test_scancel_ends_a_job_although_it_makes_progress(cluster):
+    """`race` is under the controller's loop, which must not start another job either."""
+    hook = "if row == 2: Path('reached').write_text(os.environ['SLURM_JOB_ID']); time.sleep(300)"
+    prepare(cluster, 6, hook, ONE_BY_ONE, runtime=5, gpu=0)
+    verb = ("race", "--run", "a", "--metric", "text/loss")
+    process = start(cluster, verb, "--profile", "slurm", "--retries", "0")
+    reached = cluster.root / "reached"
+    cluster.command("scancel", wait_until(lambda: reached.exists() and reached.read_text()))
+    assert process.wait(timeout=200) == 1, process.text()
+    assert "ended as CANCELLED" in process.text() and len(cluster.slurm_jobs()) == 1
+    assert "33% of its examples are scored" in cluster.ckpteval("status")

@@ -23,6 +23,11 @@ RELIED_ON = {
         r"job\.restart_times > job\.attempt - 1",
         r"job\.attempt \+= 1",
     ],
+    "snakemake.scheduling.job_scheduler:JobScheduler._error_jobs": [r"self\._handle_error\(job\)"],
+    "snakemake.jobs:Job": [r"@attempt\.setter"],
+    # The scheduler frees what it took, although the attempt has changed in between.
+    "snakemake.jobs:AbstractJob._get_scheduler_resources": [r"self\._scheduler_resources is None"],
+    f"{PLUGIN}:Executor.report_job_error": [r"self\.print_job_error\("],
     "snakemake.dag:DAG": [r"self\.forcefiles = set\(\)", r"self\.forcefiles\.isdisjoint\("],
     "snakemake.settings.types:ExecutionSettings": [r"use_threads"],
     "snakemake.settings.types:SchedulingSettings": [r"max_jobs_per_timespan"],

@@ -71,7 +71,7 @@ class Dispatcher:
             stuck = [
                 (status.label, self._back_off(status.key, self._work_of(status)))
                 for key in checkpoints_in(jobs)
-                if (status := pending.get(key)) and self._is_undone(status, jobs)
+                if (status := pending.get(key)) and self._is_undone(status, jobs, batch)
             ]
             if stuck and not self._is_cancelled:
                 explain_unfinished(*self._logs_of(jobs), batch.log)
@@ -79,11 +79,14 @@ class Dispatcher:
                     labels = some_of(label for label, _ in stuck)
                     announce(f"{labels} will be tried again in {stuck[0][1]:g} s")
 
-    def _is_undone(self, status: CheckpointStatus, jobs: list[Job]) -> bool:
-        """Whether these jobs have left their work on a checkpoint, and stored no part of it."""
+    def _is_undone(self, status: CheckpointStatus, jobs: list[Job], batch: Batch) -> bool:
+        """Whether these jobs have left their work on a checkpoint.
+
+        Their parts may only need joining, unless Snakemake has given up, as after `scancel`.
+        """
         ids, (state, keys) = {job.id for job in jobs}, self._work_of(status)
         parts = (part for outcome in status.outcomes.values() for part in outcome.parts)
-        if any(part.provenance.job in ids for part in parts):
+        if not batch.process.poll() and any(part.provenance.job in ids for part in parts):
             return False
         planned = [c for job in jobs for c in job.checkpoints if (c.run, c.step) == status.key]
         if (race := planned[0].race) and RaceFolder.of(self._store, race).has_dropped(status.step):

@@ -13,9 +13,10 @@ from typing import Any
 import snakemake_executor_plugin_slurm as plugin
 
 from ckpteval.control import slurm, snakemake_api
+from ckpteval.control.launch import OUTPUT_VARIABLE
 from ckpteval.core.console import errors_in
 from ckpteval.core.files import read_if_present, refresh
-from ckpteval.core.store import is_receipt
+from ckpteval.core.store import Store, is_receipt
 
 _FAILED = {
     "BOOT_FAIL",
@@ -103,6 +104,10 @@ class Executor(plugin.Executor):  # type: ignore[misc]
             _log_unless_explained(Path(job_info.job.log[0]), msg, job_info)
         super().report_job_error(job_info, msg and f"{msg}\n", **options)
 
+    def print_job_error(self, job_info: Any, msg: str | None = None, **options: Any) -> None:
+        if not (job_info.aux or {}).get("goes_on"):
+            super().print_job_error(job_info, msg, **options)
+
     def _clusters(self) -> list[str]:
         names = snakemake_api.clusters_in_use(self)
         return [f"--clusters={','.join(names)}"] if names else []
@@ -116,6 +121,7 @@ class Executor(plugin.Executor):  # type: ignore[misc]
             self.report_job_error(job_info, f"{problem}\n  {slurm.remedy_for(listed.reason)}")
         # Slurm says OUT_OF_MEMORY if any process was killed, even if the job then finished.
         elif state in _FAILED and not _has_finished(job_info.job):
+            job_info.aux["goes_on"] = _goes_on(job_info.job, state)
             self.report_job_error(
                 job_info, f"Slurm job {job} ended as {state}", aux_logs=[str(log)]
             )
@@ -143,6 +149,19 @@ class Executor(plugin.Executor):  # type: ignore[misc]
 def _receipt_of(job: Any) -> Path | None:
     """None for the rules of a user's own workflow."""
     return next((Path(file) for file in job.output if is_receipt(file)), None)
+
+
+def _goes_on(job: Any, state: str) -> bool:
+    """Whether nothing has failed: the job ran out of time or was preempted, and has stored parts.
+
+    Progress does not excuse a cancelled attempt, or `scancel` could never end a long task.
+    """
+    if (receipt := _receipt_of(job)) is None:
+        return False
+    store = Store(os.environ[OUTPUT_VARIABLE])
+    if state == "CANCELLED":
+        store.take_progress(receipt.stem)
+    return state in ("TIMEOUT", "PREEMPTED") and "parts" in store.progress(receipt.stem)
 
 
 def _has_finished(job: Any) -> bool:

@@ -365,10 +365,13 @@ class Store:
         """Leave word that this attempt at a job has stored something, should it be killed."""
         files.write_atomically(self._progress_file(job, kind), b"", durable=False)
 
-    def take_progress(self, job: str) -> set[Progress]:
-        """Return what the job has stored since the last call."""
+    def progress(self, job: str) -> set[Progress]:
+        """Return what the job has stored since the last `take_progress`."""
         files.refresh(self.work / "receipts")
-        found = {kind for kind in get_args(Progress) if self._progress_file(job, kind).exists()}
+        return {kind for kind in get_args(Progress) if self._progress_file(job, kind).exists()}
+
+    def take_progress(self, job: str) -> set[Progress]:
+        found = self.progress(job)
         for kind in found:
             self._progress_file(job, kind).unlink(missing_ok=True)
         return found
