@@ -3,8 +3,10 @@
 import contextlib
 import shutil
 
+import numpy as np
 import pytest
 
+from ckpteval.control.clean import clean
 from ckpteval.control.commands import forget_failures
 from ckpteval.core.store import Store
 from ckpteval.planning.machine import Machine
@@ -220,6 +222,30 @@ def test_each_share_gets_some_of_every_kind_of_example(project, monkeypatch, sco
         assert scoring.take() == [0, 1, 2, 6, 7, 8]
         run_jobs(session, jobs[1:])
     assert scoring.take() == [3, 4, 5, 9, 10, 11] and project.all_done()
+
+
+def test_an_average_on_token_files_is_resumed_by_shares_after_clean(project, scoring):
+    np.save("ids.npy", np.arange(49, dtype=np.uint16) % 7 + 5)
+    save_model("runs/a/checkpoint-0", seed=5)
+    source = {"path": "runs/*/checkpoint-*", "average": {"last": 2}}
+    ids = {"type": "perplexity", "data": {"tokens": "ids.npy"}, "max_length": 4}
+    project.configure(
+        checkpoints=[source], tasks={"ids": ids}, resources={"jobs_per_checkpoint": 2}
+    )
+    with planned_shares(6) as (session, jobs):
+        run_jobs(session, [job for job in jobs if job.checkpoints[0].share.number == 0])
+    assert len(scoring.take()) == 3 * 6
+    clean(open_session(read_only=True).project, dry_run=False)
+    shutil.rmtree("runs/a/checkpoint-0")
+    with planned_shares(6) as (session, jobs):
+        run_jobs(session, jobs)
+    assert len(scoring.take()) == 3 * 6 and not stored_parts(project)
+    shared = [float(row["value"]) for row in project.table("metrics")]
+    shutil.rmtree(project.output)
+    save_model("runs/a/checkpoint-0", seed=5)
+    evaluate()
+    assert len(set(shared)) == 6
+    assert shared == pytest.approx([float(row["value"]) for row in project.table("metrics")])
 
 
 def test_two_jobs_that_finish_at_once_store_one_result(project, monkeypatch, scoring):
