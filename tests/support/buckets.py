@@ -44,7 +44,7 @@ def new_process():
 
 
 class FolderStore(ThreadingHTTPServer):
-    """Each subfolder is a bucket. `refuse(key)` may return a status and an error code."""
+    """Each subfolder is a bucket. `refuse(key)` may return a status, and a code or a body."""
 
     def __init__(self, root):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -101,12 +101,14 @@ class _Handler(BaseHTTPRequestHandler):
         if end < len(entries):
             body += f"<IsTruncated>true</IsTruncated><NextContinuationToken>{end}"
             body += "</NextContinuationToken>"
+        else:
+            body += "<IsTruncated>false</IsTruncated>"
         self.answer(200, f"<ListBucketResult>{body}</ListBucketResult>".encode())
 
     def fail(self, status, code):
         """As real stores do, it quotes the key."""
         error = f"<Error><Code>{code}</Code><Message>for {KEY}</Message></Error>"
-        self.answer(status, error.encode())
+        self.answer(status, code if isinstance(code, bytes) else error.encode())
 
     def answer(self, status, body, **headers):
         self.send_response(status)

@@ -5,6 +5,8 @@ import itertools
 import json
 import os
 import shutil
+import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ from ckpteval.checkpoints import downloads
 from ckpteval.config.project import Project
 from ckpteval.control import commands, starter
 from ckpteval.control.look import look
+from ckpteval.core import s3
 from ckpteval.core.errors import UserError
 from ckpteval.planning.machine import Machine
 from ckpteval.planning.status import State, tally
@@ -24,6 +27,7 @@ from support.pretrainers import WRITERS, model_of
 from support.project import one_number, probe_task
 from support.saved import loss_of, save
 from support.savers import SAVERS
+from support.zero3 import save_as_zero3
 
 pytest.importorskip("botocore")
 
@@ -120,15 +124,44 @@ def test_the_other_layouts_read_as_on_disk_and_give_its_losses(project, store, l
     assert outcomes[0] == outcomes[1] != {}
 
 
+@pytest.mark.slow
+def test_zero3_and_a_converter_give_the_models_loss(project, store):
+    model = tiny_model(seed=3)
+    for each in (model, tiny_tokenizer()):
+        each.save_pretrained("base")
+    save_as_zero3(model.state_dict(), project.root / "runs/a/global_step1", ranks=2)
+    project.write("runs/a/latest", "global_step1")
+    shutil.copytree("base", "runs/b/step_1/params")
+    for path in list(Path("runs/b/step_1/params").iterdir()):
+        path.rename(path.with_name(f".{path.name}.blob"))
+    script = """import pathlib, sys
+for path in pathlib.Path(sys.argv[1], "params").iterdir():
+    pathlib.Path(sys.argv[2], path.stem[1:]).write_bytes(path.read_bytes())
+"""
+    project.write("convert.py", script)
+    convert = [sys.executable, "convert.py", "{{ checkpoint }}", "{{ out }}"]
+    sources = [
+        {"path": "s3://runs/a", "model": {"base": "base"}},
+        {"path": "s3://runs/b", "model": {"convert": convert}, "settle": 0},
+    ]
+    project.configure(checkpoints=sources, tasks={"text": text_task(project)})
+    evaluate_in_batches()
+    rows = (row for row in project.table("metrics") if row["metric"] == "loss")
+    losses = {row["run"]: float(row["value"]) for row in rows}
+    assert losses == pytest.approx(dict.fromkeys("ab", reference_loss(model)))
+    assert project.held() == []
+
+
 @pytest.mark.parametrize(
     "pattern",
     [
         *("", "/", "/a", "/*/checkpoint-*", "/**/model.safetensors", "/a/checkpoint-1"),
         *("/b c/checkpoints", "/loose/step_3.safetensors", "/loose/*.safetensors", "/[ab]*", "/no"),
+        "/lr=[1,2]",
     ],
 )
 def test_a_pattern_finds_what_it_does_on_disk(project, store, pattern):
-    for step, run in ((1, "a"), (2, "a"), (1, "b c/checkpoints"), (5, ".hidden")):
+    for step, run in ((1, "a"), (2, "a"), (1, "b c/checkpoints"), (5, ".hidden"), (6, "lr=[1,2]")):
         project.save(step, run=run)
     project.write("runs/b c/tokenizer.json", "{}")
     project.write("runs/a/checkpoint-3/model.safetensors", one_number(3)[:-1])
@@ -181,6 +214,10 @@ def test_an_idle_look_only_lists_also_in_a_new_process(project, store):
         lambda asked: DOWN,
         lambda asked: (403, "AccessDenied"),
         lambda asked: (404, "NoSuchBucket"),
+        lambda asked: (404, "NoSuchKey"),  # the endpoint has the bucket's name in it
+        lambda asked: (200, b"<html><body>Sign in</body></html>"),
+        lambda asked: (200, b"<!doctype html><p>Sign in"),
+        lambda asked: (200, b"<R><IsTruncated>true</IsTruncated><NextMarker>a</NextMarker></R>"),
         lambda asked: DOWN if "continuation-token" in asked else None,
     ],
 )
@@ -265,6 +302,74 @@ def test_what_rotation_has_yet_to_delete_is_no_new_checkpoint(project, store):
         tokenizer.unlink()
         session.look()
         assert session.statuses[0].checkpoint.incomplete == "its files are being deleted"
+
+
+def test_a_new_command_sees_a_deletion_too_until_it_has_settled(project, store):
+    tokenizer = project.write(f"{project.save(1)}/tokenizer.json", "{}")
+    project.write(f"{project.save(2)}/tokenizer.json", "{}")
+    evaluate()
+    tokenizer.unlink()
+    for _ in range(2):
+        evaluate()
+        assert "its files are being deleted" in snapshot().statuses[0].checkpoint.incomplete
+    project.configure(checkpoints={"path": "s3://runs/a", "settle": 0})
+    assert snapshot().statuses[0].checkpoint.incomplete is None
+
+
+def test_a_tokenizer_that_is_uploaded_last_is_awaited(project, store):
+    project.write(f"{project.save(1)}/tokenizer.json", "{}")
+    folder = project.save(2)
+    now = time.time()
+    os.utime(folder / "model.safetensors", (now, now))
+    assert evaluate_in_batches() == [[1]]
+    project.write(f"{folder}/tokenizer.json", "{}")
+    assert evaluate_in_batches() == [[2]]
+
+
+def test_an_empty_listing_costs_nothing_once_it_is_over(project, store):
+    project.save(1)
+    project.write("runs/a/tokenizer.json", "{}")
+    evaluate_in_batches()
+    project.save(2)
+    evaluate()
+    store.refuse = lambda asked: (200, b"<R><IsTruncated>false</IsTruncated></R>")
+    assert evaluate_in_batches() == [] and project.states()[1] == "done"
+    store.refuse = lambda asked: None
+    assert evaluate_in_batches() == [[2]] and project.all_done()
+
+
+def test_a_folder_called_s3_is_on_the_disk(project, store):
+    """A trainer that is given a URL for its output makes such a folder."""
+    project.save(1, run="a")
+    shutil.copytree(project.save(1, value=7, run="b"), "job/s3:/runs/a/checkpoint-1")
+    project.configure(checkpoints=["s3://runs/a", {"path": "job/s3:/runs/a", "name": "disk"}])
+    evaluate_in_batches()
+    values = {row["run"]: float(row["value"]) for row in project.table("metrics")}
+    assert values == {"a": 1, "disk/a": 7}
+    os.rename("job/s3:", "s3:")
+    with pytest.raises(UserError, match="cannot be told from the bucket"):
+        snapshot()
+
+
+def test_odd_keys_are_read_or_named(project, store, monkeypatch):
+    project.write(f"{project.save(1, run='a/é +%20#?')}/notes é+.txt", "text")
+    odd = ("a//checkpoint-2/config.json", "a/é +%20#?/checkpoint-1/../../x", "a/./y", "/a/z")
+    listed = s3.list_objects
+    extra = dict.fromkeys(odd, s3.Object(1, 1, "e"))
+    monkeypatch.setattr(s3, "list_objects", lambda *a, **k: listed(*a, **k) | extra)
+    assert evaluate_in_batches() == [[1]] and project.values() == {1: 1}
+    (warning,) = snapshot().warnings
+    assert "'a//checkpoint-2/config.json' and 1 more cannot be read" in warning
+
+
+def test_a_store_whose_etags_never_change_still_shows_new_content(project, store, monkeypatch):
+    monkeypatch.setattr("support.buckets._etag", lambda path: f'"{"0" * 32}-1"')
+    project.write("runs/a/.keep", "")
+    project.configure(checkpoints={"path": "s3://runs/a", "settle": 0})
+    for step in (1, 2):
+        torch.save({"model": {"w": torch.ones(2)}, "step": step}, "runs/a/last.pt")
+        os.utime("runs/a/last.pt", (step, step))
+        assert list(snapshot().by_key) == [("a", step)]
 
 
 def test_the_best_gives_way_to_pending_work_and_comes_back(project, store):

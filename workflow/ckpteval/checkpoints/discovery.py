@@ -16,7 +16,7 @@ from ckpteval.config.project import Project
 from ckpteval.config.sources import Reference, Source
 from ckpteval.core.errors import UserError, some_of
 from ckpteval.core.files import names_in
-from ckpteval.core.paths import in_bucket, restored
+from ckpteval.core.paths import exists, in_bucket, restored
 from ckpteval.core.s3 import is_remote
 from ckpteval.core.text import what_is_near
 from ckpteval.layouts.base import Candidate
@@ -148,7 +148,7 @@ def _split(path: str) -> tuple[Path, str]:
     """The fixed part of a pattern, and the rest. A folder really called `a[1]` is fixed."""
     parts = Path(path).expanduser().parts
     for index, part in enumerate(parts):
-        if glob.has_magic(part) and not os.path.exists(Path(*parts[: index + 1])):
+        if glob.has_magic(part) and not exists(Path(*parts[: index + 1])):
             return Path(*parts[:index]), str(Path(*parts[index:]))
     return Path(*parts), ""
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ckpteval.checkpoints.discovery import Found
 from ckpteval.checkpoints.history import History
+from ckpteval.checkpoints.model_files import MODEL_FILES
 from ckpteval.checkpoints.renumbering import Misread, epoch_of, step_of
 from ckpteval.checkpoints.resumes import Overlaps, note_saves
 from ckpteval.checkpoints.same_step import outranked, precedence, series_of
@@ -277,9 +278,18 @@ def _inspect(
 ) -> Contents:
     """`quiet`: the seconds for which it has been seen unchanged."""
     contents = LAYOUTS[candidate.layout].inspect(candidate, earlier)
-    if not contents.proved and (quiet < source.settle or _is_recent(candidate.last_change, source)):
+    is_proved = contents.proved and not _may_be_uploading(candidate, earlier)
+    if not is_proved and (quiet < source.settle or _is_recent(candidate.last_change, source)):
         raise Incomplete(f"the trainer may still be writing it; waiting {source.settle:g} s")
     return as_configured(contents, candidate.files, source)
+
+
+def _may_be_uploading(candidate: Candidate, earlier: Candidate | None) -> bool:
+    """An uploader need not keep the trainer's order. The previous checkpoint shows what is due."""
+    if earlier is None or not is_remote(candidate.folder):
+        return False
+    lacking = earlier.files.keys() - candidate.files.keys()
+    return not MODEL_FILES.isdisjoint(map(os.path.basename, lacking))
 
 
 def _refuse_if_being_deleted(
@@ -295,12 +305,7 @@ def _refuse_if_being_deleted(
     if before.path == candidate.path and files.items() < (before.files | before.nested).items():
         lost = {*before.needed_files, *before.own.private_files} - files.keys()
         folders = {Path(candidate.folder, each) for name in lost for each in Path(name).parents}
-        if is_remote(candidate.folder):  # a bucket's folders have no times
-            quiet = history.unchanged_for(candidate, is_rescan=is_rescan)
-            is_fresh = bool(lost) and quiet < source.settle
-        else:
-            is_fresh = any(_is_recent(found[1], source) for found in map(stamp, folders) if found)
-        if is_fresh:
+        if any(_is_recent(found[1], source) for found in map(stamp, folders) if found):
             raise Incomplete("its files are being deleted")
 
 

@@ -4,16 +4,19 @@ The last good listing is kept. While a store is down, a look goes by that, and s
 """
 
 import glob
+import os
 import re
+import time
 from collections import defaultdict
-from itertools import takewhile
+from collections.abc import Iterable
+from itertools import accumulate, takewhile
 
 from ckpteval.config.project import Project
 from ckpteval.config.sources import Reference, Source
 from ckpteval.core import paths
 from ckpteval.core.buckets import Bucket, Listing
 from ckpteval.core.cache import Cache
-from ckpteval.core.errors import UserError
+from ckpteval.core.errors import UserError, some_of
 from ckpteval.core.s3 import SCHEME, Object, is_remote
 from ckpteval.core.store import Store
 
@@ -36,6 +39,8 @@ class Listings:
                     prefixes[found[0]].add(found[1])
             except UserError as error:
                 raise UserError(f"{project.source.locate(place)}: {error}") from None
+        if not all(is_remote(source.path) for source in project.config.sources()):
+            _refuse_namesakes(prefixes)
         self._buckets = [Bucket(name, each, self._remember) for name, each in prefixes.items()]
         paths.listed = {bucket.name: bucket for bucket in self._buckets}
 
@@ -43,13 +48,47 @@ class Listings:
         note = "until it can, its checkpoints are taken to be as they were when last listed"
         return [f"{bucket.outage}\n  {note}" for bucket in self._buckets if bucket.outage]
 
+    def warnings(self) -> list[str]:
+        return [
+            f"{SCHEME}{bucket.name}: {some_of(map(repr, sorted(bucket.left_out)), 3)} cannot be "
+            'read, as a part of the name is empty, "." or ".."\n'
+            "  copy the objects to names that have no such part, and no double slash"
+            for bucket in self._buckets
+            if bucket.left_out
+        ]
+
     def _remember(self, name: str, listing: Listing | None) -> Listing | None:
-        last = self.cache.get(name)
+        stored = self.cache.get(name)
+        last = None if stored is None else {key: Object(*each) for key, each in stored.items()}
         if listing is None:
-            return None if last is None else {key: Object(*each) for key, each in last.items()}
-        if (now := {key: list(each) for key, each in listing.items()}) != last:
-            self.cache.put(name, now)
+            return last
+        if (listing := _with_folder_times(listing, last or {})) != last:
+            self.cache.put(name, {key: list(each) for key, each in listing.items()})
         return listing
+
+
+def _with_folder_times(listing: Listing, last: Listing) -> Listing:
+    """A bucket's folders have no times. As on a disk, a deletion gives them the present one."""
+    times = {key: each for key, each in last.items() if key.endswith("/") and not each.etag}
+    deleted = (key for key in last.keys() - listing.keys() if not key.endswith("/"))
+    times |= dict.fromkeys(_folders_of(deleted), Object(0, time.time_ns(), ""))
+    remaining = times.keys() & _folders_of(listing) if times else ()
+    return {**listing, **{key: times[key] for key in remaining}}
+
+
+def _folders_of(keys: Iterable[str]) -> set[str]:
+    parents = {key.rpartition("/")[0] for key in keys} - {""}
+    return {above for each in parents for above in accumulate(f"{p}/" for p in each.split("/"))}
+
+
+def _refuse_namesakes(buckets: Iterable[str]) -> None:
+    """A search on the disk could not tell such a folder from the bucket."""
+    for name in buckets:
+        if os.path.isdir(folder := f"s3:/{name}"):
+            raise UserError(
+                f"the folder ./{folder} cannot be told from the bucket {SCHEME}{name}",
+                "rename the folder `s3:`; a program that cannot write to S3 may have made it",
+            )
 
 
 def _bucket_and_prefix(source: Source) -> tuple[str, str] | None:

@@ -92,7 +92,7 @@ class Scanner:
                     runs[added] = averaged(run, size, history, store)
         catalog = Catalog(dict(sorted(runs.items())), task_names, skipped, ())
         warnings += (*_empty_sources(project, catalog), *_missed_paths(missed, catalog), *lasting)
-        warnings += _doubtful_bases(catalog)
+        warnings += (*_doubtful_bases(catalog), *self._listings.warnings())
         self._histories, self._lasting_warnings = histories, lasting
         outages = self._listings.outages()
         return replace(catalog, warnings=(*outages, *warnings), outages=tuple(outages))

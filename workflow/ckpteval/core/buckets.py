@@ -21,16 +21,18 @@ Listing = Mapping[str, Object]
 Range = tuple[int, int]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Folder:
     files: dict[str, Object] = field(default_factory=dict)
     subfolders: set[str] = field(default_factory=set)
+    modified: int = 0
+    """The time that the listing gives for the folder's own key, which ends in a slash."""
 
 
 class Bucket:
     """Lists its `prefixes` in full, and one level of any other folder that is asked for.
 
-    `remember` is given each listing, or None if it failed, and returns the last good one.
+    `remember` is given each listing, or None if it failed, and returns the one to go by.
     """
 
     def __init__(
@@ -42,6 +44,8 @@ class Bucket:
         self.name, self._remember = name, remember
         self.outage: Unreachable | None = None
         """Once this is set, the look sends no further requests."""
+        self.left_out: set[str] = set()
+        """The keys that are no paths, and could lead a download out of its folder."""
         self._folders: dict[str, Folder] = {}
         self._deep: tuple[str, ...] = ()
         self._shallow: set[str] = set()
@@ -73,11 +77,8 @@ class Bucket:
     def read(self, key: str, listed: Object, ranges: Sequence[Range]) -> list[bytes]:
         """Ranges are kept, as each look opens the files of an unfinished checkpoint again."""
         # An MD5 names the content, so a tokenizer that every checkpoint has is fetched once.
-        version = (
-            listed.etag,
-            listed.size,
-            None if _MD5.fullmatch(listed.etag) else (self.name, key),
-        )
+        is_md5 = _MD5.fullmatch(listed.etag)
+        version = (listed.etag, listed.size) if is_md5 else (self.name, key, listed)
         pages = [(at - at % _PAGE, min(listed.size, end + -end % _PAGE)) for at, end in ranges]
         found = {each: kept for each in pages if (kept := _ranges.get((version, each)))}
 
@@ -105,8 +106,8 @@ class Bucket:
     def _list(self, prefix: str, *, deep: bool) -> None:
         name = f"{s3.SCHEME}{self.name}/{prefix}{'**' if deep else '*'}"
         try:
-            listing = self._request(lambda: s3.list_objects(self.name, prefix, deep=deep))
-            self._remember(name, listing)
+            found = self._request(lambda: s3.list_objects(self.name, prefix, deep=deep))
+            listing = self._remember(name, found)
         except Unreachable as error:
             listing = self._remember(name, None)
             if isinstance(error, Denied) and not deep and listing is None:
@@ -114,13 +115,15 @@ class Bucket:
             if listing is None:
                 raise
             self.outage = error
-        for key, each in listing.items():
+        for key, each in (listing or {}).items():
             *parents, file_name = key.split("/")
-            # Such a key is no path, and could lead a download out of its folder.
-            if not ({"", ".", ".."} & {*parents} or file_name in (".", "..")):
+            if {"", ".", ".."} & {*parents} or file_name in (".", ".."):
+                self.left_out |= {key} if file_name else set()
+            elif file_name:
+                self._made("/".join(parents)).files[file_name] = each
+            else:
                 folder = self._made("/".join(parents))
-                if file_name:
-                    folder.files[file_name] = each
+                folder.modified = max(folder.modified, each.modified)
 
     def _made(self, key: str) -> Folder:
         if key not in self._folders:

@@ -20,15 +20,19 @@ from ckpteval.core.s3 import SCHEME
 listed: dict[str, Bucket] = {}
 """The buckets of the latest look, by name."""
 
-# `Path` and `normpath` drop one of the slashes, and `abspath` puts a folder in front.
-_URL = re.compile(r"(?:^|/)s3:/+([^/]+)/?(.*)", re.DOTALL)
+# `Path` and `normpath` drop one of the slashes.
+_URL = re.compile(r"s3:/+([^/]+)/?(.*)", re.DOTALL)
 
 
 def in_bucket(path: str | Path) -> tuple[Bucket, str] | None:
     """Return the bucket and the key, or None for a path on a disk."""
-    if not (listed and (found := _URL.search(str(path))) and found[1] in listed):
+    if not (listed and "s3:/" in (text := str(path))):
         return None
-    return listed[found[1]], posixpath.normpath(f"/{found[2]}").lstrip("/")
+    # `abspath` puts the working folder in front. Anywhere else, "s3:" is a folder on a disk.
+    found = _URL.match(text.removeprefix(os.path.join(os.getcwd(), "")))
+    if not (found and (bucket := listed.get(found[1]))):
+        return None
+    return bucket, posixpath.normpath(f"/{found[2]}").lstrip("/")
 
 
 def restored(path: str | Path) -> str:
@@ -67,8 +71,7 @@ def size_and_time(path: str | Path) -> tuple[int, int]:
         return status.st_size, status.st_mtime_ns
     if found := place[0].file(place[1]):
         return found.size, found.modified
-    folder_in(*place)
-    return 0, 0
+    return 0, folder_in(*place).modified
 
 
 def identity(folder: str) -> Hashable:

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
 from functools import cache
 from typing import Any, NamedTuple
@@ -53,11 +53,15 @@ def latest(folder: str, stamps: Iterable[tuple[int, int]]) -> int:
 def list_objects(bucket: str, prefix: str, *, deep: bool) -> dict[str, Object]:
     """List all keys below a prefix, or one level of them. A folder's key ends in a slash."""
     found, options = dict[str, Object](), {} if deep else {"Delimiter": "/"}
-    with _reporting(f"{SCHEME}{bucket}/{prefix} cannot be listed") as client:
+    problem, is_whole = f"{SCHEME}{bucket}/{prefix} cannot be listed", False
+    with _reporting(problem) as client:
         pages = client.get_paginator("list_objects_v2")
         for page in pages.paginate(Bucket=bucket, Prefix=prefix, **options):
             found |= {each["Key"]: _object(each) for each in page.get("Contents", ())}
             found |= {each["Prefix"]: Object(0, 0, "") for each in page.get("CommonPrefixes", ())}
+            is_whole = page.get("IsTruncated") is False
+    if not is_whole:  # botocore takes a proxy's page, or any other, for an empty listing
+        raise Unreachable(f"{problem}: the answer is not a whole listing", _ADDRESS)
     return found
 
 
@@ -65,7 +69,7 @@ def read_object(bucket: str, key: str, listed: Object, start: int, end: int) -> 
     """Read a range of the very version that was listed, or raise FileNotFoundError."""
     request = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{end - 1}"}
     problem = f"{SCHEME}{bucket}/{key} cannot be read"
-    with _reporting(problem) as client:
+    with _reporting(problem, gone=_GONE) as client:
         from botocore.exceptions import BotoCoreError
 
         for _ in range(_READ_ATTEMPTS):  # botocore repeats a request, but not a broken answer
@@ -85,10 +89,10 @@ def _object(entry: dict[str, Any]) -> Object:
 
 
 @contextlib.contextmanager
-def _reporting(problem: str) -> Iterator[Any]:
+def _reporting(problem: str, gone: Collection[str] = ()) -> Iterator[Any]:
     """Yield the client. An error gives only its kind, since its text may quote a key."""
     try:
-        from botocore import exceptions
+        from botocore import exceptions, parsers
     except ImportError:
         raise Unreachable(f"{problem}: that needs botocore", "pip install 'ckpteval[s3]'") from None
     try:
@@ -96,7 +100,7 @@ def _reporting(problem: str) -> Iterator[Any]:
     except exceptions.ClientError as error:
         code = error.response.get("Error", {}).get("Code", "an error")
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        if code in _GONE:
+        if code in gone:
             raise FileNotFoundError(f"{problem}: it has been deleted or replaced") from None
         if is_about_keys := status in (401, 403) or "Token" in code:
             client.cache_clear()  # the user may renew them while a watcher runs
@@ -109,6 +113,8 @@ def _reporting(problem: str) -> Iterator[Any]:
     except exceptions.ConnectionError as error:
         problem = f"{problem}: the store does not answer ({type(error).__name__})"
         raise Unreachable(problem, "check the network, and AWS_ENDPOINT_URL") from None
+    except parsers.ResponseParserError:
+        raise Unreachable(f"{problem}: the answer is not in S3's format", _ADDRESS) from None
     except (exceptions.BotoCoreError, ValueError, RuntimeError, KeyError) as error:
         client.cache_clear()
         raise Unreachable(f"{problem} ({type(error).__name__})", _CREDENTIALS, _ADDRESS) from None
