@@ -15,7 +15,9 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from ckpteval.checkpoints.servers import server_digest
 from ckpteval.core.errors import UserError
+from ckpteval.core.settings import ServerSettings
 from ckpteval.worker.loaded_checkpoint import LoadedCheckpoint
 from ckpteval.worker.server import backend, process
 from support.inprocess import evaluate, open_session
@@ -271,6 +273,15 @@ def test_a_missing_program_is_named(project):
     configure(project, {"type": "vllm", "executable": "no/vllm"})
     evaluate()
     assert '"no/vllm" is neither on the job\'s PATH nor a file' in project.states("t", "reason")[1]
+
+
+def test_only_vllms_arguments_that_change_the_model_generate_again():
+    def key(*args):
+        return server_digest(ServerSettings(type="vllm", args=args))
+
+    assert key() == key("--gpu-memory-utilization", 0.8, "--enforce-eager", "--max_num_seqs=8")
+    assert key("-tp", "2", "--quantization", "fp8") == key("--quantization", "fp8") != key()
+    assert key("--enforce-eager", "-q", "fp8") != key("--enforce-eager", "-q", "awq")
 
 
 def test_editing_the_servers_script_generates_again(project):
