@@ -240,6 +240,15 @@ def test_two_shuffled_parts_give_the_whole_result(project, tasks, monkeypatch):
 
 
 @pytest.mark.slow
+def test_repeats_replaces_the_task_files_for_generation_alone(project, tasks):
+    save_model("runs/a/checkpoint-1")
+    project.configure(tasks={"h": tasks | {"tasks": ["pick", "sample"], "repeats": 3, "limit": 2}})
+    evaluate()
+    found = {(s["task"], len(set(s.get("repeats", ())))) for s in project.samples("a", 1, "h")}
+    assert found == {("pick", 0), ("sample", 3)}
+
+
+@pytest.mark.slow
 def test_jobs_that_share_a_harness_task_give_the_result_of_one(project, tasks):
     save_model("runs/a/checkpoint-1")
     tasks, found = {"h": tasks | {"tasks": [*tasks["tasks"], "sample"], "max_length": 24}}, []

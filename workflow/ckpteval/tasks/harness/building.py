@@ -65,6 +65,8 @@ def build(settings: HarnessSettings, folders: list[str] | None = None) -> Built:
             task.set_config(key="num_fewshot", value=shots)
         if settings["gen_kwargs"] and task.get_config("output_type") == "generate_until":
             task.set_config(key="generation_kwargs", value=settings["gen_kwargs"], update=True)
+        if settings.get("repeats") and task.get_config("output_type") == "generate_until":
+            task.set_config(key="repeats", value=settings["repeats"])
         task.set_fewshot_seed(seed=1234)
     for task in loaded["tasks"].values():
         task.build_all_requests(

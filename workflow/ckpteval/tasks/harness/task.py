@@ -48,6 +48,8 @@ class HarnessTask(Task):
     """The harness's --system_instruction."""
     gen_kwargs: dict[str, JsonValue] = Field(default={})
     """Replaces these keys of each generating task's `generation_kwargs`."""
+    repeats: PositiveInt | None = None
+    """Replaces each generating task's `repeats`: how many outputs are sampled for a document."""
 
     @model_validator(mode="after")
     def _options_need_chat(self) -> Self:
