@@ -76,6 +76,7 @@ class LanguageEngine:
         self, prompts: Sequence[Prompt], decoding: Decoding, max_length: int | None
     ) -> list[Generated]:
         room = room_for_prompts(self._window(max_length), decoding)
+        self.encoder.require_open_thinking(prompts, decoding.thinking)
         whole = self.encoder.prompts(prompts)
         fitted = [tokens[-room:] for tokens in whole]
         self.model.require_known(max(int(tokens.max()) for tokens in fitted))

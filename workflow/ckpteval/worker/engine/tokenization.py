@@ -67,6 +67,15 @@ class Encoder:
             self._prompts[key] = [t if len(t) else self._after_start(t) for t in opened]
         return self._prompts[key]
 
+    def require_open_thinking(self, prompts: Sequence[Prompt], thinking: str) -> None:
+        """If the template has ended the thinking, every answer would count as unfinished."""
+        is_chat = thinking.strip() and prompts and not isinstance(prompts[0], str)
+        if is_chat and self.text(prompts[0]).rstrip().endswith(thinking.strip()):
+            raise UserError(
+                f"the chat template ends the prompt with {thinking}, so the model will not think",
+                "leave `thinking` out, or turn it on in `chat_options`, often as enable_thinking",
+            )
+
     def text(self, prompt: Prompt) -> str:
         return prompt if isinstance(prompt, str) else self._chat.prompt(prompt)
 

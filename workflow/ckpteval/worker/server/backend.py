@@ -84,6 +84,7 @@ class ServerBackend:
         self, prompts: Sequence[Prompt], decoding: Decoding, max_length: int | None
     ) -> list[tuple[list[int], bool]]:
         """Return each prompt's tokens, and whether it was cut to fit the window."""
+        self._encoder.require_open_thinking(prompts, decoding.thinking)
         room = room_for_prompts(window_of(self._config, self._tokenizer, max_length), decoding)
         whole = self._encoder.prompts(prompts)
         longest = min(room, max(map(len, whole))) + decoding.max_new_tokens
