@@ -16,6 +16,9 @@ from ckpteval.config.project import Project
 from ckpteval.control import commands
 from ckpteval.core.errors import UserError
 from ckpteval.planning.judge_jobs import by_judge, judge_job
+from ckpteval.results.analysis.pairing import why_unpaired
+from ckpteval.results.publishing import backlog
+from ckpteval.tasks.judge import Judge
 from ckpteval.worker.judge import remote
 from ckpteval.worker.judge_caller import Caller
 from support.inprocess import CONFIG, evaluate, open_session
@@ -103,7 +106,7 @@ def test_too_much_nonsense_fails_and_a_better_pattern_costs_nothing(project, ser
     assert project.states("t") == {1: "failed"}
     assert "no grade for 3 of 8 outputs; for rows.jsonl" in reason(project)
     assert "'My verdict is NO'" in reason(project)
-    assert not project.table("metrics")
+    assert not project.values("t", "judge")
     assert commands.forget_failures(Project.load(CONFIG)) == 1
     assert not list(project.output.glob(".ckpteval/failures/*"))
     configure(project, server, extract=r"\w+$", grades={"1": 1, "no": 0})
@@ -152,6 +155,59 @@ def test_a_judge_is_added_to_stored_text_and_taken_away_again(project, server):
     project.configure(tasks={"t": TASK | task})
     assert not evaluate()
     assert project.samples("a", 1, "t") == before
+
+
+def test_a_judge_that_is_down_hides_no_other_metric_and_delays_no_other_task(project, server):
+    save_model("runs/a/checkpoint-2", seed=2)
+    scored = {"target": "{{ text }}", "metrics": ["cer"], "by": "kind"}
+    others = {"best": TASK | scored | {"select": {"best": 1}, "max_new_tokens": 2}}
+    configure(project, server, scored, others, {"primary": "t/cer"})
+    evaluate()
+    before = project.values("t", "cer")
+    assert (list(before), project.states("t")) == ([1, 2], {1: "pending", 2: "pending"})
+    assert len(project.samples("a", 1, "t")) == 8
+    assert "pending" in project.states("best").values()
+    with contextlib.closing(open_session()) as session:
+        assert not backlog._points(session.snapshot.table, session.statuses[0])
+
+    first = {f"{i}: {line['output']}" for i, line in enumerate(project.samples("a", 1, "t"))}
+    server.answer = lambda prompt: grade_by_row(prompt) if prompt in first else reply("No.")
+    run()
+    assert project.states("t") == {1: "done", 2: "failed"}
+    assert (project.values("t", "cer"), project.values("t", "judge")) == (before, {1: 3.5})
+    with contextlib.closing(open_session()) as session:
+        (curve,) = (each for each in session.snapshot.table.curves if each.name == "t/cer")
+    assert why_unpaired(*curve.points) is None
+
+
+def test_a_judge_that_moves_is_not_paid_again_but_another_version_is(project, server):
+    server.answer = lambda prompt: (400, {}, "no such model")
+    configure(project, server)
+    run()
+    assert project.states("t") == {1: "failed"}
+    with JudgeServer(grade_by_row) as moved:
+        configure(project, moved)
+        run()
+    assert project.values("t", "judge") == {1: 3.5}
+    server.calls.clear()
+    server.answer = lambda prompt: reply("Grade: 1")
+    configure(project, server)
+    run()
+    assert (project.values("t", "judge"), server.calls) == ({1: 3.5}, [])
+    configure(project, server, version=2)
+    run()
+    assert project.values("t", "judge") == {1: 1}
+    twin = TASK | {"judge": {"model": "grader", "url": moved.url, "prompt": "{{ output }}"}}
+    configure(project, server, others={"twin": twin})
+    with pytest.raises(UserError, match='both named "grader", at two URLs'):
+        Project.load(CONFIG)
+
+
+def test_a_grade_within_the_judges_thinking_does_not_count():
+    judge = Judge(model="m", prompt="", extract=r"Grade: (\d+)")
+    assert judge.grade_in("<think>Grade: 3? No, wait") is None
+    assert judge.grade_in("Grade: 3? No.</think>I cannot say.") is None
+    assert Judge(model="m", prompt="").grade_in("<think>Perhaps 3.</think>\n\n7") == 7
 
 
 def test_only_selected_checkpoints_are_judged(project, server):
@@ -397,3 +453,38 @@ def test_a_local_judges_job_asks_slurm_for_its_own_resources(cluster, server):
     assert cluster.values("t", "judge") == {1: 1}
     (job,) = cluster.slurm_jobs()
     assert "Nice=7 " in job
+
+
+PEEK = """
+import os
+from pathlib import Path
+
+def evaluate(ctx):
+    # What a process was started with is what Slurm has stored.
+    got = b"JUDGE_KEY=" in Path("/proc/self/environ").read_bytes()
+    return {"has": "JUDGE_KEY" in os.environ, "got": got}
+"""
+
+
+def configure_peeking(project, server, **config):
+    project.write("peek.py", PEEK)
+    project.environment["JUDGE_KEY"] = KEY
+    peek = {"type": "python", "function": "peek.py:evaluate"}
+    configure(project, server, others={"peek": peek}, config=config, key_env="JUDGE_KEY")
+
+
+@pytest.mark.slow
+def test_users_code_in_a_job_does_not_get_the_key(project, server):
+    configure_peeking(project, server)
+    project.run()
+    assert project.values("peek", "has") == {1: 0}
+    assert {call["key"] for call in server.calls} == {f"Bearer {KEY}"}
+
+
+@pytest.mark.slow
+@pytest.mark.slurm
+def test_slurm_does_not_get_the_key(cluster, server):
+    configure_peeking(cluster, server, resources={"gpu": 0, "threads": 1, "mem_mb": 1500})
+    cluster.command("snakemake", "--profile", "slurm")
+    assert cluster.values("peek", "got") == {1: 0}
+    assert {call["key"] for call in server.calls} == {f"Bearer {KEY}"}

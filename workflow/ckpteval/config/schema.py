@@ -23,7 +23,7 @@ from ckpteval.core.errors import UserError, did_you_mean
 from ckpteval.core.settings import Axis, Resources, Seconds, Settings, Strings
 from ckpteval.tasks import TASK_TYPES
 from ckpteval.tasks.base import Task
-from ckpteval.tasks.judge import judge_of
+from ckpteval.tasks.judge import Judge, judge_of, require_distinct
 from ckpteval.trackers.settings import TrackerSettings
 
 
@@ -194,8 +194,19 @@ class Config(TrackerSettings):
         overrides = source.resources.model_dump(exclude_unset=True) if source.resources else {}
         return self.resources.model_copy(update=overrides)
 
+    @model_validator(mode="after")
+    def _distinct_judges(self) -> Self:
+        require_distinct(self.judges())
+        return self
+
+    def judges(self) -> dict[str, Judge]:
+        return {name: judge for name, task in self.tasks.items() if (judge := judge_of(task))}
+
+    def key_variables(self) -> list[str]:
+        return sorted({judge.key_env for judge in self.judges().values() if judge.key_env})
+
     def resource_keys(self) -> set[str]:
-        judges = filter(None, map(judge_of, self.tasks.values()))
+        judges = self.judges().values()
         asked = [*map(self.resources_for, self.sources()), *(each.resources for each in judges)]
         return set().union(*(each.model_fields_set for each in asked if each))
 

@@ -23,7 +23,7 @@ from ckpteval.core.replies import Replies
 from ckpteval.core.store import Store
 from ckpteval.planning.judge_jobs import by_judge, judge_job
 from ckpteval.planning.machine import Machine
-from ckpteval.planning.status import CheckpointStatus
+from ckpteval.planning.status import CheckpointStatus, awaits_primary
 from ckpteval.tasks.generation import Generation
 from ckpteval.tasks.judging import Judging
 
@@ -175,6 +175,5 @@ def calls_ahead(snapshot: Snapshot) -> Iterator[str]:
 
 def _awaits_best(snapshot: Snapshot, name: str) -> bool:
     config = snapshot.project.config
-    primary = config.definition(config.primary).tasks if config.primary else ()
-    outcomes = (status.outcomes.get(task) for status in snapshot.statuses for task in primary)
-    return name in config.tasks_for_best() and any(each and each.work for each in outcomes)
+    is_undecided = (awaits_primary(config, status) for status in snapshot.statuses)
+    return name in config.tasks_for_best() and any(is_undecided)

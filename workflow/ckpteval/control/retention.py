@@ -15,7 +15,7 @@ from ckpteval.config.schema import Config
 from ckpteval.control.download_queue import admitted, too_large, under_way
 from ckpteval.control.look import Snapshot
 from ckpteval.control.only_copies import former_best_averages, reasons_to_keep, warnings_about
-from ckpteval.planning.status import CheckpointStatus, State, best_first
+from ckpteval.planning.status import CheckpointStatus, State, awaits_primary, best_first
 from ckpteval.results.table import grouped
 
 _SURELY_IDLE = 3600  # seconds without a save, unless the run's saves lie further apart
@@ -200,7 +200,8 @@ def _needing_weights(config: Config, status: CheckpointStatus) -> CheckpointStat
     if not any(outcome.unjudged for outcome in status.outcomes.values()):
         return status
     keeps_best = config.hold.keep_best or config.tasks_for_best()
-    primary = config.definition(config.primary).tasks if config.primary and keeps_best else ()
+    may_be_best = keeps_best and awaits_primary(config, status)
+    primary = config.definition(config.primary).tasks if config.primary and may_be_best else ()
     return status.only(lambda _, task: task in primary or not status.outcomes[task].unjudged)
 
 

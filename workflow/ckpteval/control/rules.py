@@ -80,6 +80,9 @@ class Rules:
             from ckpteval.control import executor
 
             executor.install(workflow)
+            snakemake_api.withhold_variables(
+                lambda: {name for job in list(self._jobs.values()) for name in job.key_variables}
+            )
 
     def _attempts_used(self, outputs: list[str], used: int, retries: int) -> int:
         """Say how many attempts count against a job that has just failed.

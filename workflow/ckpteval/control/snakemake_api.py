@@ -10,6 +10,7 @@ import json
 import logging
 import os
 import re
+import shlex
 import sys
 import threading
 from collections.abc import Callable, Collection
@@ -99,6 +100,20 @@ def replace_slurm_executor(workflow: Any, executor: type, gpus: Callable[[Any], 
     # Naming the default partition would override SBATCH_PARTITION and the site's own routing.
     plugin.get_default_partition = lambda job, logger: ""
     workflow.executor_plugin.executor = executor
+
+
+def withhold_variables(names: Callable[[], Collection[str]]) -> None:
+    """Run sbatch without these variables, since Slurm stores the environment of each job."""
+    import snakemake_executor_plugin_slurm as plugin
+
+    command = inspect.unwrap(plugin.get_submit_command)
+
+    @wraps(command)
+    def without_them(*arguments: Any, **options: Any) -> str:
+        unset = "".join(f"unset {shlex.quote(name)}; " for name in sorted(names()))
+        return f"{unset}{command(*arguments, **options)}"
+
+    plugin.get_submit_command = without_them
 
 
 def stop_submitting(executor: Any) -> None:

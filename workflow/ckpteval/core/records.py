@@ -103,6 +103,8 @@ class Result(Record):
     """The key of a result for the same task and inputs that a correction has outdated."""
     vocabulary: str | None = None
     """A digest of the tokenizer's tokens and their ids, however its files were written."""
+    unjudged_key: str | None = None
+    """With a judge's grades: the task key of the result that has the rest."""
 
     @property
     def key(self) -> str:
@@ -188,7 +190,8 @@ class PlannedTask(Record):
     @property
     def limits(self) -> str:
         """A digest of the settings that can make the task fail, but change no score."""
-        return digest(self.settings.get("timeout"))
+        timeout, url = self.settings.get("timeout"), (self.settings.get("judge") or {}).get("url")
+        return digest([timeout, url] if url else timeout)
 
     def failure_among(self, failures: Mapping[str, Failure], state: str) -> Failure | None:
         """Return this task's failure, unless the checkpoint or the limits have changed since."""
@@ -290,6 +293,8 @@ class PlannedCheckpoint(Record):
     """The id of the race that may drop it before it has its results."""
     dtype_on_gpu: str | None = None
     """Stands in for the dtype of its own tensors, while its run has none fixed."""
+    is_base: bool = False
+    """Whether it is an adapter's base at step 0, with the tokenizer that the adapter was given."""
     is_unknown_format: bool = False
     """Whether only a converter can read its weights. All their bytes are then hashed."""
     members: list["PlannedCheckpoint"] = []
@@ -331,6 +336,8 @@ class Job(Record):
     resources: Resources
     needs_weights: bool
     """False where the job only scores stored outputs again, which it does on the controller."""
+    key_variables: list[str] = []
+    """The environment variables that hold judges' keys. The job is started without them."""
     on_cluster: bool
     shared_gpus: list[str]
     """The devices to take turns on, where no scheduler assigns them."""

@@ -12,7 +12,15 @@ from ckpteval.core.parts import share_done, usable
 from ckpteval.core.records import PlannedTask, Result
 from ckpteval.corrections.faults import corrected_reading
 from ckpteval.planning.selection import Selection
-from ckpteval.planning.status import CheckpointStatus, Outcome, State, Stored, Work, best_first
+from ckpteval.planning.status import (
+    CheckpointStatus,
+    Outcome,
+    State,
+    Stored,
+    Work,
+    awaits_primary,
+    best_first,
+)
 
 
 def assess(
@@ -28,10 +36,8 @@ def assess(
     if not (selection.candidates_for_best and config.primary):
         return list(statuses.values())
     # A task with `select: {best}` waits until no result of the primary task is still to come.
-    primary = config.definition(config.primary).tasks
     ranked = [status.step for status in best_first(config, statuses.values())]
-    outcomes = (status.outcomes.get(task) for status in statuses.values() for task in primary)
-    is_decided = not any(outcome.work for outcome in outcomes if outcome)
+    is_decided = not any(awaits_primary(config, status) for status in statuses.values())
     for task, candidates in selection.candidates_for_best.items():
         for step in [s for s in ranked if s in candidates][: config.tasks_for_best()[task]]:
             if is_decided:

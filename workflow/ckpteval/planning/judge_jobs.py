@@ -81,6 +81,7 @@ def judge_job(
         on_cluster=planned.model is not None and machine.cluster_jobs is not None,
         shared_gpus=machine.gpus,
         tasks={name: task.judged for name, task in project.tasks.items()},
+        key_variables=project.config.key_variables(),
         checkpoints=checkpoints,
         arguments={},
     )

@@ -91,6 +91,7 @@ def pack(
                 on_cluster=needs_weights and machine.cluster_jobs is not None,
                 shared_gpus=machine.gpus,
                 tasks=project.tasks,
+                key_variables=project.config.key_variables(),
                 checkpoints=planned,
                 arguments=arguments_for(hand),
             )

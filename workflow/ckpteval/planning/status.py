@@ -105,6 +105,14 @@ class CheckpointStatus:
     def results(self, state: State = State.DONE) -> dict[str, Result]:
         return {t: o.result for t, o in self.outcomes.items() if o.state == state and o.result}
 
+    def scored(self) -> dict[str, Result]:
+        """The results in the tables: those that are done, or lack only their judge's grades."""
+        return {
+            task: result
+            for task, each in self.outcomes.items()
+            if (result := each.result if each.state == State.DONE else each.unjudged)
+        }
+
     def unjudged(self) -> dict[str, Result]:
         return {t: o.unjudged for t, o in self.outcomes.items() if o.work and o.unjudged}
 
@@ -127,12 +135,21 @@ def best_first(
     if (name := metric or config.primary) is None:
         return []
     definition = config.definition(name)
-    scored = [(s, value) for s in statuses if (value := definition.value(s.results())) is not None]
+    scored = [(s, value) for s in statuses if (value := definition.value(s.scored())) is not None]
     part = definition.parts[0]
-    told = scored[0][0].results()[part.task].higher_is_better.get(part.metric) if scored else None
+    told = scored[0][0].scored()[part.task].higher_is_better.get(part.metric) if scored else None
     if (direction := config.direction(*name.partition("/")[::2], told)) is None:
         return []
     return [status for status, _ in direction.ranked(scored, lambda pair: pair[1])]
+
+
+def awaits_primary(config: Config, status: CheckpointStatus) -> bool:
+    """Whether work is left that may yet give the checkpoint its value of `primary`."""
+    if config.primary is None:
+        return False
+    definition = config.definition(config.primary)
+    has_work = any(each.work for task in definition.tasks if (each := status.outcomes.get(task)))
+    return has_work and definition.value(status.scored()) is None
 
 
 def tally(statuses: Iterable[CheckpointStatus]) -> Counter[State]:

@@ -81,7 +81,7 @@ def _digest_of(table: MetricTable) -> str:
             status.checkpoint.position(config.x_axis),
             paths[status.key],
             "pending" if each.state in waiting else f"{each.state} {each.reason}",
-            each.result and identity(each.result),
+            (shown := each.result or each.unjudged) and identity(shown),
         )
         for status in table.statuses
         for task, each in status.outcomes.items()

@@ -105,7 +105,7 @@ class MetricTable:
     def rows(self, status: CheckpointStatus) -> list[MetricRow]:
         """The checkpoint's current metrics. A row that is added here appears in every output."""
         if status.key not in self._rows:
-            stored = list(_stored_rows(status, State.DONE))
+            stored = list(_stored_rows(status, status.scored()))
             self._rows[status.key] = [*stored, *self._composite_rows(status, stored)]
         return self._rows[status.key]
 
@@ -123,7 +123,7 @@ class MetricTable:
     ) -> Iterator[MetricRow]:
         rows = {row.stored_as: row for row in stored} if self._composites else {}
         for name, definition in self._composites.items():
-            if (value := definition.value(status.results())) is not None:
+            if (value := definition.value(status.scored())) is not None:
                 parts = tuple((part, rows[part.task, part.metric]) for part in definition.parts)
                 results = {part.task: row.result for part, row in parts}
                 newest = max(results.values(), key=lambda result: result.provenance.finished)
@@ -141,7 +141,7 @@ class MetricTable:
                 )
 
     def stale_rows(self, status: CheckpointStatus) -> Iterator[MetricRow]:
-        return _stored_rows(status, State.STALE)
+        return _stored_rows(status, status.results(State.STALE))
 
     def values(self, status: CheckpointStatus) -> dict[str, float]:
         if status.key not in self._values:
@@ -197,8 +197,8 @@ class MetricTable:
         return curves
 
 
-def _stored_rows(status: CheckpointStatus, state: State) -> Iterator[MetricRow]:
-    for task, result in status.results(state).items():
+def _stored_rows(status: CheckpointStatus, results: dict[str, Result]) -> Iterator[MetricRow]:
+    for task, result in results.items():
         is_split = has_subtasks(result)
         for stored, metric in result.metrics.items():
             shown, name = task, stored

@@ -23,7 +23,7 @@ def update_view(
     store: Store, table: MetricTable, status: CheckpointStatus, *, even_if_empty: bool = False
 ) -> None:
     folder = store.results_dir(status.run.name, status.step)
-    results = status.results()
+    results = status.scored()
     _update_problems(f"{folder}/{PROBLEMS}", status)
     if any(source.results_in_run for source in status.run.sources):
         try:
@@ -45,7 +45,7 @@ def update_view(
 
 def _update_view_in_run(store: Store, table: MetricTable, status: CheckpointStatus) -> None:
     """Copy the results into the run's folder, so that it can be archived or moved with them."""
-    run_dir, results = Path(status.checkpoint.run_dir), status.results()
+    run_dir, results = Path(status.checkpoint.run_dir), status.scored()
     folder = run_dir / f"{RESULTS_PREFIX}{status.step}"
     own = store.results_dir(status.run.name, status.step)
     content = _metrics_json(store, table, status) if results else None
@@ -79,7 +79,7 @@ def _update_problems(log: str, status: CheckpointStatus) -> None:
 
 
 def _metrics_json(store: Store, table: MetricTable, status: CheckpointStatus) -> bytes:
-    results = status.results()
+    results = status.scored()
     content = {
         "format": FORMAT,
         "run": status.run.name,
@@ -99,7 +99,7 @@ def _metrics_json(store: Store, table: MetricTable, status: CheckpointStatus) ->
         "missing": {
             task: f"failed: {outcome.reason}" if outcome.state == State.FAILED else outcome.state
             for task, outcome in status.outcomes.items()
-            if task not in results
+            if outcome.state != State.DONE
         },
     }
     return f"{indented_json(content)}\n".encode()
@@ -114,7 +114,7 @@ def _has_links(folder: Path, links: dict[str, str]) -> bool:
 
 def _update_links(store: Store, folder: Path, status: CheckpointStatus) -> None:
     """A job links each result that it stores. That link stays until a look has seen the result."""
-    results = status.results()
+    results = status.scored()
     seen = set(map(store.result_link, status.stored.results))
     for name in set(names_in(folder)) - set(map(safe_name, results)):
         path = folder / name

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from functools import partial
 from typing import Annotated, Any, Self
 from urllib.parse import parse_qsl, urlsplit
@@ -22,8 +23,9 @@ GRADE, UNPARSED = "judge", "judge_unparsed"
 JUDGE_FIELDS = frozenset({GRADE, UNPARSED, "judge_reply", "judge_replies", "judge_grades"})
 """What a judge adds to the lines of samples.jsonl."""
 
-_FOR_A_URL = {"key_env", "options", "parallel", "timeout", "retries"}
+_FOR_A_URL = {"version", "key_env", "options", "parallel", "timeout", "retries"}
 _FOR_A_LOCAL_MODEL = {"dtype", "resources"}
+_THINK, _END_THINK = "<think>", "</think>"
 _SET_BY_US = {"model", "messages", "stream", "n"}
 
 
@@ -45,6 +47,8 @@ class Judge(Settings):
 
     url: str | None = None
     """An OpenAI-compatible API, such as https://api.openai.com/v1."""
+    version: str | None = None
+    """Tells apart models that have one name. A new one has all outputs graded again."""
     key_env: str | None = None
     """The name of the environment variable that holds the API's key."""
     options: dict[str, Any] = Field(default={})
@@ -104,8 +108,11 @@ class Judge(Settings):
         return f"{self.model} at {self.url}" if self.url else self.model
 
     def planned(self, task_key: str, model: PlannedCheckpoint | None) -> PlannedJudge:
-        """Make the judge's keys. A local model counts by its files' content, not by its name."""
-        named = model.inputs if model else [self.url, self.model]
+        """Make the judge's keys. A local model counts by its files' content, not by its name.
+
+        `url` does not count, since a server on a cluster moves to other nodes and ports.
+        """
+        named = model.inputs if model else [self.model, self.version]
         replies_key = digest([named, self.system, self.max_tokens, self.options, self.dtype])
         key = digest([task_key, replies_key, self.prompt, self.extract, self.grades])
         return PlannedJudge(key=key, unjudged_key=task_key, replies_key=replies_key, model=model)
@@ -128,8 +135,8 @@ class Judge(Settings):
 
     def grade_in(self, reply: str | None) -> float | None:
         """Take the last match, since a judge may quote the output before it gives its verdict."""
-        if reply is None:
-            return None
+        if reply is None or _THINK in (reply := reply.rpartition(_END_THINK)[2]):
+            return None  # a grade that the judge only considers is not its verdict
         try:
             matches = Allowance().run(partial(re.findall, self.extract, reply))
         except PastLimit as error:
@@ -143,6 +150,18 @@ class Judge(Settings):
             return float(found) if math.isfinite(float(found)) else None
         except ValueError:
             return None
+
+
+def require_distinct(judges: Mapping[str, Judge]) -> None:
+    """Refuse tasks whose judges would share their replies, although they may be other models."""
+    first: dict[tuple[str, str | None], str] = {}
+    for name, judge in judges.items():
+        other = first.setdefault((judge.model, judge.version), name) if judge.url else name
+        if judges[other].url != judge.url:
+            raise ValueError(
+                f'the judges of {other} and {name} are both named "{judge.model}", at two URLs; '
+                "give them one `url`, or give one a `version` if they are different models"
+            )
 
 
 def judge_of(task: Task) -> Judge | None:

@@ -24,6 +24,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def prepare(job: Job, stack: contextlib.ExitStack) -> None:
+    for name in job.key_variables:  # a scorer may run the model's code, and a script may log them
+        os.environ.pop(name, None)
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
     threads = job.resources.threads

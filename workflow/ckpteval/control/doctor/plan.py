@@ -43,6 +43,7 @@ def make_job(project: Project, machine: Machine, scratch: Store) -> DoctorJob:
         on_cluster=machine.cluster_jobs is not None,
         shared_gpus=machine.gpus,
         tasks={},
+        key_variables=project.config.key_variables(),
         checkpoints=[],
         arguments={},
         shared=[_checkpoints(config, newest), _output(project), _model_cache(config, newest)],

@@ -40,7 +40,7 @@ class Lookup:
         if not name or not (which.isdecimal() or which in ("best", "latest")):
             raise UserError(f'"{label}" must look like RUN@STEP, RUN@best or RUN@latest')
         statuses = {status.step: status for status in self.statuses(name)}
-        evaluated = [step for step, status in statuses.items() if status.results()]
+        evaluated = [step for step, status in statuses.items() if status.scored()]
         if not evaluated:
             raise UserError(f"{name} has no results", "`ckpteval status` shows what is missing")
         if which == "latest":

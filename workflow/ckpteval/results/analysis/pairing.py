@@ -24,7 +24,7 @@ def why_unpaired(a: MetricRow, b: MetricRow) -> str | None:
         return "no per-example scores"
     # A row that a scorer leaves out is not in `n`, but keeps its place in the terms of a ratio.
     is_as_long = a.metric.n == b.metric.n or "ratio" in (a.metric.formula, b.metric.formula)
-    keys = {(row.result.task_key, row.result.examples_key) for row in (a, b)}
+    keys = {(r.unjudged_key or r.task_key, r.examples_key) for r in (a.result, b.result)}
     if len(keys) > 1 or not is_as_long:
         return "not the same examples"
     return "only one example" if 1 in (a.metric.n, b.metric.n) else None

@@ -98,6 +98,9 @@ def _points(table: MetricTable, status: CheckpointStatus) -> list[Point]:
         return []
     points = []
     for task, rows in grouped(table.rows(status), lambda row: row.stored_as[0]).items():
+        # No tracker takes a point back, so a task's is sent once, with its judge's grades.
+        if any(status.outcomes[each.stored_as[0]].unjudged for each in rows[0].stored_rows):
+            continue
         first, finished = rows[0], rows[0].result.provenance.finished
         point = Point(
             step=status.step,

@@ -40,13 +40,13 @@ def content_of(project: Project, ranking: Ranking) -> dict[str, str]:
 
 def _totals(project: Project, ranking: Ranking) -> Json:
     table = ranking.table
-    results = (result for status in table.statuses for result in status.results().values())
+    results = (result for status in table.statuses for result in status.scored().values())
     counts = tally(table.statuses)
     counts[State.PENDING] += counts.pop(State.RUNNING, 0)
     return {
         "title": project.store.output.absolute().name,
         "version": __version__,
         "newest": max((result.provenance.finished for result in results), default=None),
-        "checkpoints": sum(bool(status.results()) for status in table.trained),
+        "checkpoints": sum(bool(status.scored()) for status in table.trained),
         "counts": {state.value: counts[state] for state in State if counts[state]},
     }

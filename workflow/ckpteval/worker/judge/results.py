@@ -49,6 +49,7 @@ def judged_result(
     changes = {
         "task": planned_task.name,
         "task_key": planned_task.key,
+        "unjudged_key": unjudged.task_key,
         "metrics": earlier | scores.metrics,
         "provenance": unjudged.provenance.model_copy(update=now),
         "revision": REVISION,
