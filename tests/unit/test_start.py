@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from test_peft_methods import fresh_base, save_base, trained
 
 from ckpteval.core.errors import UserError
@@ -71,6 +72,28 @@ def test_the_base_is_scored_with_the_adapters_tokenizer_after_rotation(project):
     configure(project, "base", tasks={"t": text_task(project)}, hold={"keep_best": 0})
     assert evaluate() == evaluate() == []
     assert (project.held(), project.states("t")) == ([], {0: "done", 1: "done"})
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_tokens_that_training_added_start_as_the_mean_of_the_others(project, tied):
+    save_base(tie_word_embeddings=tied)
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens([f"<extra{n}>" for n in range(40)])
+    before = fresh_base(len(tokenizer))  # as a trainer has it before its first step
+    assert len(tokenizer) > fresh_base().config.vocab_size
+    model = trained(fresh_base(len(tokenizer)), "LORA", {"target_modules": ["q_proj"]})
+    for each in (model, tokenizer):
+        each.save_pretrained("runs/a/checkpoint-1")
+    texts = ["one <extra39> and <extra38> two"]
+    task = text_task(project)
+    project.write_rows("text.jsonl", [{"text": text} for text in texts])
+    configure(project, "base", tasks={"t": task})
+    evaluate()
+    expected = pytest.approx(reference_loss(before, tokenizer, texts), rel=1e-3)
+    assert project.values("t", "loss")[0] == expected
+    save("a@0", "out")
+    saved = transformers.AutoModelForCausalLM.from_pretrained("out")
+    assert reference_loss(saved, tokenizer, texts) == expected
 
 
 def test_the_runs_settings_apply_only_to_files_like_its_own(project):

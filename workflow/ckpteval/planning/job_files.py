@@ -7,6 +7,7 @@ from ckpteval.checkpoints.catalog import Checkpoint, Key, Run
 from ckpteval.checkpoints.hold import HeldCopy
 from ckpteval.checkpoints.model_files import FILES_OF, NAMED_TEMPLATE
 from ckpteval.checkpoints.parts import RunArgs
+from ckpteval.checkpoints.start import BASE
 from ckpteval.core.records import Job, Location, PlannedCheckpoint
 from ckpteval.core.settings import ModelSettings
 from ckpteval.layouts.sizes import main_dtype_in
@@ -68,6 +69,8 @@ def _without_work(checkpoint: Checkpoint, held: Mapping[Key, HeldCopy]) -> Plann
         logged=record.contents.logged,
         only_trainable=newest.record.contents.only_trainable,
         tasks=[],
+        is_base=bool(checkpoint.tokenizer_from)
+        and any(s.start == BASE for s in checkpoint.sources),
         is_unknown_format=newest.record.layout == UNKNOWN,
         members=members,
     )

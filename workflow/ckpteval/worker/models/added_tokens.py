@@ -44,6 +44,17 @@ def resize(
     return {name for name, weight in base.named_parameters() if weight.shape != shapes.get(name)}
 
 
+def grow(model: Any, rows: int) -> None:
+    """Give each new token the mean of the old ones' weights. transformers would add some noise."""
+    before = len(model.get_input_embeddings().weight)
+    model.resize_token_embeddings(rows, mean_resizing=False)
+    with torch.no_grad():
+        for name in _tables_of(model):
+            for weight in model.get_submodule(name).parameters():
+                weight[before:] = weight[:before].mean(0, dtype=torch.float32)
+    log.info("the embeddings of the %d added tokens are the mean of the others", rows - before)
+
+
 def is_spare_copy(model: Any, name: str) -> bool:
     """Whether this is a duplicate weight, which PEFT saves when embeddings were resized."""
     found = _SPARE.fullmatch(name)

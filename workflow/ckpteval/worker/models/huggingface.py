@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ckpteval.core.errors import UserError
+from ckpteval.worker.models import added_tokens
 from ckpteval.worker.models.base import Loader
 from ckpteval.worker.models.placement import LazyWeight, SpareWeights, device_map, too_large
 from ckpteval.worker.weights.mean import mean_tensors
@@ -39,8 +40,26 @@ class HuggingFaceLoader(Loader):
             problem = f"the weights have torchtitan's names, and do not fit {kind.__name__}"
             raise UserError(problem, "if torchtitan saved them, set `model.type: torchtitan`")
         require_fit(kind.__name__, missing=missing, unexpected=unexpected)
-        self.runtime.offer_for_reuse(self._shape_key(kind, dtype), list(model.parameters()))
+        if self._has_added_tokens():
+            added_tokens.grow(model, len(self.tokenizer()))
+        else:
+            self.runtime.offer_for_reuse(self._shape_key(kind, dtype), list(model.parameters()))
         return model, dtype
+
+    def _has_added_tokens(self) -> bool:
+        """Whether this is the base of an adapter whose training resized the embeddings."""
+        if not self.planned.is_base:
+            return False
+        rows, tokens = self.config().get_text_config().vocab_size, len(self.tokenizer())
+        if tokens <= rows:
+            return False
+        try:  # some models' own tokenizers have a token more than their embeddings
+            own = self.runtime.transformers.AutoTokenizer.from_pretrained(
+                self.files.parts["config"], trust_remote_code=self.planned.model.trust_remote_code
+            )
+        except Exception:  # the base has none
+            return True
+        return tokens > len(own)
 
     def weights(self) -> Tensors:
         config, tensors = self.config(), self.mapped(unwrapped(self.tensors()))
@@ -54,7 +73,7 @@ class HuggingFaceLoader(Loader):
     def has_pretrained_weights(self) -> bool:
         settings, folder = self.planned.model, self.files.parts.get("config")
         is_as_saved = type(self) is HuggingFaceLoader and not (
-            settings.rename or settings.weights_key or self.members
+            settings.rename or settings.weights_key or self.members or self._has_added_tokens()
         )
         paths = [os.path.split(path) for path in self.files.weights]
         if not is_as_saved or not all(f == folder and _PRETRAINED.fullmatch(n) for f, n in paths):
