@@ -1,20 +1,25 @@
 """Generation tasks from config to table: samples, votes, math, thinking, messages and scorers."""
 
+import contextlib
+import importlib.util
 import math
+import re
 import shutil
 import statistics
+from pathlib import Path
 
 import pytest
 
 from ckpteval.config.project import Project
 from ckpteval.control.look import lookup
+from ckpteval.control.terminal.summary import print_summary
 from ckpteval.core.errors import UserError
 from ckpteval.results.analysis.pairing import TermReader, why_unpaired
 from ckpteval.tasks import math_answers
 from ckpteval.tasks.generation import Generation
 from ckpteval.tasks.requests import Generated
 from ckpteval.tasks.scorer import Scorer
-from support.inprocess import CONFIG, evaluate
+from support.inprocess import CONFIG, evaluate, open_session
 from support.models import CHAT_TEMPLATE, save_model
 from support.scripted import script
 
@@ -142,6 +147,41 @@ def test_unfinished_thinking_is_no_answer(project, run, monkeypatch):
     assert run(thinking="</think>") == pytest.approx(
         {"exact_match": 1 / 3, "unfinished_thinking": 1 / 3}
     )
+
+
+@pytest.mark.parametrize(
+    ("template", "options", "thinks"),
+    [
+        ("qwen3", {}, True),  # the model opens the thinking
+        ("qwen3_thinking_2507", {}, True),  # the template does
+        ("qwen3", {"enable_thinking": False}, False),
+        ("qwen3_5_nothink", {}, False),
+    ],
+)
+def test_a_real_template_that_turns_thinking_off_is_no_score_of_zero(
+    project, run, template, options, thinks
+):
+    trl = importlib.util.find_spec("trl") or pytest.skip("trl has the templates")
+    if not (file := Path(trl.origin).with_name("chat_templates") / f"{template}.jinja").exists():
+        pytest.skip("this trl lacks the template")
+    shutil.copy(file, "runs/a/checkpoint-1/chat_template.jinja")
+    found = run(chat=True, chat_options=options, thinking="</think>", max_new_tokens=2)
+    assert found == ({"exact_match": 0, "unfinished_thinking": 1} if thinks else {})
+    assert thinks or "the model will not think" in project.states("g", "reason")[1]
+
+
+def test_the_summary_shows_what_was_asked_for(project, run, monkeypatch, capsys):
+    script(monkeypatch, [["2"] * 4] * 3)
+    run(
+        **FOUR,
+        thinking="</think>",
+        metrics=[f"{v}@{k}" for v in ("maj", "pass") for k in (4, 2, 1)],
+    )
+    with contextlib.closing(open_session()) as session:
+        print_summary(session.snapshot, session.hold)
+    printed = capsys.readouterr().err
+    assert re.findall(r"g/\S+", printed) == ["g/maj@4"]
+    assert "no output at a@1 finished its thinking" in printed
 
 
 def test_a_conversations_next_turn_is_generated_with_the_templates_options(

@@ -208,6 +208,12 @@ class Generation(PromptedTask):
     def metric_names(self) -> Collection[str] | None:
         return None if self.scorer else self._own_metrics()
 
+    def asks_for(self, metric: str) -> bool:
+        """Tell the metrics that the config names, or its scorer or judge gives, from the rest."""
+        if metric == "exact_match":
+            return "metrics" in self.model_fields_set and metric in self.metrics
+        return metric not in (UNFINISHED, UNPARSED)
+
     def _own_metrics(self) -> list[str]:
         return [*self._grader.names, *((GRADE, UNPARSED) if self.judge else ())]
 
@@ -257,7 +263,7 @@ class Generation(PromptedTask):
             taken = {*self.RESERVED.difference(DECIDING), *self._grader.names}
             with scorer.checked(examples[0]["scorer"], keep=scorer is self._kept_scorer):
                 given = [
-                    [scorer.scores(example, self.answer_in(g.text) or "", taken) for g in own]
+                    [scorer.scores(example, self.answer_in(g.text), taken) for g in own]
                     for example, own in pairs
                 ]
             if not any(map(any, given)):

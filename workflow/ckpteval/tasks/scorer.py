@@ -57,14 +57,21 @@ class Scorer:
         if not is_same:
             raise InputsChanged("the scorer, or a file that it depends on, has changed")
 
-    def scores(self, example: Example, answer: str, taken: Collection[str]) -> dict[str, float]:
-        """Score one answer. What is not scored is left out. No metric may have a `taken` name."""
+    def scores(
+        self, example: Example, answer: str | None, taken: Collection[str]
+    ) -> dict[str, float]:
+        """Score one answer. What is not scored is left out. No metric may have a `taken` name.
+
+        Unfinished thinking, which is None, is scored as an empty answer. To leave it out would
+        reward a model for never finishing the hard rows.
+        """
         where = f"{example['_place']}: the scorer {self._function}"
         try:
-            returned = self._call([example["row"], answer])
+            returned = self._call([example["row"], answer or ""])
         except CallFailed as failure:
             slow = "raise the task's `timeout`" if isinstance(failure, CallTimedOut) else ""
-            error = UserError(f"{where} {failure}", f"the output was {answer!r:.200}", slow)
+            given = "empty, as its thinking is unfinished" if answer is None else f"{answer!r:.200}"
+            error = UserError(f"{where} {failure}", f"the output was {given}", slow)
             error.details = failure.details
             raise error from None
         named = returned if isinstance(returned, dict) else {SCORE: returned}

@@ -9,6 +9,7 @@ from rich.console import Console
 from ckpteval.checkpoints.hold import Hold
 from ckpteval.config.directions import Direction
 from ckpteval.config.file import ConfigSource
+from ckpteval.config.schema import Config
 from ckpteval.control.look import Snapshot
 from ckpteval.control.retention import best_checkpoints
 from ckpteval.control.terminal.states import print_problems, totals
@@ -17,7 +18,8 @@ from ckpteval.core.errors import abridged, count, did_you_mean, some_of
 from ckpteval.core.store import Store
 from ckpteval.planning.status import CheckpointStatus
 from ckpteval.results.table import MetricTable, grouped
-from ckpteval.tasks.generation import DECIDING, outputs_in
+from ckpteval.tasks.generation import DECIDING, Generation, outputs_in
+from ckpteval.tasks.grading import UNFINISHED
 from ckpteval.tasks.judge import GRADE
 from ckpteval.tasks.logged import Logged
 
@@ -52,18 +54,18 @@ def print_summary(snapshot: Snapshot, hold: Hold, warnings: Iterable[str] = ()) 
 
 
 def _newest(statuses: list[CheckpointStatus]) -> list[CheckpointStatus]:
-    by_run = grouped((status for status in statuses if status.results()), lambda s: s.run.name)
+    by_run = grouped((status for status in statuses if status.scored()), lambda s: s.run.name)
 
     def last_finished(run: str) -> str:
-        return max(result.provenance.finished for result in by_run[run][-1].results().values())
+        return max(result.provenance.finished for result in by_run[run][-1].scored().values())
 
     runs = sorted(sorted(by_run, key=last_finished)[-_COLUMNS:])
     return [status for run in runs for status in by_run[run][-(_COLUMNS // len(runs)) :]]
 
 
 def _print_results(out: Console, metrics: MetricTable, statuses: list[CheckpointStatus]) -> None:
-    """The primary metric comes first. Of many metrics, only each task's first is shown."""
-    references = [status for status in metrics.references if status.results()][:_MOST_REFERENCES]
+    """The primary metric comes first. Of many metrics, only one of each task is shown."""
+    references = [status for status in metrics.references if status.scored()][:_MOST_REFERENCES]
     columns = {status.label: metrics.overall_values(status) for status in statuses}
     columns |= {status.run.name: metrics.overall_values(status) for status in references}
     names = dict.fromkeys(name for values in columns.values() for name in values)
@@ -71,7 +73,7 @@ def _print_results(out: Console, metrics: MetricTable, statuses: list[Checkpoint
     shown = sorted(names, key=lambda name: name != primary)
     if len(shown) > _MOST_ROWS:
         by_task = grouped(shown, lambda name: name.partition("/")[0])
-        shown = [own[0] for own in by_task.values()][:_MOST_ROWS]
+        shown = [_headline(metrics.config, own) for own in by_task.values()][:_MOST_ROWS]
     table = new_table("newest results", *columns)
     for name in shown:
         cells = (f"{values[name]:.4g}" if name in values else "" for values in columns.values())
@@ -81,13 +83,27 @@ def _print_results(out: Console, metrics: MetricTable, statuses: list[Checkpoint
         out.print(f"and {count(others, 'more metric')} in summary.csv", style="dim")
 
 
+def _headline(config: Config, names: list[str]) -> str:
+    """Choose among one task's metrics. A generation task has some that nobody has asked for."""
+    task = config.tasks.get(names[0].partition("/")[0])
+    if names[0] == config.primary or not isinstance(task, Generation):
+        return names[0]
+    return next((name for name in names if task.asks_for(name.partition("/")[2])), names[0])
+
+
 def _print_unmatched(out: Console, store: Store, status: CheckpointStatus) -> None:
     """No match at all is often a right answer that runs on, and one example shows it."""
-    for task, result in status.results().items():
+    for task, result in status.scored().items():
         is_generation = result.provenance.definition.get("type") == "generation"
         matches = [result.metrics[n].value for n in DECIDING if n in result.metrics]
         is_by_target = "exact_match" in result.metrics and GRADE not in result.metrics
-        if is_generation and is_by_target and not any(matches):
+        unfinished = result.metrics.get(UNFINISHED)
+        if is_generation and unfinished and unfinished.value == 1:
+            out.print(
+                f"\n{task}: no output at {status.label} finished its thinking, so none has an "
+                "answer; raise `max_new_tokens`, or check the text in `thinking`"
+            )
+        elif is_generation and is_by_target and not any(matches):
             with contextlib.suppress(OSError, ValueError, IndexError):  # it may have no targets
                 sample = store.samples(result)[0]
                 wrote, target = (
