@@ -80,6 +80,7 @@ def test_equal_checkpoints_stay_tied_and_show_no_drop(tmp_path, formula):
             provenance = SimpleNamespace(finished=trial, definition={})
             result = SimpleNamespace(
                 examples_key=None,
+                unjudged_key=None,
                 step=step,
                 task_key="t",
                 provenance=provenance,

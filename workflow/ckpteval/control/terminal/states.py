@@ -52,7 +52,7 @@ def print_problems(out: Console, snapshot: Snapshot) -> None:
         print_grouped(out, statuses, state)
         if state in _REMEDIES and next(outcomes_in(statuses, state), None):
             out.print(f"  {_REMEDIES[state]}")
-    cut = ((task, r) for s in statuses for task, r in s.results().items() if r.truncated)
+    cut = ((task, r) for s in statuses for task, r in s.scored().items() if r.truncated)
     for task, pairs in grouped(cut, lambda pair: pair[0]).items():
         most = count(max(result.truncated for _, result in pairs), "input")
         where = f"to fit the window, in {count(len(pairs), 'checkpoint')}"
