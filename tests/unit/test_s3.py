@@ -372,6 +372,20 @@ def test_a_store_whose_etags_never_change_still_shows_new_content(project, store
         assert list(snapshot().by_key) == [("a", step)]
 
 
+def test_a_run_that_has_left_the_config_takes_one_listing_and_no_rights(project, store):
+    for step, run in ((1, "a"), (1, "b"), (2, "b")):
+        project.save(step, run=run)
+    project.configure(checkpoints="s3://runs/*")
+    evaluate()
+    project.configure(checkpoints="s3://runs/a")
+    store.listings = []
+    assert not any(each.is_gone for each in snapshot().catalog.checkpoints())
+    assert store.listings == ["a/", "b/"]
+    evaluate()
+    store.refuse = lambda asked: "'b/" in str(asked) and (403, "AccessDenied")
+    assert evaluate_in_batches() == [[1]] and not snapshot().catalog.outages
+
+
 def test_the_best_gives_way_to_pending_work_and_comes_back(project, store):
     project.configure(
         checkpoints="s3://runs/a",

@@ -46,6 +46,9 @@ class RunScan:
                 contents = as_configured(record.contents, record.files, self.sources[0])
                 history.steps[step] = record.read_as(contents)
             self.learn_digest(step)
+        for each in () if self.sources else set(map(history.folder_of, history.steps.values())):
+            if place := paths.in_bucket(each):  # or each checkpoint would take a request
+                place[0].list_below(place[1])
         gone = {step for step in history.steps if _is_gone(history.steps[step], step, on_disk)}
         held = {step for step in history.steps if self._is_held(step, step in on_disk.whole)}
         for step in [step for step, each in history.steps.items() if not each.tokens_read]:

@@ -187,7 +187,9 @@ class Pipeline(Rules):
             Publisher().finish(session.project, session.snapshot.table)
         statuses = self._asked(session.statuses)
         asked = tally(s for s in statuses if self._by_path is None or s.key in self._by_path)
-        if asked[State.PENDING]:
+        if asked[State.PENDING] and session.lacks_downloads():
+            say("Some results are still pending, as their checkpoints could not be downloaded.")
+        elif asked[State.PENDING]:
             say("Some results are still pending: run the same command again.")
         controller = self._controller
         is_stuck = controller.dispatcher.backoffs or controller.judges.has_failed

@@ -49,10 +49,13 @@ class Bucket:
         self._folders: dict[str, Folder] = {}
         self._deep: tuple[str, ...] = ()
         self._shallow: set[str] = set()
-        for prefix in sorted(map(_as_prefix, prefixes)):
-            if not prefix.startswith(self._deep):
-                self._list(prefix, deep=True)
-                self._deep += (prefix,)
+        for key in sorted(prefixes, key=_as_prefix):
+            self.list_below(key, is_source=True)
+
+    def list_below(self, key: str, *, is_source: bool = False) -> None:
+        if not (prefix := _as_prefix(key)).startswith(self._deep):
+            self._list(prefix, deep=True, is_source=is_source)
+            self._deep += (prefix,)
 
     def folder(self, key: str) -> Folder | None:
         prefix = _as_prefix(key)
@@ -103,18 +106,18 @@ class Bucket:
                 self.outage = error
             raise
 
-    def _list(self, prefix: str, *, deep: bool) -> None:
+    def _list(self, prefix: str, *, deep: bool, is_source: bool = False) -> None:
         name = f"{s3.SCHEME}{self.name}/{prefix}{'**' if deep else '*'}"
         try:
             found = self._request(lambda: s3.list_objects(self.name, prefix, deep=deep))
             listing = self._remember(name, found)
         except Unreachable as error:
             listing = self._remember(name, None)
-            if isinstance(error, Denied) and not deep and listing is None:
-                return  # the user's rights may end at the source's own prefix
-            if listing is None:
-                raise
-            self.outage = error
+            # The user's rights may end at the source's own prefix.
+            if is_source or not isinstance(error, Denied):
+                if listing is None:
+                    raise
+                self.outage = error
         for key, each in (listing or {}).items():
             *parents, file_name = key.split("/")
             if {"", ".", ".."} & {*parents} or file_name in (".", ".."):
