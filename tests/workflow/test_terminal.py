@@ -95,20 +95,23 @@ _WITH_SAMPLES = "\ndef with_samples(ctx):\n    return {'value': [evaluate(ctx)['
 
 
 @pytest.mark.slow
-def test_ctrl_c_is_no_error(project):
+@pytest.mark.parametrize("calls", [1, 2], ids=["in-snakemake", "in-our-loop"])
+def test_ctrl_c_is_no_error(project, calls):
     project.save(1)
-    project.write("hook-1.py", "wait_for('go')")
-    project.configure()
+    project.write("hook-1.py", f"if ctx.options['tag'] == {calls}: wait_for('go')")
+    first = probe_task(tag=1) | {"higher_is_better": True}
+    tasks = {"first": first, "later": probe_task(tag=2) | {"select": {"best": 1}}}
+    project.configure(tasks=tasks, primary="first/value")
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     words = ["env", "--default-signal=INT", "ckpteval", "run", "--cores", "1"]
     with subprocess.Popen(words, env=project.environment, process_group=0, **streams) as run:
         try:
-            wait_until(project.calls)
+            wait_until(lambda: len(project.calls()) == calls)
         finally:
             os.killpg(run.pid, signal.SIGINT)
         said = run.stdout.read()
-    assert said.startswith("Evaluating 1 checkpoint") and "Stopping the jobs." in said
-    assert run.returncode == 1 and "error" not in said.lower() and "1 pending" in said
+    assert said.startswith("Evaluating 1 checkpoint") and "run the same command again" in said
+    assert run.returncode == 1 and "error" not in said.lower(), said
 
 
 @pytest.mark.parametrize("width", [30, 50, 120])
@@ -133,6 +136,14 @@ def test_a_primary_metric_that_is_pending_is_not_called_a_mistake(project, capsy
     for primary, ending in {"new/value": "yet.", "probe/valu": 'mean "probe/value"?'}.items():
         project.configure(tasks=tasks, primary=primary)
         assert re.search("No checkpoint has.*", summary(capsys))[0].endswith(ending)
+
+
+def test_eval_shows_the_checkpoint_that_it_was_asked_for(project):
+    for step in range(1, 7):
+        project.save(step, value=step + 0.5)
+    project.configure()
+    evaluate()
+    assert re.search(r"a@1\n.*\nprobe/value +1.5\n", project.ckpteval("eval", "a@1", "-c1"))
 
 
 def test_a_log_gets_few_lines_however_long_the_run(project, monkeypatch, capsys):

@@ -162,7 +162,7 @@ def _print_outlook(out: Console, found: Snapshot, statuses: list[CheckpointStatu
                 f"about {duration(ahead.seconds_left)} with {jobs} at a time, plus any queue wait"
             )
         out.print(f"Backlog: {count(len(backlog), 'checkpoint')}; {time}.")
-        out.print(f"{math.floor(100 * ahead.done)}% of all the work is done.")
+        out.print(f"{min(99, math.floor(100 * ahead.done))}% of all the work is done.")
 
 
 def _print_skipped(out: Console, found: Snapshot) -> None:

@@ -184,5 +184,7 @@ def _log_unless_explained(log: Path, problem: str, job_info: Any) -> None:
                 "the nodes must see the working directory, `output` and the Python environment",
             ]
         )
-    with contextlib.suppress(OSError), log.open("a", encoding="utf-8") as file:
-        file.write(f"error: {problem}\n")
+    with contextlib.suppress(OSError):
+        log.parent.mkdir(exist_ok=True)  # the very first job may be the one that was refused
+        with log.open("a", encoding="utf-8") as file:
+            file.write(f"error: {problem}\n")

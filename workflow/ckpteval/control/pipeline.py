@@ -178,10 +178,15 @@ class Pipeline(Rules):
             if jobs_failed and not snakemake_api.interrupted.is_set():
                 self._explain_failed_jobs()
             session.jobs.hosted = set()
-            self._take_in_results(go_on=not jobs_failed)
+            try:
+                self._take_in_results(go_on=not jobs_failed)
+            except KeyboardInterrupt:  # the loop has cancelled its jobs
+                snakemake_api.interrupted.set()
+                session.look()
+                session.publish()
             self._controller.progress.stop()
             self._controller.judges.close()
-            print_summary(session.snapshot, session.hold, session.cpu_warnings())
+            print_summary(session.snapshot, session.hold, session.cpu_warnings(), self._by_path)
             session.close()
         if not session.read_only:
             Publisher().finish(session.project, session.snapshot.table)
@@ -192,7 +197,8 @@ class Pipeline(Rules):
         elif asked[State.PENDING]:
             say("Some results are still pending: run the same command again.")
         controller = self._controller
-        is_stuck = controller.dispatcher.backoffs or controller.judges.has_failed
+        is_stuck = bool(controller.dispatcher.backoffs or controller.judges.has_failed)
+        is_stuck = is_stuck or snakemake_api.interrupted.is_set()
         if asked[State.FAILED] or is_stuck or session.lacks_downloads():
             sys.exit(1)
 

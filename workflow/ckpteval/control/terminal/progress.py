@@ -36,12 +36,11 @@ class ProgressView:
             words += f", about {duration(outlook.seconds_left)} left"
         now = activity(statuses) or "waiting for a job to start" * bool(counts[State.PENDING])
         if self.has_bar:
+            width = self._live.console.width - len("^C ")  # or Ctrl-C would wrap the line
             if not self._live.is_started:
                 self._live.start()
                 atexit.register(self.stop)  # after Ctrl-C too, the cursor must come back
-            self._live.update(
-                _bar(outlook.done, words, now, self._live.console.width), refresh=True
-            )
+            self._live.update(_bar(outlook.done, words, now, width), refresh=True)
         elif time.monotonic() - self._last_said >= self._pause:
             announce(f"{words}; {now}" if now else words)
             self._last_said = time.monotonic()

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from rich.console import Console
 
+from ckpteval.checkpoints.catalog import Key
 from ckpteval.checkpoints.hold import Hold
 from ckpteval.config.directions import Direction
 from ckpteval.config.file import ConfigSource
@@ -29,11 +30,14 @@ _MOST_ROWS = 6
 _MOST_REFERENCES = 2
 
 
-def print_summary(snapshot: Snapshot, hold: Hold, warnings: Iterable[str] = ()) -> None:
+def print_summary(
+    snapshot: Snapshot, hold: Hold, warnings: Iterable[str] = (), asked: set[Key] | None = None
+) -> None:
+    """The table has the newest checkpoints, or those that the command was `asked` for."""
     out, table = console(stderr=True), snapshot.table
     store, config = snapshot.project.store, snapshot.project.config
     statuses = table.statuses
-    if newest := _newest(table.trained):
+    if newest := _newest([s for s in table.trained if not asked or s.key in asked]):
         out.print()
         _print_results(out, table, newest)
         _print_unmatched(out, store, newest[-1])
