@@ -324,6 +324,12 @@ def test_an_average_and_the_model_at_the_start(project, show):
     expect(best).to_contain_text("at steps 2 3.Some of those weights are gone.")
     expect(best.locator("code")).to_contain_text("a-avg2@2")
 
+    project.configure(checkpoints=[source | {"average": None}], tasks=tasks, primary="t/error")
+    evaluate()
+    page.reload()
+    expect(best).to_contain_text("at steps 2 3.The config no longer makes this average.")
+    expect(best.locator("code")).to_have_count(0)
+
 
 def test_a_judges_grades_and_replies(project, show, monkeypatch):
     turns, grades = itertools.cycle(["good", "bad"]), {"good": 5, "bad": 2}

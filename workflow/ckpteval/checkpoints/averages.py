@@ -13,6 +13,9 @@ from ckpteval.core.digest import digest
 from ckpteval.core.records import digest_of_mean
 from ckpteval.core.store import Store
 
+MEAN_OF = "the mean of"
+"""An average has no path, so its record describes it in words that start with these."""
+
 
 def sizes_of_averages(run: Run) -> dict[str, int]:
     """The names of the runs that its sources add, each with its number of checkpoints."""
@@ -76,9 +79,7 @@ def mean_of(
         "digest": digest_of_mean([each.inputs for each in members]) if is_hashed else None,
     }
     steps = " ".join(str(each.step) for each in members)
-    record = CheckpointRecord.empty(
-        f"the mean of {newest.run} at steps {steps}", newest.record.epoch
-    )
+    record = CheckpointRecord.empty(f"{MEAN_OF} {newest.run} at steps {steps}", newest.record.epoch)
     record = record.updated(
         inputs={name: each for name, each in newest.record.inputs.items() if name != "logged"},
         contents=record.contents.model_copy(update={"tokens": newest.tokens}),

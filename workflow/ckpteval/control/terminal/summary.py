@@ -142,6 +142,8 @@ def _print_best(out: Console, table: MetricTable, source: ConfigSource) -> None:
 def _where(status: CheckpointStatus, source: ConfigSource) -> str:
     if path := status.checkpoint.current_path:
         return path
+    if not status.run.sources:
+        return f"{status.path} (the config no longer names its run)"
     if status.checkpoint.is_readable:
         return f"write it as a folder with: {source.command('save', status.label, 'DIR')}"
     return "its weights are gone; set hold.keep_best to keep the best checkpoints from deletion"

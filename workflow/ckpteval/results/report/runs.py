@@ -2,6 +2,7 @@
 
 import os
 
+from ckpteval.checkpoints.averages import MEAN_OF
 from ckpteval.config.project import Project
 from ckpteval.core.errors import abridged
 from ckpteval.core.settings import Axis
@@ -84,8 +85,10 @@ def _listed(texts: list[str]) -> str:
 
 def _weights(project: Project, status: CheckpointStatus) -> Json:
     """Where the checkpoint's weights are now, and how to make a model of them if they are none."""
-    checkpoint, is_average = status.checkpoint, status.run.average_of is not None
-    if checkpoint.is_only_in_hold:
+    checkpoint, is_average = status.checkpoint, status.path.startswith(f"{MEAN_OF} ")
+    if not status.run.sources:
+        state = "unlisted"
+    elif checkpoint.is_only_in_hold:
         state = "held" if checkpoint.current_path else "gone"
     else:
         state = "present" if checkpoint.is_present else "unlisted"

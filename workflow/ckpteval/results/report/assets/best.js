@@ -5,6 +5,10 @@ const WEIGHTS = {
   gone: ["weights gone", "Its weights are gone: they were deleted from this path."],
   unlisted: ["not in the config", "The config no longer finds it. This is where it last was."],
 };
+const OF_AN_AVERAGE = {
+  gone: "Some of those weights are gone.",
+  unlisted: "The config no longer makes this average.",
+};
 const MOST_TIES_NAMED = 8;
 
 function bestSection() {
@@ -63,8 +67,7 @@ function answerCard(ranked) {
 }
 
 function whereabouts({ path, average, weights, save }) {
-  const warning =
-    average && weights === "gone" ? "Some of those weights are gone." : WEIGHTS[weights]?.[1];
+  const warning = (average && OF_AN_AVERAGE[weights]) || WEIGHTS[weights]?.[1];
   const kind = average ? `It is ${average}.` : save && "It is an adapter.";
   return [
     path && copyable(path),
