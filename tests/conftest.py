@@ -67,6 +67,8 @@ def pytest_runtest_setup(item):
 def forking(request, monkeypatch):
     if any(map(request.node.get_closest_marker, ("unforked", "slow", "gpu"))):
         monkeypatch.delenv(fork_client.FOLDER_VARIABLE)
+    else:  # only a power cut would show the difference, and waiting for the disk takes a while
+        monkeypatch.setattr(os, "fsync", os.fstat)
 
 
 @pytest.fixture

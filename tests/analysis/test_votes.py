@@ -2,7 +2,6 @@
 
 from collections import Counter
 from itertools import combinations, product
-from math import prod
 from statistics import fmean
 
 import numpy as np
@@ -46,13 +45,9 @@ def test_the_estimates_are_the_means_over_all_subsets(answers):
 
 def expected(score, k):
     """The true value: the mean score of k fresh samples, over the kinds of question."""
-    return fmean(
-        sum(
-            prod(chances[i] for i in draw) * score([ANSWERS[i] for i in draw])
-            for draw in product(range(len(ANSWERS)), repeat=k)
-        )
-        for chances in KINDS
-    )
+    draws = list(product(range(len(ANSWERS)), repeat=k))
+    scores = [score([ANSWERS[i] for i in draw]) for draw in draws]
+    return fmean(KINDS[:, draws].prod(axis=2) @ scores)
 
 
 @pytest.mark.parametrize("name", ["pass@1", "pass@4", "pass@8", "maj@4", "maj@8"])

@@ -84,7 +84,7 @@ def test_unknown_tokens_are_named_with_the_remedy(project):
     project.configure(x_axis="tokens")
     assert re.search(r"x_axis is tokens, and a has none at step 1.*\n.*tokens_per_step", warnings())
     project.configure(checkpoints={"path": RUNS, "select": {"by": "tokens", "every": 5}})
-    assert re.search(r"goes by tokens, and a has none at step 1\n.*tokens_per_step", warnings())
+    assert re.search(r"counts in tokens, and a has none at step 1\n.*tokens_per_step", warnings())
 
 
 def test_a_count_that_starts_anew_at_a_resume_is_not_used(project):
