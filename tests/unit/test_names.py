@@ -242,7 +242,7 @@ def test_held_checkpoints_follow_their_new_steps(project):
 def test_a_run_names_whatever_looks_like_a_checkpoint_and_gets_no_row(project):
     project.save(1)
     save(project, "final/model.safetensors", "best.pt", "model.safetensors")
-    missed = ["b/global_step_10/actor/model_world_size_2_rank_0.pt", "c/weights.01.h5"]
+    missed = ["b/global_step_10/actor/unknown_rank_0.pt", "c/weights.01.h5"]
     ordinary = ["a/checkpoint-1/onnx/model.onnx", "a/optimizer.pt", "a/logs/123/out.txt"]
     for name in (*missed, *ordinary, "d/step_5/left_out.pt"):
         project.write(f"runs/{name}", json.dumps(name))
