@@ -14,6 +14,19 @@ from support.models import by_hand, reference_loss, text_task, tiny_model, tiny_
 from support.project import probe_task, wait_until
 
 FAST = {"watch": {"poll": 0.2}}
+RECEIPT_WAITS = """
+import os, time
+from ckpteval.worker import supervisor
+
+def receipt_for(*arguments, make=supervisor.receipt_for):
+    receipt = make(*arguments)
+    open("listed", "w").close()
+    while not os.path.exists("go"):
+        time.sleep(0.05)
+    return receipt
+
+supervisor.receipt_for = receipt_for
+"""
 
 
 def is_held(project, name):
@@ -179,6 +192,21 @@ def test_edits_and_retries_are_taken_up(project):
     project.ckpteval("stop")
     assert watcher.wait() == 0
     assert watcher.text().count('did you mean "tasks"') == 1
+
+
+def test_a_retry_just_before_the_job_ends_is_taken_up_at_once(project):
+    """The receipt lists the failure's file, which is gone by the time the watcher reads that."""
+    project.save(1)
+    project.write("hook-1.py", "raise OSError('flaky')")
+    project.in_workers(RECEIPT_WAITS)
+    project.configure(**FAST)
+    watcher = project.watch("--cores", "1")
+    wait_until(lambda: "failed: a@1" in watcher.text() and (project.root / "listed").exists())
+    project.write("hook-1.py", "")
+    project.ckpteval("retry")
+    project.write("go", "")
+    wait_until(lambda: project.values() == {1: 1})
+    assert "tried again" not in watcher.text()
 
 
 def test_jobs_that_cannot_start_are_not_submitted_without_end(project):

@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Collection
 
+from ckpteval.checkpoints.catalog import Key
 from ckpteval.control import slurm
 from ckpteval.core.record_files import read_record
 from ckpteval.core.records import Job
@@ -33,6 +34,8 @@ class ActiveJobs:
         """The ids of the jobs that the Snakemake in this very process runs."""
         self._receipt_seen: dict[str, float] = {}
         self._finished: set[str] = set()
+        self.failures_seen: dict[str, set[tuple[Key, str]]] = {}
+        """By job id, the checkpoints and tasks. `retry` may remove one before its job has ended."""
         self._queue: list[slurm.QueuedJob] | None = None
         self._asked = -_ASK_SLURM_EVERY
 
@@ -44,11 +47,20 @@ class ActiveJobs:
         if job.id not in self._finished and (receipt := self._store.receipt(job)):
             self._store.hashes_reported |= receipt.hashes
             waited = time.monotonic() - self._receipt_seen.setdefault(job.id, time.monotonic())
-            # A result that was read and is now missing is not late: someone has deleted it.
-            unread = (file for file in receipt.files if not self._store.reader.has_read(file))
+            # A file that was read and is now missing is not late: someone has deleted it.
+            reader, failed = self._store.reader, self.failures_seen.get(job.id, ())
+            seen = {str(Store(job.output).failures_file(*key)) for key, _ in failed}
+            unread = (file for file in {*receipt.files} - seen if not reader.has_read(file))
             if all(map(os.path.exists, unread)) or waited > _LONGEST_LAG:
                 self._finished.add(job.id)
         return job.id in self._finished
+
+    def note_failures(self, failed: Collection[tuple[Key, str]]) -> None:
+        """Remember which of these failed results the jobs were to compute."""
+        for job in self.by_id.values():
+            given = {((c.run, c.step), task) for c in job.checkpoints for task in c.tasks}
+            if seen := given.intersection(failed):
+                self.failures_seen.setdefault(job.id, set()).update(seen)
 
     def await_results(self, job: Job) -> None:
         while not self.has_all_results(job) and job.id in self._receipt_seen:

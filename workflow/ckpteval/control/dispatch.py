@@ -15,7 +15,7 @@ from ckpteval.core.records import Job
 from ckpteval.planning.job_files import checkpoints_in
 from ckpteval.planning.judge_jobs import for_next_job
 from ckpteval.planning.memory import most_needed, weights_of
-from ckpteval.planning.status import CheckpointStatus, State
+from ckpteval.planning.status import CheckpointStatus, State, outcomes_in
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 15.0, 1800.0
 _MOST_BATCHES = 12  # each one's Snakemake takes some 150 MB of the login node's memory
@@ -55,6 +55,8 @@ class Dispatcher:
 
     def note_unfinished(self) -> None:
         """Explain each job that has ended with its work undone, and put that work off."""
+        failed = outcomes_in(self._session.statuses, State.FAILED)
+        self._session.jobs.note_failures({(status.key, task) for status, task, _ in failed})
         for_jobs = (for_next_job(self._session.project, s) for s in self._session.statuses)
         pending = {status.key: status for status in for_jobs if status.has_work}
         self.backoffs = {key: each for key, each in self.backoffs.items() if key in pending}
@@ -78,6 +80,9 @@ class Dispatcher:
                 if self._retries:
                     labels = some_of(label for label, _ in stuck)
                     announce(f"{labels} will be tried again in {stuck[0][1]:g} s")
+        seen = self._session.jobs.failures_seen
+        for job_id in seen.keys() - self._batch_of.keys() - active:
+            del seen[job_id]
 
     def _is_undone(self, status: CheckpointStatus, jobs: list[Job], batch: Batch) -> bool:
         """Whether these jobs have left their work on a checkpoint.
@@ -91,7 +96,11 @@ class Dispatcher:
         planned = [c for job in jobs for c in job.checkpoints if (c.run, c.step) == status.key]
         if (race := planned[0].race) and RaceFolder.of(self._store, race).has_dropped(status.step):
             return False
-        given = {jobs[0].tasks[name].key for c in planned for name in (*c.tasks, *c.hash_for)}
+        names = {name for each in planned for name in (*each.tasks, *each.hash_for)}
+        # A task that failed, and is pending again after `retry`, was not left undone.
+        failed = (each for job in ids for each in self._session.jobs.failures_seen.get(job, ()))
+        names -= {name for key, name in failed if key == status.key}
+        given = {jobs[0].tasks[name].key for name in names}
         # A watcher's checkpoint may have got further tasks, which are worth a job now.
         return state == planned[0].state and (
             keys <= given if self._retries else bool(keys & given)
