@@ -1,6 +1,7 @@
 """What NFS, Lustre and DVS answer where a local disk never does. Their answers are simulated."""
 
 import builtins
+import contextlib
 import errno
 import fcntl
 import os
@@ -11,7 +12,8 @@ import pytest
 from ckpteval.core import files
 from ckpteval.core.locks import Lock
 from ckpteval.core.store import Store
-from support.inprocess import evaluate
+from ckpteval.worker.runner import receipt_for
+from support.inprocess import evaluate, open_session, run_jobs
 
 
 def fail(monkeypatch, module, name, code, times=1, before=lambda: None):
@@ -109,3 +111,19 @@ def test_two_nodes_store_the_same_result(project, monkeypatch):
     monkeypatch.setattr(os, "rename", second)
     evaluate()
     assert project.values() == {1: 1}
+
+
+@pytest.mark.parametrize("was_read", [False, True])
+def test_a_missing_result_is_late_unless_it_was_read(project, was_read):
+    project.save(1)
+    project.configure()
+    with contextlib.closing(open_session()) as session:
+        (job,) = session.plan(session.statuses)
+        run_jobs(session, [job])
+        receipt = receipt_for(job, Store(job.output))
+        files.write_atomically(session.store.receipt_of(job), receipt.to_json())
+        session.store.reader = Store(session.store.output).reader  # the job has used the other
+        if was_read:
+            assert session.store.results("a", 1)
+        shutil.rmtree(project.output / "a/eval-results-1")
+        assert session.jobs.has_all_results(job) == was_read

@@ -47,13 +47,17 @@ class ActiveJobs:
         if job.id not in self._finished and (receipt := self._store.receipt(job)):
             self._store.hashes_reported |= receipt.hashes
             waited = time.monotonic() - self._receipt_seen.setdefault(job.id, time.monotonic())
-            # A file that was read and is now missing is not late: someone has deleted it.
-            reader, failed = self._store.reader, self.failures_seen.get(job.id, ())
-            seen = {str(Store(job.output).failures_file(*key)) for key, _ in failed}
-            unread = (file for file in {*receipt.files} - seen if not reader.has_read(file))
+            unread = (file for file in receipt.files if not self._was_read(job, file))
             if all(map(os.path.exists, unread)) or waited > _LONGEST_LAG:
                 self._finished.add(job.id)
         return job.id in self._finished
+
+    def _was_read(self, job: Job, file: str) -> bool:
+        """A file that was read and is now missing is not late: someone has deleted it."""
+        store = self._store
+        path = store.output / os.path.relpath(file, job.output)  # a job's paths are absolute
+        failed = (store.failures_file(*key) for key, _ in self.failures_seen.get(job.id, ()))
+        return store.reader.has_read(str(path)) or path in failed
 
     def note_failures(self, failed: Collection[tuple[Key, str]]) -> None:
         """Remember which of these failed results the jobs were to compute."""
