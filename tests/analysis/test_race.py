@@ -129,7 +129,7 @@ def test_it_finds_the_best_and_only_full_results_enter_the_tables(project, model
     assert model.jobs == 1
     assert re.search(r"1 +32 +8 +4\n", printed)
     assert "at a@5\nNot measurably worse: 6\n" in printed
-    assert f"took {model.asked.total():,} of 2,400 examples" in printed
+    assert f"scored {model.asked.total():,} of 2,400 examples" in printed
 
     evaluate()
     assert project.values("text", "loss") == full_values(MEANS)

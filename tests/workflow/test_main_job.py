@@ -207,5 +207,5 @@ def test_wheel_carries_the_workflow(project):
     project.environment["PYTHONPATH"] = str(project.root / "site")
     project.save(1)
     project.configure()
-    assert f"site{os.sep}ckpteval/bundled/profiles/default" in project.run()
+    assert f"site{os.sep}ckpteval/bundled/profiles/default" in project.run("--verbose")
     assert project.values() == {1: 1}
