@@ -132,7 +132,8 @@ def test_only_the_results_that_were_wrong_are_outdated(project, capsys):
     project.configure(tasks=tasks, output="fresh")
     evaluate()
     project.output = project.root / "fresh"
-    assert values(project) == pytest.approx({k: v for k, v in after.items() if k[1] == 2})
+    kept = {key: value for key, value in after.items() if key[1] == 2}
+    assert values(project) == pytest.approx(kept, rel=1e-5)  # a perplexity magnifies rounding
 
     # What the tokenizers have shown outlives them.
     project.configure(tasks=tasks)
