@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 def example(project, name, code=None):
     """Makes it the project's config, and returns its module."""
     shutil.copytree(ROOT / "configs", "configs", dirs_exist_ok=True)
-    shutil.copy(f"configs/{name}.yaml", "configs/config.yaml")
+    shutil.copy(ROOT / f"configs/{name}.yaml", "configs/config.yaml")
     spec = importlib.util.spec_from_file_location("example", f"configs/{code or name}.py")
     module = importlib.util.module_from_spec(spec)
     if code is not False:

@@ -232,12 +232,15 @@ def test_clock_skew(project, skew):
 
 
 # Once the receipt is being written, hides step 3's result and its hash for 30 seconds.
+# The command is paused until then: a result that it has read and then misses counts as deleted.
 LAG = """
 import os, subprocess, sys
 if any("launch.py" in word for word in sys.orig_argv):
+    os.system("kill -STOP $(cat command.pid)")
     def lag(event, arguments):
         if event == "os.rename" and str(arguments[1]).endswith(".evaluated"):
             os.system("rm -r results/.ckpteval/hashes; mv results/a/eval-results-3/.results late")
+            os.system("kill -CONT $(cat command.pid)")
             show = "sleep 30; d=results/a/eval-results-3; mkdir -p $d; mv late $d/.results"
             subprocess.Popen(show, shell=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     sys.addaudithook(lag)
@@ -249,7 +252,9 @@ def test_a_result_that_shows_up_late(project, verb):
     prepare(project, "")
     project.write("lag/sitecustomize.py", LAG)
     project.environment["PYTHONPATH"] = str(project.root / "lag")
-    ended_well(project, start(project, verb, "--cores", "1"))
+    process = start(project, verb, "--cores", "1")
+    project.write("command.pid", str(process.pid))
+    ended_well(project, process)
     assert not (project.root / "late").exists()
     assert project.new_calls() == [1, 2, 3]
     assert project.logs().count(": 3 checkpoints") == 1
