@@ -19,6 +19,7 @@ dependencies:
   - requests>=2.32.2
   - sacrebleu>=2.4
   - safetensors>=0.4.3
+  - scipy>=1.15  # for `ckpteval race`
   - sentencepiece>=0.2
   - tiktoken>=0.7
   - transformers>=5

@@ -2,11 +2,16 @@
 
 import json
 import os
+import re
 import shutil
+import subprocess
 import sys
+import tomllib
+from importlib.metadata import packages_distributions
 
 import pytest
 import transformers
+import yaml
 
 from support.models import SENTENCES, reference_loss, text_task
 from support.project import ROOT, probe_task, snapshot, wait_until
@@ -197,6 +202,21 @@ def test_worker_imports_neither_the_controller_nor_needless_torch(project):
     )
     project.run()
     assert project.states() == {1: "done"}
+
+
+def test_a_job_needs_only_the_packages_of_the_conda_environment():
+    """Users' own environments were built from earlier lists, so newer packages must be optional."""
+    listed = yaml.safe_load((ROOT / "envs/evaluate.yaml").read_text())["dependencies"]
+    names = {re.split("[>=]", each)[0] for each in listed}
+    present = {{"pytorch": "torch", "python-xxhash": "xxhash"}.get(name, name) for name in names}
+    present |= {"huggingface-hub", "rich", "typer"}  # transformers brings them
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    absent = {re.split("[>=]", each)[0] for each in declared} - present | {"scipy"}
+    modules = [m for m, owners in packages_distributions().items() if absent & set(owners)]
+    assert {"scipy", "pandas", "snakemake"} <= set(modules)
+    imports = "ckpteval.worker.supervisor, ckpteval.worker.engine.language"
+    block = f"import sys; sys.modules.update(dict.fromkeys({modules}))"
+    subprocess.run([sys.executable, "-c", f"{block}; import {imports}"], check=True)
 
 
 def test_wheel_carries_the_workflow(project):

@@ -13,6 +13,7 @@ from ckpteval.core.digest import digest
 from ckpteval.core.records import Metric, Result
 from ckpteval.core.store import Store
 from ckpteval.tasks.estimates import FORMULAS
+from ckpteval.tasks.paired import Contributions, Uncertainty, combined
 
 COMPOSITE = "composite"
 """The `formula` of a composite whose parts all have per-example scores."""
@@ -47,8 +48,6 @@ class CompositeMetrics:
             return metric
         cache = self._cache(results[definition.tasks[0]].run)
         if cache.get(key) is None:
-            from ckpteval.tasks.paired import Uncertainty  # SciPy is slow to import
-
             variances = [self._variance(group, results) for group in groups.values()]
             if not all(map(math.isfinite, variances)):
                 return metric
@@ -69,8 +68,6 @@ class CompositeMetrics:
 
     def _variance(self, group: list[Component], results: Mapping[str, Result]) -> float:
         """The variance of the sum of parts that share their examples. It is NaN if unknown."""
-        from ckpteval.tasks.paired import Contributions, combined
-
         metrics = [results[part.task].metrics[part.metric] for part in group]
         if len(group) == 1:
             stderr = group[0].factor * (metrics[0].stderr or 0)

@@ -1,4 +1,7 @@
-"""Whether two checkpoints differ on the same examples. docs/statistics.md gives the methods."""
+"""Whether two checkpoints differ on the same examples. docs/statistics.md gives the methods.
+
+SciPy is imported where it is used: it is slow to load, and only a race's jobs need to have it.
+"""
 
 import math
 from collections import defaultdict
@@ -9,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import special
 
 from ckpteval.core.definitions import Component
 from ckpteval.tasks.base import Sample
@@ -112,11 +114,15 @@ class Uncertainty(NamedTuple):
     @property
     def half_width(self) -> float:
         """Half of the 95% interval."""
+        from scipy import special
+
         return float(special.stdtrit(self.freedom, 0.975)) * self.stderr
 
 
 def p_value(a: Contributions, b: Contributions) -> float:
     """Two-sided: McNemar's exact test for right-or-wrong scores, else Student's paired test."""
+    from scipy import special
+
     if a.right_or_wrong and b.right_or_wrong:
         gained, lost = _flips(a, b)
         return min(1.0, 2 * float(special.bdtr(min(gained, lost), gained + lost, 0.5)))
@@ -156,6 +162,7 @@ def _jackknife(formula: str, terms: Terms, group_of: NDArray[np.int64]) -> NDArr
 
 def _tango_limit(gained: int, lost: int, n: int) -> float:
     """The upper end of Tango's score interval, which is sound even where few examples flip."""
+    from scipy import special
     from scipy.optimize import brentq
 
     def excess(difference: float) -> float:

@@ -2,16 +2,13 @@
 
 import math
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ckpteval.core.store import Store
 from ckpteval.results.table import MetricRow
 from ckpteval.tasks.estimates import FORMULAS, Terms
-
-if TYPE_CHECKING:
-    from ckpteval.tasks.paired import Contributions
+from ckpteval.tasks.paired import Contributions, combined
 
 _FILES_KEPT = 2
 
@@ -48,10 +45,8 @@ class TermReader:
         rows = stored.get(point.stored_as[1])
         return np.array(rows, float) if rows else None
 
-    def contributions(self, point: MetricRow) -> "Contributions | None":
+    def contributions(self, point: MetricRow) -> Contributions | None:
         """Return None unless the metric, or each part of a composite, has finite scores."""
-        from ckpteval.tasks.paired import Contributions, combined  # SciPy is slow to import
-
         if point.parts:
             try:
                 parts = [

@@ -11,6 +11,7 @@ from ckpteval.core.digest import digest
 from ckpteval.core.store import Store
 from ckpteval.results.analysis.pairing import TermReader, why_unpaired
 from ckpteval.results.table import Curve, MetricRow, grouped
+from ckpteval.tasks.paired import p_value
 
 _LEVEL = 0.05
 _CACHE = "p-values-1"  # rename this whenever the statistical tests change
@@ -74,16 +75,14 @@ def _p_values(store: Store, run: str, pairs: dict[Pair, Curve]) -> dict[Pair, fl
         if not why_unpaired(a, b)
     }
     if new := [pair for pair, key in keys.items() if cache.get(key) is None]:
-        for pair, p_value in _test(store, new, curves=len(set(pairs.values()))).items():
-            cache.put(keys[pair], p_value)
+        for pair, p in _test(store, new, curves=len(set(pairs.values()))).items():
+            cache.put(keys[pair], p)
         cache.save()
-    return {pair: p_value for pair, key in keys.items() if (p_value := cache.get(key)) is not None}
+    return {pair: p for pair, key in keys.items() if (p := cache.get(key)) is not None}
 
 
 def _test(store: Store, pairs: list[Pair], curves: int) -> dict[Pair, float]:
     """Test in step order, so that memory holds only each curve's best point and the last two."""
-    from ckpteval.tasks.paired import p_value  # SciPy is slow to import
-
     read, found = lru_cache(4 * curves)(TermReader(store).contributions), {}
     for a, b in sorted(pairs, key=lambda pair: (pair[1].result.task_key, pair[1].step)):
         if (first := read(a)) and (second := read(b)):
