@@ -15,9 +15,15 @@ import time
 from pathlib import Path
 
 import torch
+import transformers
 
 import shapes
+from ckpteval.tasks import TASK_TYPES
+from ckpteval.tasks.requests import Generated, Likelihood
 from ckpteval.worker.engine.matmul import Matmul, time_kernels
+from ckpteval.worker.engine.prefix_tree import PrefixTree
+from ckpteval.worker.engine.tokenization import Encoder
+from ckpteval.worker.evaluation import TaskRequests
 from measure import Verdicts, ckpteval, describe_machine, measure, read_metrics, write_config
 from workload import COMPARED, SAMPLES, WINDOW, Workload, save_checkpoints
 
@@ -245,14 +251,6 @@ def matmul_peak(dtype):
 
 def weight_flops(checkpoint, workload):
     """Multiplications by weights for one checkpoint, each distinct token once. No attention."""
-    import transformers
-
-    from ckpteval.tasks import TASK_TYPES
-    from ckpteval.tasks.requests import Generated, Likelihood
-    from ckpteval.worker.engine.prefix_tree import PrefixTree
-    from ckpteval.worker.engine.tokenization import Encoder
-    from ckpteval.worker.evaluation import evaluate
-
     encoder = Encoder(transformers.AutoTokenizer.from_pretrained(checkpoint))
     with torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(checkpoint)
@@ -282,7 +280,8 @@ def weight_flops(checkpoint, workload):
     counter = Counter()
     for settings in workload.tasks().values():
         task = TASK_TYPES[settings["type"]].model_validate(settings)
-        evaluate(task, task.prepare(), counter)
+        examples = task.prepare()
+        TaskRequests(task, examples).score(range(len(examples)), counter)
     return counter.flops
 
 
