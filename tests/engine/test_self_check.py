@@ -1,5 +1,6 @@
 """The self-check accepts what differs only by rounding, refuses the rest, and costs no result."""
 
+import dataclasses
 import functools
 import json
 import logging
@@ -87,6 +88,28 @@ def test_wrong_paths_are_refused_in_half_precision(fault, path, monkeypatch, cap
     engine.generate(PROMPTS, Decoding(4), WINDOW)
     assert path in paths(engine.trust.refused)
     assert "differs from a plain forward pass" in caplog.text
+
+
+def test_a_task_in_pieces_is_checked_again_only_for_a_larger_piece(caplog):
+    def checks(engine, requests):
+        caplog.clear()
+        with caplog.at_level(logging.INFO):
+            engine.score(requests, WINDOW)
+        return caplog.text.count("prefix trees matched")
+
+    engine = engine_for(tiny_model())
+    shorter = [Continuation(SENTENCES[0], f" {word}") for word in SENTENCES[1].split()]
+    pieces = [shorter[:2], shorter[:2][::-1], shorter, BATCH, shorter[1:], BATCH[2:]]
+    assert [checks(engine, piece) for piece in pieces] == [1, 0, 1, 1, 0, 0]
+    assert checks(dataclasses.replace(engine, task=lambda: "another"), shorter) == 1
+
+
+def test_a_first_piece_without_padding_does_not_vouch_for_the_others(caplog):
+    engine, longest = engine_for(tiny_model()), max(PROMPTS, key=len)
+    with caplog.at_level(logging.INFO):
+        for piece in ([longest] * 8, PROMPTS, [longest] * 2):
+            engine.generate(piece, Decoding(4), WINDOW)
+    assert caplog.text.count("cached decoding matched") == 2
 
 
 def test_a_fault_of_half_precision_alone_is_refused(monkeypatch):

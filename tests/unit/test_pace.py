@@ -43,6 +43,16 @@ def test_a_long_task_loses_a_second_once_and_keeps_its_pieces(monkeypatch):
     assert pieces_of(own, monkeypatch, 3200, lambda n: n / 16) == (pieces, 0)
 
 
+def test_only_a_jobs_first_long_task_loses_any_work(monkeypatch):
+    short, first, second = paces = Pace(), Pace(), Pace()
+    pieces_of(short, monkeypatch, 100, lambda n: n / 16)
+    first.start_like(paces)
+    assert pieces_of(first, monkeypatch, 3200, lambda n: n / 16)[1] >= 1
+    second.start_like(paces)
+    pieces, wasted = pieces_of(second, monkeypatch, 3200, lambda n: n / 12)
+    assert wasted == pytest.approx(0, abs=1e-6) and max(seconds for _, seconds in pieces) <= 22
+
+
 def test_pieces_shrink_for_a_checkpoint_that_is_much_slower(monkeypatch):
     own = Pace()
     pieces_of(own, monkeypatch, 1000, lambda n: n / 100)

@@ -179,6 +179,8 @@ class DividedTask:
         requests, clock = self._requests, self._job.clock
         requests.load_model(todo[0], checkpoint)
         batch = requests.batch_size(sorted(todo), checkpoint) if generates else None
+        if not generates:
+            pace.start_like([each for (_, writes), each in self._job.paces.items() if not writes])
         began = clock()
         while todo:
             piece = pace.next_piece(todo, requests.sizes, batch)

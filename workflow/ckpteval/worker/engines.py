@@ -1,6 +1,7 @@
 """Wraps a loaded model in the engine that a task needs, reusing what the job has cached."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -22,18 +23,18 @@ from ckpteval.worker.models.base import Loader
 from ckpteval.worker.models.mistral_tokens import MistralEncoder, MistralTokenizer
 
 
-def language(loader: Loader, loaded: Any, progress: Progress) -> Backend:
-    return _language(loader, loaded, progress, has_text=True)
-
-
-def token_windows(loader: Loader, loaded: Any, progress: Progress) -> WindowEngine:
-    engine = _language(loader, loaded, progress, has_text=False)
+def token_windows(
+    loader: Loader, loaded: Any, progress: Progress, task: Callable[[], str]
+) -> WindowEngine:
+    engine = language(loader, loaded, progress, task, has_text=False)
     if not isinstance(engine, LanguageEngine):
         raise Unsuited("a causal language model", "an encoder-decoder model")
     return WindowEngine(engine)
 
 
-def _language(loader: Loader, loaded: Any, progress: Progress, *, has_text: bool) -> Backend:
+def language(
+    loader: Loader, loaded: Any, progress: Progress, task: Callable[[], str], has_text: bool = True
+) -> Backend:
     model = loader.runnable(loaded)
     is_bare = not isinstance(model, loader.runtime.transformers.PreTrainedModel)
     if is_bare:
@@ -46,11 +47,11 @@ def _language(loader: Loader, loaded: Any, progress: Progress, *, has_text: bool
         return Seq2SeqEngine(wrapped, encoder, budget, progress)
     may_be_fast = loader.planned.model.fast and not is_bare
     trust = trusts[_architecture(loader, wrapped.dtype)] if may_be_fast else None
-    return LanguageEngine(wrapped, encoder, budget, trust, progress)
+    return LanguageEngine(wrapped, encoder, budget, trust, progress, task)
 
 
 def encoding(loader: Loader, *, has_text: bool = True) -> tuple[Encoder, dict[object, Trust]]:
-    """The self-check's verdicts are kept with the encoder, since it caches their inputs."""
+    """The self-check's verdicts are kept with the encoder, since they hold for its tokens."""
     tokenizer = loader.tokenizer() if has_text else None
     kind = MistralEncoder if isinstance(tokenizer, MistralTokenizer) else Encoder
     return loader.runtime.keep(

@@ -39,6 +39,7 @@ class LoadedCheckpoint:
         self._runtime, self._hasher = runtime, hasher
         self._arguments = job.arguments
         self._dtype = planned.inputs.get("dtype") or store.fixed_dtype(planned.run)
+        self._task = ""
         self._model: Any = None
         self._backend: Backend | None = None
         self._windows: WindowEngine | None = None
@@ -75,6 +76,7 @@ class LoadedCheckpoint:
         return None
 
     def begin_task(self, task: PlannedTask) -> None:
+        self._task = task.name
         if task.generates and self.planned.model.server:
             self._reads.add("server")
 
@@ -99,8 +101,8 @@ class LoadedCheckpoint:
         model = self._shared_model()
         from ckpteval.worker import engines
 
-        if self._backend is None:  # tasks share it, and each has its own `progress`
-            self._backend = engines.language(self._loader, model, lambda s: self.progress(s))
+        if self._backend is None:
+            self._backend = engines.language(self._loader, model, self._report, lambda: self._task)
             self._tokenizer = self._loader.tokenizer()
         return self._backend
 
@@ -116,7 +118,9 @@ class LoadedCheckpoint:
         from ckpteval.worker import engines
 
         if self._windows is None:
-            self._windows = engines.token_windows(self._loader, model, lambda s: self.progress(s))
+            self._windows = engines.token_windows(
+                self._loader, model, self._report, lambda: self._task
+            )
         return self._windows
 
     def classifier(self) -> Classifier:
@@ -222,6 +226,10 @@ class LoadedCheckpoint:
         self._require_unchanged()
         return path
 
+    def _report(self, share: float) -> None:
+        """Tasks share the engines, and each has its own `progress`."""
+        self.progress(share)
+
     def _run_args_of(self, planned: PlannedCheckpoint) -> dict[str, Any]:
         self._reads.add("run_args")
         return planned.run_args(self._arguments)
@@ -254,9 +262,7 @@ class LoadedCheckpoint:
 
             on_cpu = self._runtime.device == "cpu"
             self._dtype = self._dtype or ("float32" if on_cpu else loader.saved_dtype())
-            self._server = ServerBackend(
-                loader, settings, self._dtype, lambda share: self.progress(share), free_device
-            )
+            self._server = ServerBackend(loader, settings, self._dtype, self._report, free_device)
             self._tokenizer = loader.tokenizer()
         self._read_model()
         self._files_exposed = True  # the server may map them

@@ -27,7 +27,8 @@ class TooLong(BaseException):
 class Stopwatch:
     """Follows the engine's progress, and raises `TooLong` early in a piece that will take long.
 
-    So a task can be tried whole at first, which costs a short one nothing and a long one a second.
+    So a task can be tried whole at first. That costs a short one nothing, and a long one a second
+    or two batches, whichever takes longer.
     """
 
     def __init__(self, limit: float) -> None:
@@ -50,11 +51,17 @@ class Pace:
     def __init__(self) -> None:
         self._speed: float | None = None
         self._seconds = PIECE_SECONDS
-        # The engine tokenises and checks each new piece, so later checkpoints get the same ones.
+        # The engine tokenises each new piece, so later checkpoints get the same ones.
         self._pieces: dict[int, list[int]] = {}
         self._largest_batch: int | None = None
         self._speed_of_full_batch = 0.0
         self._may_halve = True
+        self._was_dropped = False
+
+    def start_like(self, others: Sequence["Pace"]) -> None:
+        """Once a task was too long to try whole, new ones start at the job's lowest speed."""
+        if self._speed is None and any(each._was_dropped for each in others):
+            self._speed = min(each._speed for each in others if each._speed)
 
     def next_piece(self, todo: list[int], sizes: Sequence[int], batch: int | None) -> list[int]:
         """Return the first few of `todo`. Text is generated in whole batches of `batch` examples.
@@ -93,6 +100,7 @@ class Pace:
     def note_dropped(self, piece: list[int], size: int, seconds: float) -> None:
         """The estimate is rough, so the next piece is a short one."""
         self._speed, self._seconds = size / seconds, PIECE_SECONDS / 3
+        self._was_dropped = True
         self._pieces.pop(piece[0], None)
 
     def note_end(self, seconds: float) -> None:

@@ -1,7 +1,7 @@
 """Scores and generates with a causal model, by the fastest path that passes the self-check."""
 
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -33,14 +33,22 @@ log = logging.getLogger(__name__)
 _TOKENS_DECODED_AGAIN = 6
 _BATCH_TOKENS_AGAIN = 128  # small, so that the self-check crosses a batch boundary
 _WORTH_A_TREE = 1.02  # use a tree if padded rows would have this many times its tokens
+_ENOUGH_NEIGHBOURS = 8  # sequences; a leak between them is no likelier to show among more
 
 
 @dataclass
 class Trust:
-    """The (path, inputs) pairs that passed or failed the self-check, each with its verdict."""
+    """The (path, task) pairs that passed or failed the self-check, each with its verdict."""
 
-    matched: dict[tuple[str, Hashable], str] = field(default_factory=dict)
-    refused: dict[tuple[str, Hashable], str] = field(default_factory=dict)
+    matched: dict[tuple[str, str], str] = field(default_factory=dict)
+    refused: dict[tuple[str, str], str] = field(default_factory=dict)
+    sizes_matched: set[tuple[tuple[str, str], int, int]] = field(default_factory=set)
+    """For each match: its pair, its longest sequence, and how many sequences ran together."""
+
+    def covers(self, pair: tuple[str, str], length: int, count: int) -> bool:
+        """A long task comes in pieces, and a match speaks for every piece that is no larger."""
+        count = min(count, _ENOUGH_NEIGHBOURS)
+        return any(p == pair and n >= length and c >= count for p, n, c in self.sizes_matched)
 
 
 @dataclass(frozen=True)
@@ -51,16 +59,17 @@ class LanguageEngine:
     trust: Trust | None
     """None turns the fast paths off."""
     progress: plain.Progress = lambda share: None
+    task: Callable[[], str] = lambda: ""
+    """Names the task under way. Each task gets its own self-check."""
 
     @inference()
     def score(self, requests: Sequence[Request], max_length: int | None) -> list[Likelihood]:
         encoded = self.encoder.requests(requests, self._window(max_length))
         self.model.require_known(encoded.highest_token)
-        return self.likelihoods(encoded, id(encoded))
+        return self.likelihoods(encoded)
 
-    def likelihoods(self, encoded: Encoded, inputs: Hashable) -> list[Likelihood]:
-        """A fast path is checked once for each value of `inputs`."""
-        scores = self._score_fast(encoded, inputs) or plain.score(
+    def likelihoods(self, encoded: Encoded) -> list[Likelihood]:
+        scores = self._score_fast(encoded) or plain.score(
             self.model, encoded.spans, self.budget, self.progress
         )
         require_finite(scores.logprobs)
@@ -80,8 +89,7 @@ class LanguageEngine:
         whole = self.encoder.prompts(prompts)
         fitted = [tokens[-room:] for tokens in whole]
         self.model.require_known(max(int(tokens.max()) for tokens in fitted))
-        inputs = id(whole), decoding, room
-        sampler = self._generate_fast(fitted, decoding, inputs) or self._generate_with(
+        sampler = self._generate_fast(fitted, decoding) or self._generate_with(
             plain.generate, fitted, decoding, self.budget, self.progress
         )
         return [sampler.generated(row, truncated=len(t) > room) for row, t in enumerate(whole)]
@@ -102,16 +110,17 @@ class LanguageEngine:
     def _run_checked(
         self,
         path: str,
-        inputs: Hashable,
+        count: int,
         run: Callable[[], tuple[T, ScoredSpans]],
         rerun: Callable[[list[Span], Budget], ScoredSpans],
     ) -> T | None:
-        """Run a fast path, and check it the first time it sees these inputs. None if it fails.
+        """Run a fast path on `count` sequences, and check it if need be. None if it fails.
 
         `run` returns the answer and some scored spans to check. `rerun` scores other spans in the
         same way, for when the self-check needs shorter ones or a higher precision.
         """
-        if self.trust is None or (path, inputs) in self.trust.refused:
+        pair = path, self.task()
+        if self.trust is None or pair in self.trust.refused:
             return None
 
         def run_for_check(spans: list[Span]) -> ScoredSpans:
@@ -121,22 +130,24 @@ class LanguageEngine:
         try:
             with tuned(self.model):
                 answer, evidence = run()
-            if (path, inputs) not in self.trust.matched:
+            length = max(len(span.tokens) for span, _ in evidence)
+            if not self.trust.covers(pair, length, count):
                 difference = SelfCheck(self.model, run_for_check).difference(evidence)
                 verdict = f"{path} matched a plain forward pass within {difference:.1e} nats"
-                self.trust.matched[path, inputs] = verdict
+                self.trust.matched[pair] = verdict
+                self.trust.sizes_matched.add((pair, length, count))
                 log.info("%s", verdict)
         except Exception as error:  # an unforeseen architecture can fail in any way
             if isinstance(error, UserError) or is_gpu_fault(error):
                 raise
             reason = error if isinstance(error, Unsupported) else repr(error)
             verdict = f"not using {path} for this model: {reason}; taking a plainer path"
-            self.trust.refused[path, inputs] = verdict
+            self.trust.refused[pair] = verdict
             log.warning("%s", verdict)
             return None
         return answer
 
-    def _score_fast(self, encoded: Encoded, inputs: Hashable) -> TokenScores | None:
+    def _score_fast(self, encoded: Encoded) -> TokenScores | None:
         if self.trust is None:
             return None
         spans = encoded.spans
@@ -145,10 +156,10 @@ class LanguageEngine:
         if little_to_share and width <= self.budget.tokens:
             with suppress(OutOfMemory):  # a tree can split a long row across passes
                 run = partial(self._score_rows, spans)
-                if scores := self._run_checked("whole rows", inputs, run, self._rows_again):
+                if scores := self._run_checked("whole rows", len(spans), run, self._rows_again):
                     return scores
         run = partial(self._score_tree, encoded)
-        return self._run_checked("prefix trees", inputs, run, self._tree_again)
+        return self._run_checked("prefix trees", len(spans), run, self._tree_again)
 
     def _score_rows(self, spans: list[Span]) -> tuple[TokenScores, ScoredSpans]:
         """Score padded rows. The model uses its own attention, so checking one span is enough."""
@@ -175,9 +186,7 @@ class LanguageEngine:
         scores = tree.score(self.model, self._head, spans, trie, budget, _unreported)
         return _with_scores(spans, scores)
 
-    def _generate_fast(
-        self, prompts: list[Tokens], decoding: Decoding, inputs: Hashable
-    ) -> Sampler | None:
+    def _generate_fast(self, prompts: list[Tokens], decoding: Decoding) -> Sampler | None:
         longest = max(map(len, prompts)) + decoding.max_new_tokens
 
         def cached(*arguments: Any) -> None:
@@ -203,8 +212,9 @@ class LanguageEngine:
             sampler = self._generate_with(generate, shorter, Decoding(steps), budget, _unreported)
             return [_generated_span(shorter, sampler, row) for row in range(len(spans))]
 
+        count = len(set(map(len, prompts)))  # prompts of one length would hide a fault in padding
         for path, how in {"cached decoding": cached, "padded decoding": padded}.items():
-            if sampler := self._run_checked(path, inputs, partial(run, how), partial(rerun, how)):
+            if sampler := self._run_checked(path, count, partial(run, how), partial(rerun, how)):
                 return sampler
         return None
 

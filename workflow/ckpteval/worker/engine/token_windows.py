@@ -33,8 +33,7 @@ class WindowEngine:
             spans = _spans(windows[start : start + at_once])
             encoded = Encoded(spans, list(range(len(spans) + 1)), [False] * len(spans))
             engine = replace(self.engine, progress=partial(report, start, len(spans)))
-            # Windows of one length are alike, so one self-check speaks for all of them.
-            likelihoods += engine.likelihoods(encoded, max(len(span.tokens) for span in spans))
+            likelihoods += engine.likelihoods(encoded)
         return likelihoods
 
     def _require_fit(self, windows: Sequence[Window]) -> None:

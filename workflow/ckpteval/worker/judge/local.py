@@ -51,7 +51,7 @@ class LocalJudge:
         fixed = (read_if_present(dtype_file) or b"").decode() or None
         try:
             model, dtype = loader.model(self._judge.dtype or fixed)
-            backend = engines.language(loader, model, lambda share: None)
+            backend = engines.language(loader, model, lambda share: None, lambda: "judge")
         except Unsuited:
             return "is not a model that writes text"
         except UserError as error:
