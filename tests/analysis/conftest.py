@@ -1,8 +1,11 @@
 import shutil
 
 import pytest
+from playwright.sync_api import expect
 
 from browser import chromium, new_page, settled
+
+expect.set_options(timeout=30_000)  # the default 5 s are too few on a busy machine
 
 
 @pytest.fixture(scope="module")

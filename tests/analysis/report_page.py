@@ -14,6 +14,11 @@ def data_in(project):
     return json.loads(re.search(r'id="data">(.*?)</script>', text)[1])
 
 
+def address(page):
+    """`page.url` is a copy, which lags behind the page on a busy machine."""
+    return page.evaluate("location.href")
+
+
 def each(locator, expression):
     return locator.evaluate_all(f"all => all.map(node => {expression})")
 
@@ -29,7 +34,7 @@ def chart(page, metric):
 
 
 def charts(page):
-    return each(page.locator("figure"), "node.dataset.metric")
+    return each(settled(page).locator("figure"), "node.dataset.metric")
 
 
 def colours(page, metric):
@@ -44,10 +49,18 @@ def vertices(lines):
     return [[tuple(map(float, xy.split(","))) for xy in path[1:].split("L")] for path in paths]
 
 
+def scrolled_to(locator):
+    """A scroll closes the tooltip, and its event comes only with the next frame."""
+    locator.scroll_into_view_if_needed()
+    locator.page.evaluate("new Promise(requestAnimationFrame)")
+    return locator
+
+
 def read_with_keys(page, metric, *keys):
     """The tooltip's heading and its chosen row, after each key."""
-    chart(page, metric).locator(".plot > svg").focus()
-    page.evaluate("new Promise(requestAnimationFrame)")  # the scroll to it would end the reading
+    scrolled_to(chart(page, metric).locator(".plot > svg")).evaluate(
+        "node => node.focus({preventScroll: true})"
+    )
     read = []
     for key in keys:
         page.keyboard.press(key)

@@ -5,7 +5,18 @@ import re
 import numpy as np
 import pytest
 from playwright.sync_api import expect
-from report_page import chart, charts, colours, column, each, press, read_with_keys, vertices
+from report_page import (
+    address,
+    chart,
+    charts,
+    colours,
+    column,
+    each,
+    press,
+    read_with_keys,
+    scrolled_to,
+    vertices,
+)
 from scored_runs import TASK, configure, generation_task, save
 
 from browser import settled
@@ -90,17 +101,17 @@ def test_back_reload_and_a_sent_url_give_the_same_view(sweep, show):
         controls, content = settled(page).evaluate(SEEN)
         return controls, re.sub(r' (class=""|tabindex="-1")', "", content)
 
-    chosen, address = seen(page), page.url
+    chosen, url = seen(page), address(page)
     expect(page.locator("#examples")).to_contain_text(f"{name(2, 1)}@10")
     page.goto(sweep.write("other.html", "elsewhere").as_uri())
     page.go_back()
     assert seen(page) == chosen
     page.reload()
     assert seen(page) == chosen
-    assert seen(show(sweep, address.partition("#")[2])) == chosen
+    assert seen(show(sweep, url.partition("#")[2])) == chosen
 
     # A URL from an older report may name what is no longer there.
-    page.goto(address.partition("#")[0] + "#x=gone&tabs=gone&exampleRun=gone&page=-3&to=x&only=y")
+    page.goto(url.partition("#")[0] + "#x=gone&tabs=gone&exampleRun=gone&page=-3&to=x&only=y")
     expect(page.get_by_label("Merge seeds")).to_be_checked()
     assert len(colours(page, PRIMARY)) == 10
     page.go_back()
@@ -144,14 +155,14 @@ def test_the_mouse_and_the_keyboard_read_and_zoom(sweep, show):
     page.get_by_label("Log x axis").press("Space")
     assert gaps()[1] / gaps()[0] == pytest.approx(1, rel=0.01)
     dots = chart(page, PRIMARY).locator(".series").last.locator(".dot")
-    dots.nth(1).hover(force=True)
+    scrolled_to(dots.nth(1)).hover(force=True)
     expect(page.locator("#tooltip .nearest")).to_have_text(f"{short(2, 0)}4")
     page.mouse.down()
     page.mouse.move(1350, 500)
     page.mouse.up()
-    assert page.url.endswith("from=10&to=100")
+    assert address(page).endswith("from=10&to=100")
     press(page, "Reset")
-    assert "from" not in page.url
+    assert "from" not in address(page)
 
 
 def test_a_phone_in_dark_mode(sweep, show):
@@ -164,8 +175,7 @@ def test_a_phone_in_dark_mode(sweep, show):
     page.locator("#choose-runs summary").tap()
     page.locator("#choose-runs").get_by_role("button", name="None").tap()
     page.locator("#choose-runs").get_by_label(short(9, 4)).tap()
-    chart(page, PRIMARY).scroll_into_view_if_needed()
-    chart(page, PRIMARY).locator(".dot").last.tap(force=True)
+    scrolled_to(chart(page, PRIMARY).locator(".dot").last).tap(force=True)
     expect(page.locator("#tooltip")).to_have_text(f"step 100{short(9, 4)}12.40")
     tooltip = page.locator("#tooltip").bounding_box()
     assert 0 <= tooltip["x"] <= 390 - tooltip["width"]
