@@ -80,10 +80,11 @@ def test_correct_paths_are_accepted_in_half_precision(kind, dtype, caplog):
     assert "cannot be measured" not in caplog.text
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("fault", "path"), FAULTS)
-def test_wrong_paths_are_refused_in_half_precision(fault, path, monkeypatch, caplog):
+def test_wrong_paths_are_refused(fault, path, dtype, monkeypatch, caplog):
     fault(monkeypatch)
-    engine = engine_for(tiny_model().bfloat16())
+    engine = engine_for(tiny_model().to(dtype))
     engine.score(BATCH, WINDOW)
     engine.generate(PROMPTS, Decoding(4), WINDOW)
     assert path in paths(engine.trust.refused)

@@ -201,9 +201,8 @@ class LanguageEngine:
 
         def run(generate: Callable[..., None]) -> tuple[Sampler, ScoredSpans]:
             sampler = self._generate_with(generate, prompts, decoding, self.budget, self.progress)
-            rows = {_longest(prompts, sampler)}
-            if generate is padded:  # also check the row with the most padding
-                rows.add(min(range(len(prompts)), key=lambda row: len(prompts[row])))
+            most_padded = min(range(len(prompts)), key=lambda row: len(prompts[row]))
+            rows = {_longest(prompts, sampler), most_padded}
             return sampler, [_generated_span(prompts, sampler, row) for row in rows]
 
         def rerun(generate: Callable[..., None], spans: list[Span], budget: Budget) -> ScoredSpans:
