@@ -1,5 +1,6 @@
 """S3 stores on loopback: a small stand-in that serves a folder, and the real MinIO."""
 
+import contextlib
 import hashlib
 import os
 import socket
@@ -11,9 +12,11 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from xml.sax.saxutils import escape
 
 from ckpteval.core import buckets, s3
+from support.inprocess import open_session, run_jobs
 from support.project import wait_until
 
 KEY, SECRET = "AKIATESTKEY0123", "test-secret-4567"
+DOWN = (503, "ServiceUnavailable")
 
 
 def point_at(port, project, monkeypatch):
@@ -41,6 +44,25 @@ def new_process():
     """Forget what only a process remembers."""
     s3.client.cache_clear()
     buckets._ranges = buckets._Ranges()
+
+
+def everything(key, task):
+    return True
+
+
+def evaluate_in_batches():
+    """Return the checkpoints of each batch."""
+    batches = []
+    with contextlib.closing(open_session()) as session:
+        while session.download(everything) or (jobs := session.plan(session.statuses)):
+            batches.append(sorted(each.step for job in jobs for each in job.checkpoints))
+            limit = session.project.config.hold.max_gb * 1e9
+            assert sum(map(session.hold.size, session.hold.keys())) <= limit
+            run_jobs(session, jobs)
+            session.reap()
+            assert len(batches) < 10
+        session.publish()
+    return batches
 
 
 class FolderStore(ThreadingHTTPServer):

@@ -20,8 +20,15 @@ from ckpteval.core import s3
 from ckpteval.core.errors import UserError
 from ckpteval.planning.machine import Machine
 from ckpteval.planning.status import State, tally
-from support.buckets import KEY, SECRET, FolderStore, new_process, point_at
-from support.inprocess import CONFIG, evaluate, open_session, run_jobs
+from support.buckets import (
+    DOWN,
+    KEY,
+    SECRET,
+    evaluate_in_batches,
+    everything,
+    new_process,
+)
+from support.inprocess import CONFIG, evaluate, open_session
 from support.models import reference_loss, save_model, text_task, tiny_model, tiny_tokenizer
 from support.pretrainers import WRITERS, model_of
 from support.project import one_number, probe_task
@@ -32,41 +39,10 @@ from support.zero3 import save_as_zero3
 pytest.importorskip("botocore")
 
 ONE = len(one_number(0)) + 2  # the bytes of a checkpoint of `project.save`
-DOWN = (503, "ServiceUnavailable")
-
-
-@pytest.fixture
-def store(project, monkeypatch):
-    """The project's folder `runs` is the bucket s3://runs."""
-    server = FolderStore(project.root)
-    point_at(server.server_port, project, monkeypatch)
-    project.configure(checkpoints="s3://runs/a")
-    yield server
-    server.shutdown()
-    server.server_close()
-
-
-def everything(key, task):
-    return True
 
 
 def snapshot():
     return look(Project.load(CONFIG))
-
-
-def evaluate_in_batches():
-    """Return the checkpoints of each batch."""
-    batches = []
-    with contextlib.closing(open_session()) as session:
-        while session.download(everything) or (jobs := session.plan(session.statuses)):
-            batches.append(sorted(each.step for job in jobs for each in job.checkpoints))
-            limit = session.project.config.hold.max_gb * 1e9
-            assert sum(map(session.hold.size, session.hold.keys())) <= limit
-            run_jobs(session, jobs)
-            session.reap()
-            assert len(batches) < 10
-        session.publish()
-    return batches
 
 
 def described(project, path, **source):

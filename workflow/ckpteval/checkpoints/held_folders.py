@@ -24,6 +24,8 @@ class Entry(Record):
     """The originals' stamps, by their paths within the checkpoint's folder."""
     copies: dict[str, Stamp] = Field(default={})
     """The stamps that copies have on the hold's file system. A link has its original's."""
+    skipped_bytes: int = 0
+    """The optimizer state that a download has left out of its files, which have holes there."""
     beside: list[str] = Field(default=[])
     """The run's files that lay beside a loose file, which here has a folder to itself."""
     within: str = ""
@@ -38,7 +40,7 @@ class Entry(Record):
 
     @property
     def size(self) -> int:
-        return sum(size for size, _ in self.files.values())
+        return sum(size for size, _ in self.files.values()) - self.skipped_bytes
 
     def stamps_in(self, folder: Path) -> dict[str, Stamp]:
         return {f"{folder}/{name}": each for name, each in (self.files | self.copies).items()}

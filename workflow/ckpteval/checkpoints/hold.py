@@ -118,8 +118,11 @@ class Hold:
         return self._held[key].entry.size
 
     def has(self, key: Key, record: CheckpointRecord) -> bool:
-        needed = record.needed_files if key in self._held else {}
-        return bool(needed) and needed.items() <= self._held[key].entry.files.items()
+        held = self._held.get(key)
+        if held is None or held.entry.skipped_bytes > record.skipped_bytes:
+            return False
+        needed = record.needed_files
+        return bool(needed) and needed.items() <= held.entry.files.items()
 
     def is_copying(self, key: Key) -> bool:
         copying = self._held[key].copying if key in self._held else None
@@ -139,7 +142,8 @@ class Hold:
         folder, entry = self.folder(key), self.entry(key)
         now = {name: stamp(folder / name) for name in entry.files}
         copies = {n: each for n, each in now.items() if each and each[0] == entry.files[n][0]}
-        if len(copies) < len(now) or not record.seems_copied_to(str(folder)):
+        is_sparse = entry.skipped_bytes > 0
+        if len(copies) < len(now) or not record.seems_copied_to(str(folder), is_sparse=is_sparse):
             return False
         self._revise(key, copies=copies)
         return True
@@ -235,8 +239,8 @@ class Hold:
         self._held[checkpoint.key] = _Held(entry, folder, copying)
 
     def download(self, checkpoint: Checkpoint, run_dir: str, tasks: list[str]) -> None:
-        entry, source, folder = self._describe(checkpoint, run_dir, tasks)
-        download = Download(source, entry.files)
+        entry, _, folder = self._describe(checkpoint, run_dir, tasks)
+        download = Download(checkpoint.record, entry.files)
         finish = partial(download_checkpoint, download, folder, entry)
         copying = self.downloads.start(checkpoint, finish)
         self._held[checkpoint.key] = _Held(entry, folder, copying, download)
@@ -351,8 +355,14 @@ class Hold:
 
 def _entry(key: Key, record: CheckpointRecord, run_dir: str) -> Entry:
     beside = list(run_files(run_dir)) if record.folder == run_dir else []
-    files, within = record.needed_files, _within(record)
-    return Entry(run=key[0], step=key[1], files=files, beside=beside, within=within)
+    return Entry(
+        run=key[0],
+        step=key[1],
+        files=record.needed_files,
+        skipped_bytes=record.skipped_bytes,
+        beside=beside,
+        within=_within(record),
+    )
 
 
 def _within(record: CheckpointRecord) -> str:

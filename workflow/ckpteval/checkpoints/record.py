@@ -105,8 +105,13 @@ class CheckpointRecord(BaseModel):
         return {name: files[name] for name in files if name not in unneeded} | self.weights
 
     @property
+    def skipped_bytes(self) -> int:
+        """The optimizer state within the needed files that a download leaves out."""
+        return 0 if self.contents.is_converted else self.contents.optimizer_bytes
+
+    @property
     def needed_size(self) -> int:
-        return sum(size for size, _ in self.needed_files.values())
+        return sum(size for size, _ in self.needed_files.values()) - self.skipped_bytes
 
     def is_of(self, candidate: Candidate) -> bool:
         """Whether these very files have been inspected, and by today's rules."""
@@ -139,12 +144,13 @@ class CheckpointRecord(BaseModel):
         skipped = {*PART_FILES, *self.contents.weights, MANIFEST}
         return {name: each for name, each in self.needed_files.items() if name not in skipped}
 
-    def seems_copied_to(self, folder: str) -> bool:
-        """Whether the files there have its content. Of the weights, only samples are read."""
-        if (
-            sample_digest(f"{folder}/{name}" for name in self.contents.weights)
-            != self.version.sketch
-        ):
+    def seems_copied_to(self, folder: str, *, is_sparse: bool) -> bool:
+        """Whether the files there have its content. Of the weights, only samples are read.
+
+        Samples cannot vouch for a download without the optimizer state: they may fall on its holes.
+        """
+        weights = (f"{folder}/{name}" for name in self.contents.weights)
+        if not is_sparse and sample_digest(weights) != self.version.sketch:
             return False
         others = digest_of_other_files(folder, self._other_files(), self.contents.rest)
         parts = parts_among(folder, self.needed_files).digests

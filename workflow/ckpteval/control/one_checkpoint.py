@@ -56,7 +56,7 @@ def _downloaded(checkpoint: Checkpoint, run_dir: Path, *, weights: bool) -> Held
         files = {name: files[name] for name in small}
     try:
         mirror(checkpoint.run_dir, run_dir)
-        copies = Download(record.folder, files).into(folder)
+        copies = Download(record, files).into(folder)
     except OSError as error:
         raise UserError(f"{record.path} cannot be downloaded: {error}") from None
     stamps = {(str(folder / name), files[name]): each for name, each in copies.items()}

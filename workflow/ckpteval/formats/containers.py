@@ -7,13 +7,14 @@ from typing import Any
 from ckpteval.formats.dcp import METADATA, Index, Sharded
 from ckpteval.formats.inert import Damaged, Inert, mapping, opened
 from ckpteval.formats.safetensors_file import SUFFIXES, tensors_in_header
-from ckpteval.formats.torch_file import Joined, Opaque, StoredTensor, TorchFile
+from ckpteval.formats.torch_file import Extent, Joined, Opaque, StoredTensor, TorchFile
 
 CONTAINERS = ("state_dict", "model_state_dict", "model", "module", "model_state", "net", "weights")
 """The keys under which trainers save weights. If a file has several, the first is used."""
 
+_OPTIMIZER = re.compile(r"opt|(\w*_)?(optim|optimizer)s?(_\w*)?")
 _FOR_RESUMING = re.compile(
-    r"opt|(\w*_)?(optim|optimizer|scheduler|scaler|rng)s?(_\w*)?|callbacks|loops|train_state"
+    rf"{_OPTIMIZER.pattern}|(\w*_)?(scheduler|scaler|rng)s?(_\w*)?|callbacks|loops|train_state"
     r"|dataloader"
 )
 _OPAQUE = re.compile(r"torch\.(_utils\._rebuild|distributed\..*Tensor$)")
@@ -64,6 +65,18 @@ def tensors_in(content: Any, is_tensor: IsTensor = is_stored_tensor) -> dict[Pla
             around.remove(id(value))
 
     return dict(walk(content, ()))
+
+
+def optimizer_extents(index: Index) -> list[Extent]:
+    """Locate the optimizer's tensors in the shards. Neither the hash nor the loader reads them."""
+    weights = set(tensors_in(index.content).values())
+    return [
+        piece.extent
+        for name, value in index.values.items()
+        if is_stored_tensor(value) and value not in weights
+        if any(map(_OPTIMIZER.fullmatch, name.split(".")))
+        for piece in value.pieces
+    ]
 
 
 def state_dict_among(tensors: dict[Place, Any], key: str | None) -> dict[str, Any]:

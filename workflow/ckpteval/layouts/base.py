@@ -80,6 +80,8 @@ class Contents(Record):
     """Whether frozen weights were left out on purpose, for the user's factory to supply."""
     is_converted: bool = False
     """Whether `model.convert` reads it. That may need any file, so the hold leaves none out."""
+    optimizer_bytes: int = 0
+    """In a bucket: how much of its shards is optimizer state, which a download can skip."""
     evaluate: bool = False
     """Whether the trainer asks for its evaluation, whatever the selection."""
     logged: dict[str, float] = Field(default={})

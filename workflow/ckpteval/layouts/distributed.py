@@ -5,6 +5,8 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 
+from ckpteval.core.s3 import is_remote
+from ckpteval.formats.containers import optimizer_extents
 from ckpteval.formats.dcp import METADATA, Index
 from ckpteval.formats.inert import Damaged
 from ckpteval.layouts.base import Candidate, Contents, Incomplete, Layout
@@ -66,6 +68,7 @@ def inspect_shards(
         # In a reused folder, the old metadata stays until the new shards are whole.
         proved=all(files[name][1] <= files[metadata][1] + restart for name in shards),
         may_link=numbers_in(candidate.named_by) != (None, None),
+        optimizer_bytes=_optimizer_bytes(index) if is_remote(candidate.folder) else 0,
         **progress_among(_counters(index)) | {"logged": {}},
     )
     if META in files:
@@ -90,11 +93,19 @@ def _with_meta(candidate: Candidate, contents: Contents) -> Contents:
         update={
             "proved": contents.proved and is_last,
             "may_link": contents.may_link,
+            "optimizer_bytes": contents.optimizer_bytes,
             "step": contents.step if found.step is None else found.step,
             "epoch": contents.epoch if found.epoch is None else found.epoch,
             "tokens": found.tokens or contents.tokens,
         }
     )
+
+
+def _optimizer_bytes(index: Index) -> int:
+    try:
+        return sum(extent.size for extent in optimizer_extents(index))
+    except Damaged:  # loading will say why
+        return 0
 
 
 def _counters(index: Index) -> dict[str, float]:
