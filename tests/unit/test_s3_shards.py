@@ -42,9 +42,9 @@ def save_with_adam(folder, files=1):
     }
 
 
-def configure_shards(project, model=None, **more):
+def configure_shards(project, model=None, tasks=None, **more):
     source = {"path": "s3://runs/a", "settle": 0, "model": {"base": "base"} | (model or {})}
-    project.configure(checkpoints=source, tasks={"t": text_task(project)}, **more)
+    project.configure(checkpoints=source, tasks={"t": text_task(project)} | (tasks or {}), **more)
 
 
 @pytest.mark.parametrize("files", [1, 3])
@@ -94,14 +94,26 @@ def test_shards_without_their_optimizer_state_outlive_the_bucket_and_new_times(p
     assert project.all_done() and project.values("later", "loss")
 
 
-def test_a_converter_gets_whole_shards_even_if_the_hold_has_them_in_part(project, store):
+@pytest.mark.parametrize(
+    "own_code",
+    [
+        {"model": {"convert": ["python", "own.py", "{{ checkpoint }}", "{{ out }}"]}},
+        {"model": {"factory": "own.py:run"}},
+        {"tasks": {"own": {"type": "python", "function": "own.py:run"}}},
+        {
+            "tasks": {
+                "own": {"type": "command", "command": ["python", "own.py", "{{ metrics_file }}"]}
+            }
+        },
+    ],
+)
+def test_users_code_gets_whole_shards_even_if_the_hold_has_sparse_ones(project, store, own_code):
     save_with_adam("runs/a/step_1")
-    configure_shards(project, hold={"keep_best": 1}, primary="t/loss")
-    evaluate_in_batches()
-    project.write("convert.py", "")
-    convert = ["python", "convert.py", "{{ checkpoint }}", "{{ out }}"]
-    configure_shards(project, model={"convert": convert})
-    with contextlib.closing(open_session()) as session:
-        session.download(everything)
-        held = session.hold.folder(("a", 1)) / "__0_0.distcp"
-        assert held.read_bytes() == Path("runs/a/step_1/__0_0.distcp").read_bytes()
+    whole = Path("runs/a/step_1/__0_0.distcp").read_bytes()
+    project.write("own.py", "def run(ctx): ...")
+    for settings in ({}, own_code):
+        configure_shards(project, **settings)
+        with contextlib.closing(open_session()) as session:
+            session.download(everything)
+            held = session.hold.folder(("a", 1)) / "__0_0.distcp"
+            assert (held.read_bytes() == whole) == bool(settings)

@@ -54,6 +54,8 @@ class CheckpointRecord(BaseModel):
     nested: dict[str, Stamp] = {}
     left_out: list[str] | None = None
     """The files that only serve to resume training. Histories from before this field lack it."""
+    skipped_bytes: int = 0
+    """The optimizer state within the other files that a download leaves out."""
     contents: Contents
     own: Parts
     inner: Parts | None = None
@@ -103,11 +105,6 @@ class CheckpointRecord(BaseModel):
             inner = os.path.basename(self.inner.folder)
             unneeded |= {f"{inner}/{name}" for name in self.inner.private_files}
         return {name: files[name] for name in files if name not in unneeded} | self.weights
-
-    @property
-    def skipped_bytes(self) -> int:
-        """The optimizer state within the needed files that a download leaves out."""
-        return 0 if self.contents.is_converted else self.contents.optimizer_bytes
 
     @property
     def needed_size(self) -> int:

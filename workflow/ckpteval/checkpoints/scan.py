@@ -75,6 +75,7 @@ class Scanner:
             take_over_saves(history, found, former)
             sources = _update_sources(history, found, project.config.sources())
             on_disk = self._inspect(history, found, sources, discovery.runs)
+            _choose_what_to_download(history, on_disk, project)
             dtype = self._dtype_of(history, readings or store.readings)
             runs[name] = self._run_scan(history, sources).run(on_disk, dtype)
             _check_results_in_run(runs[name])
@@ -236,6 +237,14 @@ def _update_sources(
         history.is_reference = isinstance(sources[0], Reference)
         history.dtype = sources[0].model.dtype
     return sources
+
+
+def _choose_what_to_download(history: History, on_disk: Inspection, project: Project) -> None:
+    """Users' code gets whole shards, since helpers such as `dcp_to_torch_save` read every value."""
+    for step, sources in on_disk.whole.items():
+        if size := history.steps[step].contents.optimizer_bytes:
+            is_whole = any(map(project.config.runs_user_code_on, sources))
+            history.update(step, skipped_bytes=0 if is_whole else size)
 
 
 def _check_results_in_run(run: Run) -> None:

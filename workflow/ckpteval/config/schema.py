@@ -186,6 +186,11 @@ class Config(TrackerSettings):
         """The tasks of a source's checkpoints, with a composite's parts."""
         return with_parts(self, self.tasks if source.tasks is None else source.tasks)
 
+    def runs_user_code_on(self, source: Source) -> bool:
+        """Whether a converter, a factory or a task of the user's own gets the source's files."""
+        by_tasks = any(self.tasks[name].RUNS_USER_CODE for name in self.tasks_of(source))
+        return bool(by_tasks or source.model.convert or source.model.factory)
+
     def definition(self, name: str) -> Definition:
         """The stored metrics behind a task/metric of the tables."""
         return definition_of(self, name)
