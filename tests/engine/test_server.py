@@ -23,7 +23,7 @@ from ckpteval.worker.server import backend, process
 from support.inprocess import evaluate, open_session
 from support.model_server import stand_in
 from support.models import SENTENCES, VOCABULARY, hub_model, save_model, text_task
-from support.project import ROOT, wait_until
+from support.project import ROOT, running, wait_until
 
 SERVER = ROOT / "tests/support/model_server.py"
 WRITE = {"type": "generation", "data": "text.jsonl", "prompt": "{{ text }}", "target": "{{ text }}"}
@@ -42,9 +42,7 @@ def logged(kind):
 
 
 def living():
-    pids = [pid for start in logged("pids") for pid in start["pids"]]
-    found = (each for each in psutil.process_iter(["status"]) if each.pid in pids)
-    return [each for each in found if each.info["status"] != psutil.STATUS_ZOMBIE]
+    return running(pid for start in logged("pids") for pid in start["pids"])
 
 
 @pytest.fixture(autouse=True)

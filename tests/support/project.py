@@ -66,6 +66,21 @@ def wait_until(condition, seconds=90):
     return result
 
 
+def running(pids):
+    """Return those of these processes that have not ended. Any of them may end meanwhile."""
+    found = []
+    for pid in pids:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def paths_below(folder):
+    """List a folder that other processes are changing. `rglob` fails if a subfolder vanishes."""
+    return [Path(top, name) for top, folders, files in os.walk(folder) for name in folders + files]
+
+
 class Project:
     def __init__(self, root):
         self.root = root
@@ -153,14 +168,10 @@ class Project:
     def end_processes(self):
         """Those that this project started, with all their descendants."""
         for process in self._processes:
-            with contextlib.suppress(psutil.Error):
-                children = (
-                    psutil.Process(process.pid).children(recursive=True)
-                    if process.poll() is None
-                    else []
-                )
-                for child in children:
-                    child.kill()
+            if process.poll() is None:
+                for child in psutil.Process(process.pid).children(recursive=True):
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        child.kill()
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
@@ -193,7 +204,8 @@ class Project:
 
     def new_calls(self, field="step"):
         """What the probe was called for since the last look, in ascending order."""
-        calls, self._calls_seen = self.calls()[self._calls_seen :], len(self.calls())
+        calls = self.calls()[self._calls_seen :]
+        self._calls_seen += len(calls)
         return sorted(call[field] for call in calls)
 
     def stored(self):
@@ -208,7 +220,16 @@ class Project:
 
     def held(self):
         hold = self.output / ".ckpteval/hold"
-        return sorted(str(path.relative_to(hold)) for path in hold.rglob("*"))
+        return sorted(str(path.relative_to(hold)) for path in paths_below(hold))
+
+    def files_with(self, text):
+        """The files of the project, its home and its temporary folder that hold a text."""
+        found = []
+        for path in filter(Path.is_file, paths_below(self.root)):
+            with contextlib.suppress(FileNotFoundError):
+                if text.encode() in path.read_bytes():
+                    found.append(str(path.relative_to(self.root)))
+        return found
 
     def watch(self, *options, forked=True):
         words = ("nohup", "ckpteval", "watch", "configs/config.yaml", *options)

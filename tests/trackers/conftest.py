@@ -81,14 +81,3 @@ def status(capsys):
         return capsys.readouterr().out
 
     return run
-
-
-@pytest.fixture
-def files_with(project):
-    """The files of the project, its home and its temporary folder that hold a text."""
-
-    def search(text):
-        files = (path for path in project.root.rglob("*") if path.is_file())
-        return [str(p.relative_to(project.root)) for p in files if text.encode() in p.read_bytes()]
-
-    return search

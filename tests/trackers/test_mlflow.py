@@ -96,7 +96,7 @@ def test_odd_names_recomputed_results_and_deletions(project, arrive, overflow, p
     assert "mlflow experiments restore -x 1" in publish(succeeds=False)
 
 
-def test_a_server_that_is_down_and_a_password(project, arrive, publish, status, files_with):
+def test_a_server_that_is_down_and_a_password(project, arrive, publish, status):
     uri = f"http://me:s3%2Fcret@127.0.0.1:{free_port()}"
     project.configure(mlflow={"tracking_uri": uri, "experiment_name": "e"})
     arrive(1)
@@ -104,7 +104,7 @@ def test_a_server_that_is_down_and_a_password(project, arrive, publish, status, 
     assert "Connection refused" in text
     assert "MLflow: 1 value to send to e at http://127.0.0.1:" in text
     assert "cret" not in text
-    assert files_with("cret") == ["configs/config.yaml"]
+    assert project.files_with("cret") == ["configs/config.yaml"]
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from support.inprocess import evaluate
-from support.project import probe_task, wait_until
+from support.project import probe_task, running, wait_until
 from support.wandb_server import KEY, curve, offline_records, offline_rows
 
 IN_ARRIVAL_ORDER = [(50, 25), (20, 10), (30, 15)]
@@ -22,7 +22,7 @@ def offline_files(project):
     return sorted(project.output.rglob("*.wandb"), key=lambda path: path.stat().st_mtime_ns)
 
 
-def test_steps_in_any_order_across_invocations(project, server, setenv, files_with):
+def test_steps_in_any_order_across_invocations(project, server, setenv):
     """With the key in the config, and the environment of a trainer in a sweep."""
     setenv(WANDB_API_KEY=None, WANDB_SWEEP_ID="sweep", WANDB_RUN_ID="trainer", WANDB_MODE="shared")
     setenv(WANDB_PROJECT="theirs", WANDB_ENTITY="them", WANDB_NAME="x", WANDB_RUN_GROUP="x")
@@ -31,7 +31,9 @@ def test_steps_in_any_order_across_invocations(project, server, setenv, files_wi
     project.write("runs/a/args.yaml", "lr: 0.1\nhub_token: hf_secret\nmodel: {layers: 2}\n")
     project.configure(wandb={"project": "p", "key": KEY}, **RANKED)
     while_sending = []
-    server.after_rows = lambda: while_sending.append(files_with(KEY) + command_lines_with(KEY))
+    server.after_rows = lambda: while_sending.append(
+        project.files_with(KEY) + command_lines_with(KEY)
+    )
     for step, value in IN_ARRIVAL_ORDER:
         project.save(step, value)
         text = project.run() if step == 50 else evaluate() and project.ckpteval("publish")
@@ -55,16 +57,17 @@ def test_steps_in_any_order_across_invocations(project, server, setenv, files_wi
     }
     assert server.inits == 3
     assert not any("storage" in path for path in server.paths)
-    assert [*while_sending, files_with(KEY)] == [["configs/config.yaml"]] * 4
+    assert [*while_sending, project.files_with(KEY)] == [["configs/config.yaml"]] * 4
     assert not (project.root / "theirs").exists()
 
 
 def command_lines_with(text):
-    children = (each.as_dict(["cmdline"]) for each in psutil.Process().children(recursive=True))
-    return [each for each in children if text in " ".join(each["cmdline"] or ())]
+    ours = psutil.Process().children(recursive=True)
+    lines = (each.info["cmdline"] for each in psutil.process_iter(["cmdline"]) if each in ours)
+    return [words for words in lines if text in " ".join(words or ())]
 
 
-def test_offline_and_the_command_that_uploads_it(project, server, arrive, publish, files_with):
+def test_offline_and_the_command_that_uploads_it(project, server, arrive, publish):
     project.configure(wandb={"project": "p", "offline": True}, output="results/a b")
     for step, _ in IN_ARRIVAL_ORDER:
         arrive(step)
@@ -73,7 +76,7 @@ def test_offline_and_the_command_that_uploads_it(project, server, arrive, publis
     assert curve(row for file in files for row in offline_rows(file)) == IN_ARRIVAL_ORDER
     kinds = {record.WhichOneof("record_type") for record in offline_records(files[0])}
     assert not kinds & {"stats", "environment", "files", "output_raw"}
-    assert server.paths == files_with(KEY) == []
+    assert server.paths == project.files_with(KEY) == []
 
     command = shlex.split(text.partition("offline files: ")[2])
     project.command(*command)
@@ -170,7 +173,7 @@ def test_a_killed_sender_leaves_no_process_behind(project, server, arrive):
     assert process.wait() == 1
     assert "killed by signal 9" in process.text()
     assert helpers
-    wait_until(lambda: all(not p.is_running() or p.status() == "zombie" for p in helpers))
+    wait_until(lambda: not running(each.pid for each in helpers))
 
 
 def test_a_deleted_run_gets_a_successor(project, server, arrive, publish):

@@ -1,6 +1,8 @@
 """Files under `output` are emptied, cut, deleted and copied, and no weights or rows are lost."""
 
 import contextlib
+import itertools
+import json
 import os
 import re
 import shutil
@@ -310,6 +312,43 @@ def test_a_session_shows_the_result_that_replaces_a_deleted_one(project):
         session.look()
         session.publish()
     assert project.values() == {1: 7}
+
+
+@pytest.mark.parametrize("results_first", [False, True])
+def test_a_watchers_turn_falls_anywhere_in_the_deletion_of_a_folder(project, results_first):
+    """`rm -r` removes one name at a time, and goes on past a folder that has been written to."""
+
+    def delete(paths):
+        for path in paths:
+            with contextlib.suppress(OSError):
+                path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
+
+    def turn(after_look=()):
+        session.reap()
+        session.look()
+        delete(after_look)
+        run_jobs(session, session.plan(session.statuses))
+        session.publish()
+
+    project.save(1)
+    project.configure()
+    evaluate()
+    folder = Path("results/a/eval-results-1")
+    view = [folder / "metrics.json", folder / "probe"]
+    stored = [*sorted(folder.glob(".results/**/*"), reverse=True), folder / ".results"]
+    paths = [*stored, *view, folder] if results_first else [*view, *stored, folder]
+    moments = itertools.combinations_with_replacement(range(len(paths) + 1), 2)
+    with contextlib.closing(open_session()) as session:
+        for factor, (looked, published) in enumerate(moments, 2):
+            project.write("hook-1.py", f"ctx.options['factor'] = {factor}")
+            delete(paths[:looked])
+            turn(paths[looked:published])
+            delete(paths[published:])
+            turn()
+            turn()
+            assert project.values() == {1: factor} and not session.snapshot.warnings
+            assert json.loads(view[0].read_text())["metrics"] == {"probe/value": factor}
+            assert (view[1] / "result.json").is_file()
 
 
 def test_a_result_that_is_deleted_as_its_job_ends_is_not_waited_for(project):

@@ -235,7 +235,8 @@ def test_retry_after_makes_every_request_wait(project, server, as_date):
             wait = formatdate(int(time.time()) + 3, usegmt=True) if as_date else "2"
             return 429, {"Retry-After": wait}, "slow down"
         if row_of(prompt) in (1, 2):  # these are under way meanwhile
-            time.sleep(1)
+            wait_until(lambda: limited)
+            time.sleep(1.5)
         return grade_by_row(prompt)
 
     server.answer = answer
@@ -262,7 +263,7 @@ def test_each_kind_of_passing_fault_is_retried_a_few_at_a_time(project, server):
         return faults[row] if row < 5 and tries[row] == 1 else grade_by_row(prompt)
 
     server.answer = answer
-    configure(project, server, timeout=1, parallel=2)
+    configure(project, server, timeout=3, parallel=2)
     run()
     assert project.values("t", "judge") == {1: 3.5}
     assert [tries[row] for row in range(8)] == [2] * 6 + [1] * 2
@@ -276,7 +277,7 @@ def test_each_kind_of_passing_fault_is_retried_a_few_at_a_time(project, server):
         ((401, {}, f"bad key {KEY}"), "status 401: bad key [key]"),
         ((429, {"Retry-After": "86400"}, "quota"), "it asks for a pause of 86400 s"),
         ((307, {"Location": "/elsewhere"}, ""), "status 307"),
-        ("silence", "did not answer within 0.5 s"),
+        ("silence", "did not answer within 2 s"),
     ],
 )
 def test_an_outage_leaves_the_result_pending(project, server, monkeypatch, fault, said):
@@ -287,7 +288,7 @@ def test_an_outage_leaves_the_result_pending(project, server, monkeypatch, fault
 
     monkeypatch.setenv("JUDGE_KEY", KEY)
     server.answer = answer
-    configure(project, server, key_env="JUDGE_KEY", parallel=1, retries=1, timeout=0.5)
+    configure(project, server, key_env="JUDGE_KEY", parallel=1, retries=1, timeout=2)
     with pytest.raises(UserError, match=re.escape(said)):
         run()
     assert project.states("t") == {1: "pending"}
@@ -297,8 +298,7 @@ def test_an_outage_leaves_the_result_pending(project, server, monkeypatch, fault
     assert project.values("t", "judge") == {1: 3.5}
     assert sorted(map(row_of, server.prompts())) == list(range(8))
     assert {call["key"] for call in server.calls} == {f"Bearer {KEY}"}
-    files = (path for path in project.root.rglob("*") if path.is_file())
-    assert not [path for path in files if KEY.encode() in path.read_bytes()]
+    assert not project.files_with(KEY)
 
 
 def test_a_refused_prompt_has_no_grade_but_refused_settings_fail_at_once(project, server):

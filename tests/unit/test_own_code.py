@@ -5,7 +5,6 @@ import shutil
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
@@ -15,7 +14,7 @@ from ckpteval.tasks import user_code
 from support import nanogpt
 from support.inprocess import CONFIG, evaluate
 from support.models import SENTENCES, reference_loss, text_task, tiny_model, tiny_tokenizer
-from support.project import wait_until
+from support.project import running, wait_until
 
 BUILD = "from model import *\ndef build(args):\n    return GPT(GPTConfig(**args))\n"
 
@@ -177,9 +176,7 @@ def test_a_timeout_ends_the_command_and_its_children(project):
         project, "sh", "-c", "sleep 100 & echo $! > child; wait", timeout=0.6
     )
     child = int(Path("child").read_text())
-    wait_until(
-        lambda: not psutil.pid_exists(child) or psutil.Process(child).status() == "zombie", 10
-    )
+    wait_until(lambda: not running([child]), 10)
 
 
 @pytest.mark.parametrize(

@@ -55,9 +55,8 @@ def upload(step):
 
 
 def assert_no_keys(project, *texts):
-    files = [path for path in project.root.rglob("*") if path.is_file()]
-    for content in (*(path.read_bytes() for path in files), *(text.encode() for text in texts)):
-        assert KEY.encode() not in content and SECRET.encode() not in content
+    for key in (KEY, SECRET):
+        assert not project.files_with(key) and not any(key in text for text in texts)
 
 
 def test_watch_while_shards_arrive_and_the_server_stops(project, minio):

@@ -1,7 +1,5 @@
 """`output` is moved away under the real commands."""
 
-import shutil
-
 from support.project import wait_until
 
 
@@ -11,7 +9,8 @@ def test_a_watcher_shows_a_new_number_and_ends_when_its_output_is_moved(project)
     watcher = project.watch("--cores", "1")
     wait_until(lambda: project.values() == {1: 1} and not any(project.output.glob("*/plans/*")))
     project.write("hook-1.py", "ctx.options['factor'] = 7")
-    shutil.rmtree(project.output / "a/eval-results-1")
+    # In one step, since the watcher writes to a folder that is half deleted.
+    (project.output / "a/eval-results-1").rename("deleted")
     wait_until(lambda: project.values() == {1: 7})
     project.output.rename("away")
     assert watcher.wait(60) == 1

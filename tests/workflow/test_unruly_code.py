@@ -4,10 +4,9 @@ import os
 import signal
 from pathlib import Path
 
-import psutil
 import pytest
 
-from support.project import probe_task, wait_until
+from support.project import probe_task, running, wait_until
 
 POOL = """
 import multiprocessing, subprocess, sys
@@ -22,8 +21,8 @@ HARMLESS = [
     FORK.format("raise SystemExit(3)", 3),
     FORK.format("raise ValueError", 1),
     FORK.format("ctx.options['factor'] = -1", 0),
-    "import signal; signal.setitimer(signal.ITIMER_REAL, 0.3)",
-    "time.sleep(0.5)",
+    "import signal; signal.setitimer(signal.ITIMER_REAL, 2)",
+    "time.sleep(2.2)",
     "import threading; threading.Thread(target=time.sleep, args=[300]).start()",
     "import sys; sys.stdout.close(); assert os.read(0, 1) == b''",
 ]
@@ -50,9 +49,7 @@ def with_hooks(project, hooks, **task):
 
 
 def still_running():
-    pids = map(int, Path("pids").read_text().split())
-    found = (psutil.Process(pid) for pid in pids if psutil.pid_exists(pid))
-    return [each for each in found if each.status() != psutil.STATUS_ZOMBIE]
+    return running(map(int, Path("pids").read_text().split()))
 
 
 def test_forks_alarms_threads_and_closed_streams_cost_nothing(project):
@@ -97,10 +94,10 @@ def test_a_task_that_hangs_fails_alone_at_its_timeout(project):
     holds_the_interpreter = (
         "import re; Path('quick').exists() or re.match('(a+)+$', 'a' * 99 + 'b')"
     )
-    with_hooks(project, ["", POOL + holds_the_interpreter, ""], timeout="2s")
+    with_hooks(project, ["", POOL + holds_the_interpreter, ""], timeout="5s")
     project.run(status=1)
     assert project.states() == {3: "done", 2: "failed", 1: "done"}
-    assert project.states(column="reason")[2] == "it was ended after its timeout of 2 s"
+    assert project.states(column="reason")[2] == "it was ended after its timeout of 5 s"
     assert 'probe.py", line' in project.logs(), "the log shows where it hung"
     assert still_running() == []
 

@@ -252,6 +252,7 @@ def test_code_that_is_broken_while_watching_does_not_start_job_after_job(project
     project.configure(**FAST)
     watcher, working = project.watch("--cores", "1"), (project.root / "probe.py").read_text()
     project.write("probe.py", "def evaluate(:")
+    wait_until(lambda: "last good config" in watcher.text())
     project.save(1)
     wait_until(lambda: "a@1 will be tried again in 15 s" in watcher.text())
     project.configure(tasks={"probe": probe_task() | {"depends_on": "later.txt"}}, **FAST)
