@@ -108,6 +108,14 @@ def test_a_task_that_hangs_fails_alone_at_its_timeout(project):
     assert project.new_calls() == [2], "a new timeout retries the failure, and nothing else"
 
 
+def test_the_log_shows_where_a_task_hung_even_on_a_busy_node(project):
+    frozen = "os.system('kill -STOP $PPID; sleep 4; kill -CONT $PPID'); time.sleep(60)"
+    with_hooks(project, [frozen], timeout="3s")
+    project.run(status=1)
+    assert project.states(column="reason") == {1: "it was ended after its timeout of 3 s"}
+    assert 'probe.py", line' in project.logs()
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_job_that_is_killed_leaves_no_process_and_keeps_its_log(project, number):
     pool = POOL.replace("setsid ", "") if number == signal.SIGKILL else POOL

@@ -16,9 +16,9 @@ from ckpteval.core.locks import keep_locks_from_forks
 from ckpteval.tasks.user_code import exit_now
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+PRINT_STACK_AND_END = signal.SIGUSR2
 
 _PR_SET_CHILD_SUBREAPER = 36
-_PRINT_STACK = signal.SIGUSR2
 _POLL = 0.02
 _SECONDS_BETWEEN_LISTINGS = 2.0
 _SECONDS_TO_CLEAN_UP = 1.0
@@ -58,9 +58,13 @@ class WorkerProcess:
                 time.sleep(_POLL)
         return None
 
-    def print_stack(self) -> None:
-        os.kill(self.pid, _PRINT_STACK)
-        time.sleep(10 * _POLL)
+    def end(self, number: signal.Signals, patience: float) -> int | None:
+        """Signal the worker, and return its status. If it takes too long, kill it, with None."""
+        os.kill(self.pid, number)
+        deadline = time.monotonic() + patience
+        if (status := self.wait(lambda: time.monotonic() > deadline)) is None:
+            os.kill(self.pid, signal.SIGKILL)
+        return status
 
     def _outlast_supervisor(self, supervisor: psutil.Process, pipe: int) -> int:
         """End the worker if the supervisor is killed, so that a retry does not run beside it."""
@@ -85,7 +89,7 @@ def _as_worker(work: Callable[[], int]) -> int:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     keep_locks_from_forks()
     faulthandler.enable()
-    faulthandler.register(_PRINT_STACK)
+    faulthandler.register(PRINT_STACK_AND_END, chain=True)
     return work()
 
 

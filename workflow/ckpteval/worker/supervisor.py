@@ -21,13 +21,14 @@ from ckpteval.core.store import Store
 from ckpteval.worker import environment
 from ckpteval.worker.cursor import Cursor, Work
 from ckpteval.worker.devices import JobError
-from ckpteval.worker.processes import STOP_SIGNALS, WorkerProcess, ending
+from ckpteval.worker.processes import PRINT_STACK_AND_END, STOP_SIGNALS, WorkerProcess, ending
 from ckpteval.worker.runner import JobRunner, receipt_for
 
 log = logging.getLogger(__name__)
 
 _NEARLY = 0.75  # a stop after this share of the time limit is put down to the limit
 _SIGNAL_LAG = 2.0
+_SECONDS_TO_PRINT_STACK = 5.0
 _SECONDS_TO_SAVE = 10.0
 # These signals may come from outside, so the next job tries the task again.
 _KILLED = {-number for number in (signal.SIGKILL, *STOP_SIGNALS)}
@@ -112,14 +113,13 @@ class _Supervisor:
 
         with WorkerProcess(partial(self._work, cursor, skipped)) as worker:
             status = worker.wait(must_end)
-            if status is None and self._told_to_stop and cursor.saves_on_stop.value:
-                os.kill(worker.pid, signal.SIGTERM)
-                deadline = time.monotonic() + _SECONDS_TO_SAVE
-                status = worker.wait(lambda: time.monotonic() > deadline)
             if status is None:
                 if not self._told_to_stop:
-                    worker.print_stack()
-                os.kill(worker.pid, signal.SIGKILL)
+                    worker.end(PRINT_STACK_AND_END, _SECONDS_TO_PRINT_STACK)
+                elif cursor.saves_on_stop.value:
+                    status = worker.end(signal.SIGTERM, _SECONDS_TO_SAVE)
+                else:
+                    os.kill(worker.pid, signal.SIGKILL)
         # Slurm signals all of a job's processes, and this one's turn may come second.
         patience = time.monotonic() + _SIGNAL_LAG * (status is not None and -status in STOP_SIGNALS)
         while not self._told_to_stop and time.monotonic() < patience:
