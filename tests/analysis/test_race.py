@@ -19,11 +19,10 @@ from ckpteval.core.errors import UserError
 from ckpteval.core.files import write_atomically
 from ckpteval.planning.machine import Machine
 from ckpteval.tasks.requests import Generated, Likelihood
-from ckpteval.worker.cursor import Cursor
 from ckpteval.worker.devices import JobError
 from ckpteval.worker.loaded_checkpoint import LoadedCheckpoint
-from ckpteval.worker.runner import JobRunner, receipt_for
-from support.inprocess import CONFIG, evaluate
+from ckpteval.worker.runner import receipt_for
+from support.inprocess import CONFIG, evaluate, run_jobs
 from support.judge_server import JudgeServer, reply
 from support.project import probe_task
 
@@ -75,7 +74,7 @@ class Model:
         for job in jobs:
             self.jobs += 1
             try:
-                JobRunner(job, store, Cursor(), set()).run()
+                run_jobs([job])
             except JobError:
                 continue
             write_atomically(store.receipt_of(job), receipt_for(job, store).to_json())

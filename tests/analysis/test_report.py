@@ -360,7 +360,7 @@ def test_a_best_checkpoint_in_a_bucket(project, show, monkeypatch):
         point_at(server.server_port, project, monkeypatch)
         with republished() as session:
             session.download(lambda *_: True)
-            run_jobs(session, session.plan(session.statuses))
+            run_jobs(session.plan(session.statuses))
             session.look()
         server.shutdown()
     expect(show(project).locator("#best code")).to_have_text("s3://runs/a/checkpoint-1")

@@ -58,7 +58,7 @@ def evaluate_in_batches():
             batches.append(sorted(each.step for job in jobs for each in job.checkpoints))
             limit = session.project.config.hold.max_gb * 1e9
             assert sum(map(session.hold.size, session.hold.keys())) <= limit
-            run_jobs(session, jobs)
+            run_jobs(jobs)
             session.reap()
             assert len(batches) < 10
         session.publish()

@@ -6,6 +6,7 @@ from pathlib import Path
 from ckpteval.config.file import ConfigSource
 from ckpteval.config.project import Project
 from ckpteval.control.session import Session
+from ckpteval.core.store import Store
 from ckpteval.planning.machine import Machine
 from ckpteval.worker.runner import Cursor, JobRunner
 
@@ -26,9 +27,9 @@ def incomplete(run):
     return {step: each.incomplete for step, each in run.checkpoints.items() if each.incomplete}
 
 
-def run_jobs(session, jobs):
+def run_jobs(jobs):
     for job in jobs:
-        JobRunner(job, session.store, Cursor(), set()).run()
+        JobRunner(job, Store(job.output), Cursor(), set()).run()
 
 
 def evaluate(before_jobs=lambda: None, machine=None):
@@ -36,7 +37,7 @@ def evaluate(before_jobs=lambda: None, machine=None):
     with contextlib.closing(open_session(machine)) as session:
         jobs = session.plan(session.statuses)
         before_jobs()
-        run_jobs(session, jobs)
+        run_jobs(jobs)
         session.look()
         session.publish()
     return jobs

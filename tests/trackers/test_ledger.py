@@ -286,6 +286,6 @@ def test_a_new_training_is_known_by_its_first_result(project, shelf, arrive, pub
         project.save(step, 100 + step)
     project.configure(resources={"checkpoints_per_job": 1})
     with contextlib.closing(open_session()) as session:
-        run_jobs(session, session.plan(session.statuses)[:1])
+        run_jobs(session.plan(session.statuses)[:1])
     publish()
     assert shelf.news("id", "step") == [(f"{first}-2", 0), (f"{first}-2", 20)]

@@ -358,7 +358,7 @@ def test_a_checkpoint_is_completed_without_a_new_scan(project):
     for step in (1, 2):
         project.save(step)
     session = open_session()
-    run_jobs(session, session.plan([session.snapshot.by_key["a-avg2", 2]]))
+    run_jobs(session.plan([session.snapshot.by_key["a-avg2", 2]]))
     status = session._observer.look_at(
         session.snapshot, session.snapshot.catalog.runs["a-avg2"], 2, {"probe"}
     )

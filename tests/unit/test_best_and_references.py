@@ -31,7 +31,7 @@ def test_the_best_so_far_is_held_until_the_rest_are_in(project):
         project.save(step, value)
     project.configure(tasks=TASKS, primary="probe/value", resources={"checkpoints_per_job": 2})
     session = open_session()
-    run_jobs(session, session.plan(session.statuses)[:1])
+    run_jobs(session.plan(session.statuses)[:1])
     session.look()
     assert not any("test" in status.outcomes for status in session.statuses)
     session.close()

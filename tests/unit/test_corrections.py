@@ -105,7 +105,7 @@ def test_only_the_results_that_were_wrong_are_outdated(project, capsys):
     os.utime("runs/plain/checkpoint-2/model.safetensors")  # a job must look at every result here
 
     with contextlib.closing(open_session()) as session:
-        run_jobs(session, session.plan(session.statuses))
+        run_jobs(session.plan(session.statuses))
         session.look()
         session.publish()
         said = "\n".join(notices(session.snapshot))

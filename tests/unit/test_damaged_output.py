@@ -43,7 +43,7 @@ DAMAGES = {
 def run(capfd):
     """Returns all that the command would warn of."""
     with contextlib.closing(open_session()) as session:
-        run_jobs(session, session.plan(session.statuses))
+        run_jobs(session.plan(session.statuses))
         session.look()
         session.publish()
         return "\n".join([*session.snapshot.warnings, capfd.readouterr().err])
@@ -131,7 +131,7 @@ def test_what_a_killed_run_left_is_emptied_cut_and_deleted(project, capfd, kind,
     project.configure()
     with contextlib.closing(open_session()) as session:
         (pack,) = session.plan(session.statuses)
-        run_jobs(session, [pack])
+        run_jobs([pack])
         receipt = receipt_for(pack, session.store)
         write_atomically(session.store.receipt_of(pack), receipt.to_json())
         project.save(3)
@@ -164,7 +164,7 @@ def test_examples_that_are_damaged_under_a_watcher_are_written_again(project, ho
     project.configure()
     with contextlib.closing(open_session()) as session:
         damage_all("examples", how)
-        run_jobs(session, session.plan(session.statuses))
+        run_jobs(session.plan(session.statuses))
         session.look()
         session.publish()
     assert project.values() == {1: 1}
@@ -184,7 +184,7 @@ def test_a_full_hold_keeps_an_only_copy_until_it_is_evaluated(kept, cause):
     else:
         kept.save(1, 7, run="b")
         with contextlib.closing(open_session()) as session:
-            run_jobs(session, session.plan(s for s in session.statuses if s.run.name == "b"))
+            run_jobs(session.plan(s for s in session.statuses if s.run.name == "b"))
     open_session().close()
     assert len(list(BEST.parents[2].glob("*/checkpoint-*"))) == 2
     evaluate()
@@ -308,7 +308,7 @@ def test_a_session_shows_the_result_that_replaces_a_deleted_one(project):
         shutil.rmtree("results/a/eval-results-1")
         project.write("hook-1.py", "ctx.options['factor'] = 7")
         session.look()
-        run_jobs(session, session.plan(session.statuses))
+        run_jobs(session.plan(session.statuses))
         session.look()
         session.publish()
     assert project.values() == {1: 7}
@@ -327,7 +327,7 @@ def test_a_watchers_turn_falls_anywhere_in_the_deletion_of_a_folder(project, res
         session.reap()
         session.look()
         delete(after_look)
-        run_jobs(session, session.plan(session.statuses))
+        run_jobs(session.plan(session.statuses))
         session.publish()
 
     project.save(1)
@@ -356,7 +356,7 @@ def test_a_result_that_is_deleted_as_its_job_ends_is_not_waited_for(project):
     project.configure()
     with contextlib.closing(open_session()) as session:
         (pack,) = session.plan(session.statuses)
-        run_jobs(session, [pack])
+        run_jobs([pack])
         receipt = receipt_for(pack, session.store)
         shutil.rmtree("results/a/eval-results-1")
         write_atomically(session.store.receipt_of(pack), receipt.to_json())

@@ -232,7 +232,7 @@ def test_a_slow_copy_stalls_no_discovery_and_survives_a_deletion(project, monkey
         session.look()
         assert session.hold.is_copying(("a", 1))
         assert [status.outcomes["probe"].state for status in session.statuses] == ["pending"] * 2
-    run_jobs(session, session.plan(session.statuses))
+    run_jobs(session.plan(session.statuses))
     session.look()
     session.publish()
     assert project.values() == {1: 1, 2: 2}
@@ -288,7 +288,7 @@ def test_a_checkpoint_whose_copy_fails_is_evaluated_from_its_original(project, m
         for _ in range(3):
             session.look()
         assert len(attempts) == 1
-        run_jobs(session, session.plan(session.statuses))
+        run_jobs(session.plan(session.statuses))
     assert project.new_calls() == [1]
 
 

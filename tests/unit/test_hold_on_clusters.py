@@ -61,7 +61,7 @@ def test_a_job_that_is_planned_during_the_copy_finds_it(project, monkeypatch):
         go_on.set()
         session.hold.await_copies(None)
         shutil.rmtree("runs")
-        run_jobs(session, packs)
+        run_jobs(packs)
         session.look()
         session.publish()
     assert project.values("t", "loss") == {1: expected}

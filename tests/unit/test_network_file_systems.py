@@ -119,7 +119,7 @@ def test_a_missing_result_is_late_unless_it_was_read(project, was_read):
     project.configure()
     with contextlib.closing(open_session()) as session:
         (job,) = session.plan(session.statuses)
-        run_jobs(session, [job])
+        run_jobs([job])
         receipt = receipt_for(job, Store(job.output))
         files.write_atomically(session.store.receipt_of(job), receipt.to_json())
         session.store.reader = Store(session.store.output).reader  # the job has used the other

@@ -186,11 +186,11 @@ def planned_shares(slots):
 
 def test_shares_give_the_table_and_text_of_one_job(project, monkeypatch, scoring):
     configure(project, jobs=3, text=TEXT, write=WRITE)
-    with planned_shares(8) as (session, jobs):
+    with planned_shares(8) as (_, jobs):
         assert len(jobs) == 3
         for job in reversed(jobs):
             assert not project.stored()
-            run_jobs(session, [job])
+            run_jobs([job])
     assert scoring.take() == sorted(2 * list(range(12)))
     assert not stored_parts(project)
     assert len({sample["output"] for sample in project.samples("a", 1, "write")}) > 6
@@ -201,14 +201,14 @@ def test_shares_divide_what_is_left_and_keep_prefixes_together(project, scoring)
     rows = [{"text": f"{SENTENCES[i % 2][:20]} number {i:02}"} for i in range(12)]
     project.write_rows("rows.jsonl", rows)
     configure(project, jobs=2, text=TEXT)
-    with planned_shares(2) as (session, jobs):
-        run_jobs(session, jobs[:1])
+    with planned_shares(2) as (_, jobs):
+        run_jobs(jobs[:1])
     first = scoring.take()
     assert first in (list(range(0, 12, 2)), list(range(1, 12, 2)))
-    with planned_shares(2) as (session, jobs):
-        run_jobs(session, jobs[:1])
+    with planned_shares(2) as (_, jobs):
+        run_jobs(jobs[:1])
         second = scoring.take()
-        run_jobs(session, jobs[1:])
+        run_jobs(jobs[1:])
     assert len(second) == 3 and sorted(first + second + scoring.take()) == list(range(12))
     assert project.all_done()
 
@@ -217,10 +217,10 @@ def test_each_share_gets_some_of_every_kind_of_example(project, monkeypatch, sco
     monkeypatch.setattr("ckpteval.worker.divided_task._SHORTEST_STRETCH", 3)
     project.write_rows("rows.jsonl", [{"text": f"{'ab'[i // 6]} row {i:02}"} for i in range(12)])
     configure(project, jobs=2, text=TEXT)
-    with planned_shares(2) as (session, jobs):
-        run_jobs(session, jobs[:1])
+    with planned_shares(2) as (_, jobs):
+        run_jobs(jobs[:1])
         assert scoring.take() == [0, 1, 2, 6, 7, 8]
-        run_jobs(session, jobs[1:])
+        run_jobs(jobs[1:])
     assert scoring.take() == [3, 4, 5, 9, 10, 11] and project.all_done()
 
 
@@ -232,13 +232,13 @@ def test_an_average_on_token_files_is_resumed_by_shares_after_clean(project, sco
     project.configure(
         checkpoints=[source], tasks={"ids": ids}, resources={"jobs_per_checkpoint": 2}
     )
-    with planned_shares(6) as (session, jobs):
-        run_jobs(session, [job for job in jobs if job.checkpoints[0].share.number == 0])
+    with planned_shares(6) as (_, jobs):
+        run_jobs([job for job in jobs if job.checkpoints[0].share.number == 0])
     assert len(scoring.take()) == 3 * 6
     clean(open_session(read_only=True).project, dry_run=False)
     shutil.rmtree("runs/a/checkpoint-0")
-    with planned_shares(6) as (session, jobs):
-        run_jobs(session, jobs)
+    with planned_shares(6) as (_, jobs):
+        run_jobs(jobs)
     assert len(scoring.take()) == 3 * 6 and not stored_parts(project)
     shared = [float(row["value"]) for row in project.table("metrics")]
     shutil.rmtree(project.output)
@@ -252,17 +252,17 @@ def test_two_jobs_that_finish_at_once_store_one_result(project, monkeypatch, sco
     configure(project, jobs=2, text=TEXT)
     commit, commits = Store.commit, []
 
-    with planned_shares(2) as (session, jobs):
+    with planned_shares(2) as (_, jobs):
 
         def other_job_first(store, *arguments):
             commits.append(arguments[1].provenance.job)
             if len(commits) == 1:
-                run_jobs(session, jobs[:1])
+                run_jobs(jobs[:1])
             return commit(store, *arguments)
 
-        run_jobs(session, jobs[:1])
+        run_jobs(jobs[:1])
         monkeypatch.setattr(Store, "commit", other_job_first)
-        run_jobs(session, jobs[1:])
+        run_jobs(jobs[1:])
     assert commits == [jobs[1].id, jobs[0].id] and scoring.take() == list(range(12))
     assert project.all_done() and not stored_parts(project)
     assert_as_if_unbroken(project, monkeypatch, "text")
@@ -270,14 +270,14 @@ def test_two_jobs_that_finish_at_once_store_one_result(project, monkeypatch, sco
 
 def test_parts_that_no_job_saw_together_are_joined_without_the_model(project, monkeypatch, scoring):
     configure(project, jobs=2, text=TEXT)
-    with planned_shares(2) as (session, jobs), monkeypatch.context() as lagging:
+    with planned_shares(2) as (_, jobs), monkeypatch.context() as lagging:
         lagging.setattr(Store, "parts", lambda *_, **__: [])
-        run_jobs(session, jobs)
+        run_jobs(jobs)
     assert outcome().state == State.PENDING
-    with planned_shares(2) as (session, jobs), monkeypatch.context() as unloadable:
+    with planned_shares(2) as (_, jobs), monkeypatch.context() as unloadable:
         unloadable.setattr("ckpteval.worker.loaded_checkpoint.LoadedCheckpoint._loader", None)
         assert len(jobs) == 1
-        run_jobs(session, jobs)
+        run_jobs(jobs)
     assert_as_if_unbroken(project, monkeypatch, "text")
 
 
@@ -286,12 +286,12 @@ def test_an_error_in_one_share_fails_the_task_until_it_is_retried(
     project, monkeypatch, scoring, failing
 ):
     configure(project, jobs=2, text=TEXT)
-    with planned_shares(2) as (session, jobs):
+    with planned_shares(2) as (_, jobs):
         for number, job in enumerate(jobs):
             with monkeypatch.context() as patch:
                 if number == failing:
                     patch.setattr(TaskRequests, "score", lambda *_: 1 / 0)
-                run_jobs(session, [job])
+                run_jobs([job])
     assert "ZeroDivisionError" in outcome().reason and project.states("text") == {1: "failed"}
     assert not project.table("metrics")
     assert forget_failures(open_session(read_only=True).project) == 1

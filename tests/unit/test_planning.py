@@ -88,7 +88,7 @@ def test_a_later_look_leaves_an_earlier_catalog_as_it_was(project):
     with contextlib.closing(open_session()) as session:
         (first,) = session.snapshot.catalog.checkpoints()
         then = repr(first)
-        run_jobs(session, session.plan(session.statuses))
+        run_jobs(session.plan(session.statuses))
         shutil.rmtree(folder)
         session.look()
         (second,) = session.snapshot.catalog.checkpoints()
@@ -145,7 +145,7 @@ class Training:
         with contextlib.closing(open_session()) as session:
             for job in session.plan(session.statuses):
                 done = self.random.randrange(len(job.checkpoints))
-                run_jobs(session, [job.model_copy(update={"checkpoints": job.checkpoints[:done]})])
+                run_jobs([job.model_copy(update={"checkpoints": job.checkpoints[:done]})])
                 victim = job.checkpoints[done]
                 killed = Failure(state=victim.state, reason="killed", deaths=1)
                 session.store.set_failure("a", victim.step, job.tasks["probe"].key, killed)

@@ -1,11 +1,14 @@
 import json
 import textwrap
+from pathlib import Path
 
 import pytest
 
 from ckpteval.core.errors import UserError
+from ckpteval.worker import hasher
 from support.inprocess import evaluate
 from support.models import reference_loss, save_model, text_task
+from support.project import wait_until
 
 
 def task(project, body, file="own.py", **settings):
@@ -108,6 +111,21 @@ def test_every_call_gets_the_same_seeds(project):
     evaluate()
     views = [json.loads(path.read_text()) for path in project.output.glob("a/*/metrics.json")]
     assert views[0]["metrics"] == views[1]["metrics"] != {}
+
+
+def test_the_next_weights_are_hashed_while_a_task_is_in_another_directory(project, monkeypatch):
+    def digest_weights(paths, original=hasher.digest_weights):
+        if "checkpoint-1" in paths[0]:
+            wait_until(lambda: Path.cwd() != project.root)
+        return original(paths)
+
+    monkeypatch.setattr(hasher, "digest_weights", digest_weights)
+    for step in (1, 2):
+        project.save(step)
+    project.write("hook-2.py", "os.chdir(ctx.checkpoint); time.sleep(0.5)")
+    project.configure()
+    evaluate()
+    assert project.values() == {1: 1, 2: 2}
 
 
 def test_changing_directory_or_precision_reaches_no_other_task(project):

@@ -60,7 +60,7 @@ def test_a_resume_under_a_watcher_whose_trainer_rotates(project):
         def turn():
             session.reap()
             session.look()
-            run_jobs(session, session.plan(session.statuses))
+            run_jobs(session.plan(session.statuses))
             session.look()
             session.publish()
             return curve(project)

@@ -120,7 +120,7 @@ def test_on_a_gpu_it_takes_the_runs_dtype_even_if_its_job_is_first(project, monk
     tiny_model().bfloat16().save_pretrained("runs/a/checkpoint-1")
     configure(project, "pretrained", tasks={"t": text_task(project)})
     session = open_session()
-    run_jobs(session, session.plan(session.statuses[:1]))
+    run_jobs(session.plan(session.statuses[:1]))
     session.close()
     assert [result.inputs["dtype"] for result in session.store.results("a", 0)] == ["bfloat16"]
 

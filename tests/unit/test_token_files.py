@@ -192,7 +192,7 @@ def test_a_file_that_changes_under_a_queued_job_gives_no_number(project, model):
     with closing(open_session()) as session:
         jobs = session.plan(session.statuses)
         raw(project, "val.bin", "uint16", np.append(IDS[::-1], 1))
-        run_jobs(session, jobs)
+        run_jobs(jobs)
     assert project.stored() == set()
     evaluate()
     expected = plain_loss(model, np.append(IDS[::-1], 1))

@@ -33,7 +33,7 @@ def peak():
 environment._keep_freed_memory()
 imports = peak()
 session = open_session()
-run_jobs(session, session.plan(s for s in session.statuses if s.label == sys.argv[1]))
+run_jobs(session.plan(s for s in session.statuses if s.label == sys.argv[1]))
 session.look()
 session.publish()
 session.close()

@@ -164,7 +164,7 @@ def test_an_older_look_leaves_a_new_results_link(project):
     project.save(1)
     project.configure()
     session = open_session()
-    run_jobs(session, session.plan(session.statuses))
+    run_jobs(session.plan(session.statuses))
     session.publish()
     assert (project.output / "a/eval-results-1/probe/result.json").is_file()
     session.close()
@@ -198,3 +198,4 @@ def test_logged_values_wait_for_no_job_slot(project):
     project.save(2)
     wait_until(lambda: project.values("trainer", "loss") == {2: 3})
     assert project.states()[1] == "running"
+    project.write("go", "")

@@ -57,7 +57,7 @@ def test_results_from_the_cpu(project, machine, resources, is_told):
     tasks = {"text": text_task(project), "probe": probe_task()}
     project.configure(checkpoints=sources, tasks=tasks, resources=resources)
     session = open_session(machine)
-    run_jobs(session, session.plan(session.statuses))
+    run_jobs(session.plan(session.statuses))
     session.look()
     session.close()
     if session.store.results("a", 1)[0].provenance.device != "cpu":
