@@ -117,12 +117,15 @@ def test_the_next_weights_are_hashed_while_a_task_is_in_another_directory(projec
     def digest_weights(paths, original=hasher.digest_weights):
         if "checkpoint-1" in paths[0]:
             wait_until(lambda: Path.cwd() != project.root)
+            hashing.touch()
         return original(paths)
 
+    hashing = project.root / "hashing"
     monkeypatch.setattr(hasher, "digest_weights", digest_weights)
     for step in (1, 2):
         project.save(step)
-    project.write("hook-2.py", "os.chdir(ctx.checkpoint); time.sleep(0.5)")
+    stays = f"os.chdir(ctx.checkpoint); wait_for({str(hashing)!r}); time.sleep(0.5)"
+    project.write("hook-2.py", stays)
     project.configure()
     evaluate()
     assert project.values() == {1: 1, 2: 2}
